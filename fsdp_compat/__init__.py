@@ -1,0 +1,47 @@
+"""Import this at the top of a script to fix known FSDP faults in the installed libraries.
+
+The import loads none of torch, transformers or accelerate: each patch goes in when its target module is imported.
+"""
+
+import importlib
+from typing import Any
+
+from fsdp_compat import switches
+from fsdp_compat.problems import FsdpCompatError, FsdpCompatWarning
+from fsdp_compat.record import Harm, Patch
+from fsdp_compat.registry import Registry, discover
+from fsdp_compat.states import PatchStatus, State
+
+__version__ = "0.1.0"
+__all__ = ["FsdpCompatError", "FsdpCompatWarning", "Harm", "Patch", "PatchStatus", "State", "apply", "status", "undo"]
+
+_NEED_TORCH = {"explain": "fsdp_compat.report", "gathered": "fsdp_compat.gathering"}
+_registry = Registry(discover())
+
+
+def status(*ids: str, load: bool = False) -> list[PatchStatus]:
+    """The state of the named patches, or of all. `load=True` first imports their targets, so that none is pending."""
+    return _registry.status(*ids, load=load)
+
+
+def apply(*ids: str) -> list[PatchStatus]:
+    """Apply the named patches (opt-in ones too), or all that the import applies. Applying twice is harmless.
+
+    A patch that FSDP_COMPAT_DISABLE names stays off. Call it on every rank, before the model is sharded.
+    """
+    return _registry.apply(*ids)
+
+
+def undo(*ids: str) -> list[PatchStatus]:
+    """Take out the named patches, or all, and put back the very objects that they replaced."""
+    return _registry.undo(*ids)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _NEED_TORCH:
+        return getattr(importlib.import_module(_NEED_TORCH[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+apply()
+switches.apply()

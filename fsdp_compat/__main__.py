@@ -1,0 +1,32 @@
+"""Show and check what fsdp_compat does to the installed libraries."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+
+from fsdp_compat import __version__, cli
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m fsdp_compat", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"fsdp_compat {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for found in pkgutil.iter_modules(cli.__path__):
+        if not found.name.startswith("_"):
+            module = importlib.import_module(f"{cli.__name__}.{found.name}")
+            summary = (module.__doc__ or "").partition("\n")[0]
+            command = commands.add_parser(found.name, help=summary, description=module.__doc__)
+            command.set_defaults(main=module.main)
+            module.configure(command)
+    options = parser.parse_args(sys.argv[1:] or ["--help"])
+    return options.main(options)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except BrokenPipeError:  # piped into `head`; keep Python from complaining again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

@@ -1,0 +1,69 @@
+"""What a patch file declares: the record and its targets."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from fsdp_compat.versions import Range, Ranges
+
+__all__ = ["Harm", "Original", "Patch", "Range", "Supply", "Target", "Wrap", "fsdp2_module"]
+
+Original = Callable[..., Any]
+
+
+class Harm(str, enum.Enum):
+    SILENTLY_WRONG = "silently wrong"
+    HANG = "hang"
+    CRASH = "crash"
+    MEMORY = "memory"
+
+
+@dataclass(frozen=True)
+class Target:
+    """An attribute of a library, such as "function" or "Class.method", in the module that defines it."""
+
+    module: str | tuple[str, ...]  # of several names, the first that exists is used
+    attribute: str
+    _: KW_ONLY
+    when: Ranges = field(default_factory=dict)  # the target is used only with these versions
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return (self.module,) if isinstance(self.module, str) else self.module
+
+
+@dataclass(frozen=True)
+class Wrap(Target):
+    """Send every call of the attribute to `wrapper(original, *args, **kwargs)`."""
+
+    wrapper: Callable[..., Any]
+    _: KW_ONLY
+    optional: bool = False  # some affected releases lack the attribute, and need no wrapper there
+
+
+@dataclass(frozen=True)
+class Supply(Target):
+    """Add an attribute that this release lacks. One that is already there is left alone."""
+
+    value: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patch:
+    id: str
+    fixes: str  # one line
+    symptom: str  # as a user would describe or paste it
+    harm: Harm
+    affects: Ranges  # every package must be installed and in its range
+    targets: tuple[Target, ...]
+    signatures: tuple[str, ...] = ()  # regular expressions that find the symptom in one line of a log
+    upstream: str | None = None
+    opt_in: bool = False
+    collective: str | None = None  # the communication that the patch adds, and when
+    cause: str = ""  # filled in from the file's docstring
+
+
+def fsdp2_module(leaf: str) -> tuple[str, str]:
+    """A private FSDP2 module, such as "_fsdp_state", under its names since and before torch 2.6."""
+    return f"torch.distributed.fsdp._fully_shard.{leaf}", f"torch.distributed._composable.fsdp.{leaf}"

@@ -1,0 +1,107 @@
+"""Lets the real FSDP1, FSDP2, accelerate and Trainer code run on CPU ranks, for scenarios and examples.
+
+It lifts checks that demand a GPU and evens out gloo; no sharding logic is replaced. No patch uses it.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+CPU = torch.device("cpu")
+
+
+@functools.cache
+def enable() -> None:
+    _lift_fsdp1_checks()
+    _complete_cpu_streams()
+    _make_gloo_average()
+    _pass_ranks_off_as_gpus()
+    _give_plugin_an_init_device()
+
+
+def _lift_fsdp1_checks() -> None:
+    from torch.distributed.fsdp import _init_utils, _optim_utils
+
+    _init_utils._check_module_states_for_sync_module_states = lambda states: None
+    # Older torch "moves" a CPU tensor to CPU and then frees it, which ends in a segfault.
+    _init_utils.FlatParamHandle.to_cpu = lambda self: contextlib.nullcontext()
+
+    # Saving optimizer state counts on `.cpu()` to copy out of a reused buffer; on CPU, ask for the clone instead.
+    unflatten = getattr(_optim_utils, "_unflatten_orig_param_states", None)
+    if unflatten and "cpu_offload" in inspect.signature(unflatten).parameters:
+        _optim_utils._unflatten_orig_param_states = lambda *args: unflatten(*args[:-1], False)
+
+
+def _complete_cpu_streams() -> None:
+    """Early torch.cpu lacks parts of the stream interface. On CPU there is nothing to wait for."""
+
+    class Event:
+        record = wait = synchronize = lambda self, stream=None: None
+
+        def query(self) -> bool:
+            return True
+
+    if "priority" not in inspect.signature(torch.cpu.Stream).parameters:
+        torch.cpu.Stream.__init__ = lambda self, priority=-1: None
+    if not hasattr(torch.cpu.Stream, "wait_stream"):
+        torch.cpu.Stream.wait_stream = lambda self, stream: None
+    if not hasattr(torch.cpu.Stream, "wait_event"):
+        torch.cpu.Stream.wait_event = lambda self, event: None
+        torch.cpu.Stream.record_event = lambda self, event=None: Event()
+    if not hasattr(torch.cpu, "Event"):
+        torch.cpu.Event = Event
+    if not hasattr(torch.cpu, "current_device"):
+        torch.cpu.current_device = lambda: "cpu"
+
+
+def _make_gloo_average() -> None:
+    """Older gloo silently sums when asked to average, which multiplies FSDP2's gradients."""
+    reduce_scatter = dist.reduce_scatter_tensor
+
+    def averaging(
+        output: Any, input: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+    ) -> Any:
+        if op == dist.ReduceOp.AVG:
+            input, op = input / dist.get_world_size(group), dist.ReduceOp.SUM
+        return reduce_scatter(output, input, op=op, group=group, async_op=async_op)
+
+    dist.reduce_scatter_tensor = averaging
+
+
+def _pass_ranks_off_as_gpus() -> None:
+    from accelerate import state
+    from accelerate.utils import DistributedType
+
+    os.environ["ACCELERATE_USE_CPU"] = "true"
+    state_init = state.AcceleratorState.__init__
+
+    def init_state(self: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("_from_accelerator"):
+            state.PartialState(cpu=True)
+            shared = state.PartialState._shared_state
+            if shared["distributed_type"] == DistributedType.MULTI_CPU:
+                shared.update(distributed_type=DistributedType.MULTI_GPU, device=CPU)
+        state_init(self, *args, **kwargs)
+
+    state.AcceleratorState.__init__ = init_state
+
+
+def _give_plugin_an_init_device() -> None:
+    from accelerate.utils import FullyShardedDataParallelPlugin as Plugin
+
+    plugin_init = Plugin.__post_init__
+
+    def init_plugin(self: Any) -> None:
+        try:
+            plugin_init(self)
+        except RuntimeError as error:  # its last step picks a GPU for `param_init_fn`
+            if not self.sync_module_states or not ("available devices" in str(error) or "on cpu" in str(error)):
+                raise
+            self.param_init_fn = lambda module: module.to_empty(device=CPU, recurse=False)
+
+    Plugin.__post_init__ = init_plugin

@@ -1,0 +1,36 @@
+import pytest
+import stacks
+
+from fsdp_compat.scenarios.launcher import Job, Launcher
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keep the tests that name this stack. An unpinned environment runs those of the newest."""
+    here = stacks.current() or "latest"
+    kept, dropped = [], []
+    for item in items:
+        mark = item.get_closest_marker("stacks")
+        names = mark.args if mark else ("latest",)
+        if unknown := set(names) - set(stacks.PINS):
+            raise pytest.UsageError(f"{item.nodeid} names stacks that stacks.txt lacks: {unknown}")
+        (kept if here in names else dropped).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    with Launcher() as launcher:
+        yield launcher
+
+
+@pytest.fixture
+def on_ranks(launcher):
+    """Run a function on real, patched ranks, demand that it ends well, and return each rank's result."""
+
+    def run(function, *args, **options):
+        outcome = launcher.run(Job(function, args, **options))
+        assert outcome.right, f"{outcome}\n{outcome.log}"
+        return outcome.values
+
+    return run

@@ -1,0 +1,21 @@
+"""The pinned stacks of stacks.txt, and which of them this interpreter is."""
+
+import importlib.metadata
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+_ROWS = [line.partition("#")[0].split() for line in (ROOT / "stacks.txt").read_text().splitlines()]
+PINS = {row[0]: row[1:] for row in _ROWS if row}
+
+
+def _is_installed(pin):
+    package, _, version = pin.partition("==")
+    try:
+        return not version or importlib.metadata.version(package).partition("+")[0] == version
+    except importlib.metadata.PackageNotFoundError:
+        return False
+
+
+def current():
+    """The stack's name, or None in any other environment."""
+    return next((name for name, pins in PINS.items() if all(map(_is_installed, pins))), None)

@@ -1,0 +1,41 @@
+"""Every patch's scenario fails in the expected way without the patch, and is right with it."""
+
+import re
+
+import pytest
+import stacks
+
+import fsdp_compat
+from fsdp_compat.scenarios.case import cases_of, scenario_modules
+
+CASES = [
+    pytest.param(patch_id, case, id=f"{patch_id}:{case.name}", marks=pytest.mark.stacks(*case.proven_on))
+    for patch_id in scenario_modules()
+    for case in cases_of(patch_id)
+]
+
+
+@pytest.mark.parametrize(("patch_id", "case"), CASES)
+def test_fails_without_and_passes_with(launcher, patch_id, case):
+    if stacks.current():
+        assert case.runnable, f"the case names this stack, which lacks {case.needs}"
+        broken = launcher.run(case.without(patch_id))
+        assert not broken.right, f"the case is right without its patch: {broken}"
+        assert re.search(case.fails_with, str(broken)), f"another failure than expected: {broken}\n{broken.log}"
+    elif not case.runnable:
+        pytest.skip(f"needs {case.needs}")
+    fixed = launcher.run(case.patched(patch_id))
+    assert fixed.right, f"{fixed}\n{fixed.log}"
+
+
+@pytest.mark.parametrize("patch_id", [status.id for status in fsdp_compat.status()])
+def test_every_patch_is_proven_on_some_stack(patch_id):
+    cases = cases_of(patch_id)
+    assert any(case.proven_on for case in cases)
+    assert len({case.name for case in cases}) == len(cases)
+
+
+@pytest.mark.stacks(*stacks.PINS)
+def test_every_needed_patch_installs():
+    states = {status.id: status.state.value for status in fsdp_compat.status(load=True)}
+    assert {name: state for name, state in states.items() if state in ("failed", "displaced", "pending")} == {}
