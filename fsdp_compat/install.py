@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+from fsdp_compat.locate import module_exists
 from fsdp_compat.record import Supply, Target, Wrap
 
 _NOTHING: Any = object()
@@ -43,7 +44,7 @@ class Install:
         elif self.owner is None:
             raise MovedTarget(f"the owner of {self.label} is gone")
         else:
-            self.wanted = found is _NOTHING
+            self.wanted = found is _NOTHING and not module_exists(self.label)
 
     def put_in(self) -> None:
         self.replaced = vars(self.owner).get(self.name, _NOTHING)  # nothing, if inherited or supplied
@@ -87,8 +88,12 @@ class Install:
 
     def _swap(self, old: Any, new: Any) -> None:
         holders = [self.owner]
-        if isinstance(self.owner, ModuleType) and old is not _NOTHING and new is not _NOTHING:
+        if isinstance(self.target, Wrap) and isinstance(self.owner, ModuleType) and not self.target.only_here:
             holders += _modules_holding(self.name, old)
+        elif isinstance(new, ModuleType):
+            sys.modules[self.label] = new
+        elif isinstance(old, ModuleType):
+            sys.modules.pop(self.label, None)
         for holder in holders:
             if new is _NOTHING:
                 delattr(holder, self.name)

@@ -40,11 +40,12 @@ class Wrap(Target):
     wrapper: Callable[..., Any]
     _: KW_ONLY
     optional: bool = False  # some affected releases lack the attribute, and need no wrapper there
+    only_here: bool = False  # wrap this module's use of a function that it imports, and nobody else's
 
 
 @dataclass(frozen=True)
 class Supply(Target):
-    """Add an attribute that this release lacks. One that is already there is left alone."""
+    """Add an attribute, or a submodule, that this release lacks. One that is already there is left alone."""
 
     value: Any
 

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import pkgutil
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -99,6 +100,7 @@ class Registry:
 
     def _install(self, name: str, module: ModuleType) -> None:
         """Runs inside the user's import of `module`, so it raises only in strict mode."""
+        module = sys.modules.get(name, module)  # transformers swaps its packages for lazy ones as it imports them
         failed = []
         for entry in self._entries.values():
             if name not in entry.waiting:

@@ -29,6 +29,7 @@ class Case:
     needs: Ranges = field(default_factory=dict)  # what the job needs in order to run at all
     ranks: int = 2
     env: Mapping[str, str] = field(default_factory=dict)
+    also_without: tuple[str, ...] = ()  # other patches that would hide the fault; off on both sides
     hangs: bool = False  # without the patch, give up on a collective after a few seconds
 
     @property
@@ -42,12 +43,13 @@ class Case:
 
     def patched(self, patch_id: str) -> Job:
         """The job with every default patch on, and this one even if it is opt-in."""
-        return Job(self.job, self.args, ranks=self.ranks, env={**self.env, settings.ENABLE: patch_id})
+        env = {**self.env, settings.ENABLE: patch_id, settings.DISABLE: ",".join(self.also_without)}
+        return Job(self.job, self.args, ranks=self.ranks, env=env)
 
     def without(self, patch_id: str) -> Job:
         """The job with that patch off; "all" gives the stock libraries."""
-        env = {**self.env, settings.DISABLE: patch_id}
-        patience = 6 if self.hangs else Job.collective_timeout
+        env = {**self.env, settings.DISABLE: ",".join([patch_id, *self.also_without])}
+        patience = 4 if self.hangs else Job.collective_timeout
         return Job(self.job, self.args, ranks=self.ranks, env=env, collective_timeout=patience)
 
 

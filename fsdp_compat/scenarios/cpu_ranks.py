@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fsdp_compat import versions
+
 CPU = torch.device("cpu")
 
 
@@ -19,6 +21,7 @@ CPU = torch.device("cpu")
 def enable() -> None:
     _lift_fsdp1_checks()
     _complete_cpu_streams()
+    _give_gloo_flat_collectives()
     _make_gloo_average()
     _pass_ranks_off_as_gpus()
     _give_plugin_an_init_device()
@@ -57,6 +60,23 @@ def _complete_cpu_streams() -> None:
         torch.cpu.Event = Event
     if not hasattr(torch.cpu, "current_device"):
         torch.cpu.current_device = lambda: "cpu"
+
+
+def _give_gloo_flat_collectives() -> None:
+    """torch 2.1's gloo lacks the two collectives that FSDP lives on; build them from those that it has."""
+    if not versions.matches(torch=versions.Range(fixed="2.2")):
+        return
+
+    def all_gather(output: Any, input: Any, group: Any = None, async_op: bool = False) -> Any:
+        parts = list(output.view(-1).chunk(dist.get_world_size(group)))
+        return dist.all_gather(parts, input.reshape(-1), group=group, async_op=async_op)
+
+    def reduce_scatter(output: Any, input: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, **_: Any) -> None:
+        total = input.clone()
+        dist.all_reduce(total, op=op, group=group)
+        output.copy_(total.chunk(dist.get_world_size(group))[dist.get_rank(group)])
+
+    dist.all_gather_into_tensor, dist.reduce_scatter_tensor = all_gather, reduce_scatter
 
 
 def _make_gloo_average() -> None:

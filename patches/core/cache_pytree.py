@@ -1,0 +1,59 @@
+"""transformers 4.50 to 4.55 registers DynamicCache as a pytree, and later versions do so on the first export.
+
+FSDP then looks inside the cache. FSDP1 waits for the gradients of earlier layers' keys before it frees a frozen layer.
+FSDP2 rebuilds a layer's inputs, so each layer fills its own copy. The patch makes a cache a leaf for FSDP alone; for
+everyone else, torch.export included, it stays a pytree. Delete it when FSDP no longer walks inputs as pytrees.
+"""
+
+import sys
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap, fsdp2_module
+
+
+def is_cache(value: Any) -> bool:
+    if not isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())):
+        return False
+    if type(value) in sys.modules["torch.utils._pytree"].SUPPORTED_NODES:
+        note(PATCH.id, "FSDP treats the KV cache as one opaque value")
+    return True
+
+
+def without_caches(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_caches(item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        return [without_caches(item) for item in value]
+    return None if is_cache(value) else value
+
+
+def register_reshard_hook(original: Original, state: Any, handle: Any, args: Any, kwargs: Any) -> Any:
+    if handle and not handle.flat_param.requires_grad:  # the inputs are read only to find tensors to wait for
+        args, kwargs = tuple(without_caches(args)), without_caches(kwargs)
+    return original(state, handle, args, kwargs)
+
+
+def stop_at_caches(original: Original, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **{"is_leaf": is_cache, **kwargs})
+
+
+PATCH = Patch(
+    id="cache-pytree",
+    fixes="the KV cache keeps no frozen layer gathered, and comes back filled",
+    symptom="LoRA under FSDP1 runs out of memory unless use_cache=False; under FSDP2 the returned cache is wrong",
+    signatures=(r"CUDA out of memory",),
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range("4.50.0"), "torch": Range()},
+    targets=(
+        Wrap(
+            "torch.distributed.fsdp._runtime_utils", "_register_post_backward_reshard_only_hook", register_reshard_hook
+        ),
+        # Newer FSDP2 has walkers of its own, which never enter a cache.
+        *(
+            Wrap(fsdp2_module(module), name, stop_at_caches, optional=True, only_here=True)
+            for module in ("_fsdp_param_group", "_fsdp_state")
+            for name in ("tree_flatten", "tree_map")
+        ),
+    ),
+)

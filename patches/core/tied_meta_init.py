@@ -1,0 +1,50 @@
+"""FSDP1 materializes a meta model module by module, which gives each holder of a tied tensor its own.
+
+The tie is lost, and ranks that started on meta broadcast a longer list of tensors than rank 0. The patch ties them
+again before the broadcast. That replaces accelerate's own attempt, which knows only transformers' tied keys and fails
+on a `param_init_fn` that returns nothing. Delete the patch when torch keeps ties.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.ties import find_ties, restore_ties
+
+SUCCESSOR = "_fsdp_compat_materialized"
+
+
+def materialize(original: Original, root: Any, *args: Any, **kwargs: Any) -> Any:
+    ties = find_ties(root, buffers=True)
+    buffers = [(m._buffers, name, old) for m in root.modules() for name, old in m._buffers.items() if old is not None]
+    result = original(root, *args, **kwargs)
+    if ties:
+        note(PATCH.id, "tied tensors are tied again after meta init")
+        restore_ties(ties)
+    # Units may share a buffer, and rank 0 sends it only with the first of them.
+    for table, name, old in buffers:
+        earlier = getattr(old, SUCCESSOR, old)
+        if getattr(earlier, "_fsdp_synced", False):
+            table[name] = earlier
+        elif table.get(name) is not old:
+            setattr(old, SUCCESSOR, table.get(name))
+    return result
+
+
+def keep_init_fn(original: Original, param_init_fn: Any, *args: Any, **kwargs: Any) -> Any:
+    return param_init_fn
+
+
+PATCH = Patch(
+    id="tied-meta-init",
+    fixes="tied parameters stay one tensor when ranks start on the meta device",
+    symptom="FSDP(..., sync_module_states=True) hangs in a broadcast, or the head is no longer tied to the embedding",
+    signatures=(r"Watchdog caught collective operation timeout.*BROADCAST", r"in _sync_module_params_and_buffers"),
+    harm=Harm.HANG,
+    affects={"torch": Range()},
+    targets=(
+        Wrap("torch.distributed.fsdp._init_utils", "_materialize_with_param_init_fn", materialize),
+        Wrap("torch.distributed.fsdp._init_utils", "_materialize_meta_module", materialize),
+        Wrap("accelerate.utils.fsdp_utils", "ensure_weights_retied", keep_init_fn, optional=True),
+    ),
+)
