@@ -1,0 +1,1 @@
+"""Scenarios for how a model is cut into units."""

@@ -1,0 +1,81 @@
+"""Turns what an FSDP1 auto-wrap policy picks into units that obey the wrap rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fsdp_compat.toolkit.wrapping.module_tree import Weight
+from fsdp_compat.toolkit.wrapping.plan import WrapPlan
+from fsdp_compat.toolkit.wrapping.uniform_units import MixedUnitError, Units, uniform_units
+
+Options = dict[str, Any]
+
+
+class Unit(NamedTuple):
+    module: nn.Module
+    options: Options  # for FSDP's constructor
+    left: list[Weight]  # held inside the unit, and taken by one around it
+
+
+class Picks:
+    """Stands in for the policy and for the FSDP class while torch's own auto wrap runs dry."""
+
+    def __init__(self, plan: WrapPlan, defaults: Options) -> None:
+        self.plan, self.defaults = plan, defaults
+        self.options: dict[nn.Module, Options] = {}
+
+    def guard(self, policy: Callable[..., bool]) -> Callable[..., bool]:
+        """A policy that counts only the weights that a module may take, and loses the modules that the rules refuse."""
+
+        def guarded(module: nn.Module, recurse: bool, nonwrapped_numel: int) -> bool:
+            if recurse:
+                return policy(module=module, recurse=True, nonwrapped_numel=nonwrapped_numel)
+            size = sum(weight.numel for weight in self.plan.split(module)[0])
+            return policy(module=module, recurse=False, nonwrapped_numel=size)
+
+        return guarded
+
+    def recorder(self) -> type:
+        def record(cls: type, module: nn.Module, **options: Any) -> nn.Module:
+            self._offer(module, options)
+            return module
+
+        return type("Recorder", (), {"__new__": record})
+
+    def _offer(self, module: nn.Module, options: Options) -> None:
+        if self.plan.offer(module):
+            self.options[module] = options
+        elif module in self.plan.handled:
+            for child in self.plan.stand_ins(module):
+                self._offer(child, options)
+
+    def units(self) -> list[Unit]:
+        """Children first, without the root."""
+        tree = self.plan.tree
+        self.plan.take(tree.root, self.plan.split(tree.root)[0])
+        taken_by, done, units = self._uniform(), set[Weight](), []
+        owned = {weight for weights in taken_by.values() for weight in weights}
+        for module in tree.bottom_up[:-1]:
+            if module in taken_by:
+                if module not in self.options:
+                    self.plan.changes[module] = "its weights differ in dtype or requires_grad from those around it"
+                options = next((self.options[m] for m in tree.upwards(module) if m in self.options), self.defaults)
+                done.update(taken_by[module])
+                units.append(
+                    Unit(module, options, [w for w in tree.weights_in(module) if w in owned and w not in done])
+                )
+        return units
+
+    def _uniform(self) -> Units:
+        may_mix = self.defaults.get("use_orig_params")
+        # Beside an adapter, frozen weights would get gradients and, under mixed precision, an fp32 copy.
+        if not may_mix or hasattr(self.plan.tree.root, "peft_config"):
+            try:
+                return uniform_units(self.plan, lambda weight: (weight.dtype, weight.requires_grad))
+            except MixedUnitError:
+                if not may_mix:
+                    raise
+        return uniform_units(self.plan, lambda weight: weight.dtype)

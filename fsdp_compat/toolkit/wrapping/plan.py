@@ -1,0 +1,134 @@
+"""The one set of rules that every automatic wrap obeys, under FSDP1 and FSDP2.
+
+A unit's weights exist only while it runs. So a unit may take a parameter only if every use of that parameter happens
+inside a call of the unit. What a unit may not take, it leaves to the next unit around it, and the root takes the rest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from torch import nn
+
+from fsdp_compat.toolkit.wrapping.forward_uses import find_uses
+from fsdp_compat.toolkit.wrapping.module_tree import ModuleTree, Weight, has_forward, numel
+
+TIED = "a tied weight"
+READ = "a weight that is read from outside"
+BYPASSED = "a child that is called from outside"
+
+
+class WrapPlan:
+    """Decides, for modules offered children first, whether each becomes a unit and which parameters it takes.
+
+    `wrappers` is true for FSDP1, which puts a wrapper in a unit's place; FSDP2 hooks the module itself.
+    """
+
+    def __init__(self, root: nn.Module, *, wrappers: bool, ignored: Iterable[nn.Parameter] = ()) -> None:
+        self.tree = tree = ModuleTree(root)
+        self.units: dict[nn.Module, list[Weight]] = {}
+        self.changes: dict[nn.Module, str] = {}  # where the plan departs from what was offered, and why
+        self._taken = set(map(tree.weight_of, ignored))
+        self._barred: dict[nn.Module, dict[Weight, str]] = defaultdict(dict)
+
+        uses = find_uses(tree, forward_is_call=wrappers)
+        self.handled = uses.handled if wrappers else set()
+        for weight in tree.weights.values():
+            self._bar_tie(weight, [holder for holder, _ in weight.holders])
+        for runner, weight in uses.reads:
+            for holder, _ in weight.holders:
+                self._bar(tree.around(holder) - tree.around(runner), [weight], READ)
+        for runner, callee in uses.calls:
+            self._bar_bypass(runner, callee, tree.around(callee) - {callee})
+        self._bar_generation_routes()
+
+    def _bar(self, modules: Iterable[nn.Module], weights: Sequence[Weight], reason: str) -> None:
+        for module in modules:
+            self._barred[module].update(dict.fromkeys(weights, reason))
+
+    def _bar_tie(self, weight: Weight, holders: list[nn.Module]) -> None:
+        around_any = frozenset().union(*map(self.tree.around, holders))
+        around_all = frozenset.intersection(*map(self.tree.always_around, holders))
+        self._bar(around_any - around_all, [weight], TIED)
+
+    def _bar_bypass(self, runner: nn.Module, callee: nn.Module, around: frozenset[nn.Module]) -> None:
+        if skipped := [module for module in around - self.tree.around(runner) if has_forward(module)]:
+            self._bar(skipped, self.tree.weights_in(callee), BYPASSED)
+
+    def _bar_generation_routes(self) -> None:
+        """`generate` runs on the model inside peft's wrappers, and calls the encoder itself."""
+        model = root = self.tree.root
+        if callable(getattr(root, "get_base_model", None)) and (model := root.get_base_model()) in self.tree.names:
+            self._bar_bypass(root, model, self.tree.around(model))
+        if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+            with contextlib.suppress(AttributeError, NotImplementedError):
+                if (encoder := model.get_encoder()) in self.tree.names:
+                    self._bar_bypass(root, encoder, self.tree.around(encoder) - {encoder})
+
+    def objection(self, module: nn.Module) -> str | None:
+        """Why the module cannot be a unit, whatever it holds."""
+        if not has_forward(module):
+            return "it has no forward"
+        if module in self.handled:
+            return "the model tests its class or sets its attributes"
+        return None
+
+    def may_take(self, module: nn.Module, weight: Weight) -> bool:
+        return weight not in self._barred.get(module, ())
+
+    def split(self, module: nn.Module) -> tuple[list[Weight], list[Weight]]:
+        """The parameters under a module that no unit has yet: those that it may take, and those that it must leave."""
+        pending = [weight for weight in self.tree.weights_in(module) if weight not in self._taken]
+        return [w for w in pending if self.may_take(module, w)], [w for w in pending if not self.may_take(module, w)]
+
+    def offer(self, module: nn.Module) -> bool:
+        """Make the module a unit if the rules allow it."""
+        if module in self.units:
+            return False
+        if any(outer in self.units for outer in self.tree.always_around(module)):
+            self.changes[module] = "it is already sharded"
+            return False
+        if objection := self.objection(module):
+            self.changes[module] = objection
+            return False
+        free, left = self.split(module)
+        if left:
+            self.changes[module] = f"it holds {self._barred[module][left[0]]}, {left[0].name}"
+            # A block is worth a unit for whatever it can take; anything else, only for the larger part.
+            if not free or (numel(free) < numel(left) and not self.tree.is_member(module)):
+                return False
+        self.take(module, free)
+        return True
+
+    def offer_together(self, modules: Sequence[nn.Module]) -> list[nn.Module]:
+        """Make one FSDP2 unit of those of the modules that can take all their parameters between them."""
+        group = [m for m in modules if not self.objection(m) and self.units.keys().isdisjoint(self.tree.around(m))]
+        while len(whole := [module for module in group if self._is_whole(module, group)]) < len(group):
+            group = whole
+        self.changes.update({m: "its weights are used elsewhere or already sharded" for m in modules if m not in group})
+        for module in group:
+            self.take(module, [w for w in self.tree.weights_in(module) if w not in self._taken])
+        return group
+
+    def _is_whole(self, module: nn.Module, group: Sequence[nn.Module]) -> bool:
+        return all(
+            self._barred[module][weight] == TIED
+            and all(not self.tree.always_around(holder).isdisjoint(group) for holder, _ in weight.holders)
+            for weight in self.split(module)[1]
+        )
+
+    def take(self, module: nn.Module, weights: list[Weight]) -> None:
+        self.units[module] = weights
+        self._taken.update(weights)
+
+    def stand_ins(self, module: nn.Module) -> Iterator[nn.Module]:
+        """The large children of a module that FSDP1 may not hide behind a wrapper."""
+        total = numel(self.tree.weights_in(module))
+        return (child for child in module.children() if 20 * numel(self.tree.weights_in(child)) > total)
+
+    def summary(self) -> str:
+        module, reason = next(iter(self.changes.items()))
+        more = f", and of {len(self.changes) - 1} more modules" if len(self.changes) > 1 else ""
+        return f"changed the wrap of {self.tree.names.get(module, type(module).__name__)} ({reason}){more}"

@@ -1,0 +1,33 @@
+"""Reads and builds the wrap policies of accelerate's FSDP plugin. Imports no torch at the top."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+def by_class(classes: Iterable[type]) -> Callable[..., bool]:
+    from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
+
+    return functools.partial(transformer_auto_wrap_policy, transformer_layer_cls=set(classes))
+
+
+def setting(plugin: Any, field: str, variable: str) -> Any:
+    """Before accelerate 0.34 the plugin has no such fields and reads the environment when it wraps."""
+    return getattr(plugin, field) if hasattr(plugin, field) else os.environ.get(variable)
+
+
+def named_classes(plugin: Any) -> list[str] | None:
+    names = setting(plugin, "transformer_cls_names_to_wrap", "FSDP_TRANSFORMER_CLS_TO_WRAP")
+    return names.split(",") if isinstance(names, str) else names
+
+
+def unresolved_policy(plugin: Any) -> str | None:
+    """The name of the plugin's policy, if it has yet to be fitted to a model."""
+    from torch.distributed.fsdp import wrap
+
+    if plugin.auto_wrap_policy is None and not hasattr(plugin, "min_num_params"):
+        return os.environ.get("FSDP_AUTO_WRAP_POLICY")
+    if plugin.auto_wrap_policy is wrap.transformer_auto_wrap_policy:
+        return "TRANSFORMER_BASED_WRAP"
+    return "SIZE_BASED_WRAP" if plugin.auto_wrap_policy is wrap.size_based_auto_wrap_policy else None

@@ -1,0 +1,1 @@
+"""Patches for how a model is cut into units."""

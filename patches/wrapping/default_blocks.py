@@ -1,0 +1,58 @@
+"""When no layer class is named, accelerate wraps those in the model's `_no_split_modules`.
+
+A model without that list becomes one unit and saves no memory, a list that names a class the model lacks is an error,
+and a second model gets the classes of the first. Delete this patch when accelerate finds the blocks by itself.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note, warn_once
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.wrapping import policies
+
+
+def set_auto_wrap_policy(original: Original, plugin: Any, model: Any) -> Any:
+    if nothing_names_the_layers(plugin):
+        from fsdp_compat.toolkit.wrapping.blocks import block_classes
+
+        classes = block_classes(model)
+        names = [cls.__name__ for cls in classes]
+        plugin.auto_wrap_policy = policies.by_class(classes)
+        plugin.auto_wrap_policy.is_default = True
+        if hasattr(plugin, "transformer_cls_names_to_wrap"):
+            plugin.transformer_cls_names_to_wrap = names
+        if not classes:
+            warn_once(
+                f"{type(model).__name__} has no repeated blocks, so auto wrap makes it one unit, which is gathered "
+                "whole. Name its layers in transformer_layer_cls_to_wrap, or set min_num_params."
+            )
+        elif set(names) != set(getattr(model, "_no_split_modules", None) or ()):
+            note(PATCH.id, f"each {', '.join(names)} is a unit")
+    return original(plugin, model)
+
+
+def nothing_names_the_layers(plugin: Any) -> bool:
+    if getattr(plugin.auto_wrap_policy, "is_default", False):
+        return True
+    policy = policies.unresolved_policy(plugin)
+    if policy == "SIZE_BASED_WRAP":
+        return not int(policies.setting(plugin, "min_num_params", "FSDP_MIN_NUM_PARAMS") or 0)
+    return policy == "TRANSFORMER_BASED_WRAP" and not policies.named_classes(plugin)
+
+
+PATCH = Patch(
+    id="default-blocks",
+    fixes="auto wrap with no layer named makes a unit of each of the model's blocks",
+    symptom=(
+        "ValueError: Could not find the transformer layer class ... in the model.\n"
+        "Auto wrap makes one unit of a plain nn.Module, and FSDP saves no memory"
+    ),
+    signatures=(r"Could not find the transformer layer class",),
+    harm=Harm.MEMORY,
+    affects={"accelerate": Range()},
+    targets=(
+        Wrap(
+            "accelerate.utils.dataclasses", "FullyShardedDataParallelPlugin.set_auto_wrap_policy", set_auto_wrap_policy
+        ),
+    ),
+)

@@ -1,0 +1,85 @@
+"""FSDP1's auto wrap makes a unit of whatever the policy picks, without regard to how the model uses it.
+
+It splits ties, wraps a shared module twice, shards a child whose weight the parent reads, hides a layer from the
+model's own `isinstance`, and refuses a unit of two dtypes. Here torch's auto wrap runs dry, and its picks go through
+the wrap rules. Delete this patch when torch's auto wrap has such rules.
+"""
+
+import contextvars
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+
+# The weights that the unit being built leaves to an outer one, each with its tensor once that is hidden.
+_left: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("left", default=None)
+
+
+def auto_wrap(
+    original: Original, root: Any, policy: Any, ignored_modules: Any, ignored_params: Any, options: Any, fsdp_fn: Any
+) -> None:
+    if not isinstance(fsdp_fn, type):  # the composable API of torch before 2.6
+        return original(root, policy, ignored_modules, ignored_params, options, fsdp_fn)
+    from fsdp_compat.toolkit.wrapping.fsdp1 import Picks
+    from fsdp_compat.toolkit.wrapping.plan import WrapPlan
+
+    plan = WrapPlan(root, wrappers=True, ignored=ignored_params)
+    picks = Picks(plan, dict(options))
+    policy = policy if hasattr(policy, "_run_policy") else picks.guard(policy)
+    original(root, policy, ignored_modules, ignored_params, options, picks.recorder())
+    for unit in picks.units():
+        wrapper = build(fsdp_fn, unit)
+        for parent, name in plan.tree.places[unit.module]:
+            setattr(parent, name, wrapper)
+    if plan.changes:
+        note(PATCH.id, plan.summary())
+
+
+def build(fsdp_class: type, unit: Any) -> Any:
+    left = dict.fromkeys(unit.left)
+    token = _left.set(left)
+    try:
+        return fsdp_class(unit.module, **unit.options)
+    finally:
+        _left.reset(token)
+        for weight, tensor in left.items():
+            if tensor is not None:  # it may have been materialized, so every holder gets it
+                for holder, name in weight.holders:
+                    holder._parameters[name] = tensor
+
+
+def init_param_handle_from_params(original: Original, state: Any, params: Any, module: Any) -> Any:
+    """By now the unit's weights are materialized and synced. Hide those that it must not flatten."""
+    if left := _left.get():
+        inside, hidden = set(module.modules()), set()
+        for weight in left:
+            for holder, name in weight.holders:
+                if holder in inside:
+                    left[weight], holder._parameters[name] = holder._parameters[name], None
+                    hidden.add(left[weight])
+        params = [parameter for parameter in params if parameter not in hidden]
+    return original(state, params, module)
+
+
+PATCH = Patch(
+    id="safe-fsdp1-units",
+    fixes="FSDP1's auto wrap keeps ties together, and each weight in a unit that is running when it is used",
+    symptom=(
+        "RuntimeError: 'weight' must be 2-D\n"
+        "RuntimeError: mat2 must be a matrix, got 1-D tensor\n"
+        "ValueError: Must flatten tensors with uniform dtype but got ...\n"
+        "Tied weights drift apart under a size-based wrap"
+    ),
+    signatures=(
+        r"'weight' must be 2-D",
+        r"mat2 must be a matrix, got 1-D tensor",
+        r"size mismatch, got input \(\d+\), mat \(\d+x\d+\), vec \(\d+\)",
+        r"Must flatten tensors with uniform",
+    ),
+    harm=Harm.SILENTLY_WRONG,
+    affects={"torch": Range()},
+    targets=(
+        Wrap("torch.distributed.fsdp._wrap_utils", "_auto_wrap", auto_wrap),
+        Wrap("torch.distributed.fsdp._init_utils", "_init_param_handle_from_params", init_param_handle_from_params),
+    ),
+)
