@@ -1,0 +1,29 @@
+"""With RAM-efficient loading under FSDP2, every rank must end up with rank 0's buffers and scalars."""
+
+import torch
+
+from fsdp_compat.scenarios import jobs, reference, rig, tricky
+from fsdp_compat.scenarios.case import FSDP2_ACCELERATE, Case
+from fsdp_compat.versions import Range
+
+
+def load(model_name: str) -> str:
+    jobs.launch(2, cpu_ram_efficient_loading=True)
+    model = tricky.build(model_name)
+    want = reference.sgd(model, tricky.batch(), steps=2)
+    if rig.rank():
+        with torch.no_grad():
+            for tensor in (*model.parameters(), *model.buffers()):
+                tensor.zero_()
+    _, model, optimizer = jobs.prepare(model)
+    tricky.train(model, optimizer)
+    return tricky.expect_sharded_and_right(model, want)
+
+
+NEEDS = FSDP2_ACCELERATE | {"accelerate": Range("1.7")}
+CASES = [
+    Case(
+        load, ("buffers",), fails_with="device_mesh|weights differ", proven_on=("latest", "v4.57", "v4.54"), needs=NEEDS
+    ),
+    Case(load, ("scalar",), fails_with="device_mesh", proven_on=("v4.57",), needs=NEEDS),
+]

@@ -1,0 +1,89 @@
+"""RAM-efficient loading under FSDP2 sends only sharded parameters from rank 0.
+
+Before accelerate 1.16 it crashes on any other entry of the state dict: a buffer, or a scalar or ignored parameter. A
+non-persistent buffer is never sent, so the other ranks keep whatever their empty model held. Delete this patch when
+accelerate broadcasts both.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.units import is_fsdp2
+
+
+def from_rank_0(accelerator: Any, tensor: Any, like: Any) -> Any:
+    import torch
+
+    value = torch.empty(like.shape, dtype=like.dtype, device=accelerator.device)
+    if accelerator.is_main_process:
+        value.copy_(tensor.detach())
+    if value.numel():
+        torch.distributed.broadcast(value.view(-1).view(torch.uint8), src=0)  # bytes: NCCL lacks some dtypes
+    return value
+
+
+class ShardedPart:
+    """The model as accelerate expects it: with a state dict of sharded tensors only."""
+
+    def __init__(self, model: Any, sharded: dict[str, Any], plain: dict[str, Any]) -> None:
+        self._model, self._sharded, self._plain = model, sharded, plain
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._sharded
+
+    def load_state_dict(self, loaded: dict[str, Any], **options: Any) -> Any:
+        return self._model.load_state_dict(loaded | self._plain, **options)
+
+
+def load_full_state_dict(
+    original: Original, accelerator: Any, model: Any, full_sd: Any, *args: Any, **kwargs: Any
+) -> Any:
+    state = model.state_dict()
+    sharded = {name: value for name, value in state.items() if hasattr(value, "device_mesh")}
+    if len(sharded) == len(state):
+        return original(accelerator, model, full_sd, *args, **kwargs)
+    note(PATCH.id, "buffers and unsharded parameters are broadcast from rank 0")
+    plain = {
+        name: from_rank_0(accelerator, full_sd.get(name), value) if hasattr(value, "shape") else value
+        for name, value in state.items()
+        if name not in sharded
+    }
+    full_sd = {name: full_sd[name] for name in sharded} if accelerator.is_main_process else {}
+    original(accelerator, ShardedPart(model, sharded, plain), full_sd, *args, **kwargs)
+    return model
+
+
+def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading and not is_fsdp2(getattr(model, "_orig_mod", model)):
+        for module in model.modules():
+            for name, buffer in module._buffers.items():
+                if buffer is not None and name in module._non_persistent_buffers_set:
+                    module._buffers[name] = from_rank_0(accelerator, buffer, buffer)
+    return original(accelerator, model, *args, **kwargs)
+
+
+PATCH = Patch(
+    id="ram-efficient-buffers",
+    fixes="RAM-efficient loading under FSDP2 gives every rank rank 0's buffers",
+    symptom=(
+        "AttributeError: 'Tensor' object has no attribute 'device_mesh'\n"
+        "With RAM-efficient loading, the loss is wrong on every rank but the first"
+    ),
+    signatures=(r"'(Tensor|Parameter)' object has no attribute 'device_mesh'",),
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range("1.6"), "torch": Range("2.6")},
+    collective="while the model is prepared: one broadcast a buffer",
+    targets=(
+        Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_model),
+        Wrap(
+            "accelerate.utils.fsdp_utils",
+            "fsdp2_load_full_state_dict",
+            load_full_state_dict,
+            when={"accelerate": Range("1.6", "1.16")},
+        ),
+    ),
+)
