@@ -1,0 +1,261 @@
+"""The engine, on a small library that each test installs for itself."""
+
+import copy
+import functools
+import importlib
+import inspect
+import itertools
+import pickle
+import sys
+import warnings
+
+import pytest
+
+from fsdp_compat import FsdpCompatError, FsdpCompatWarning, State, locate, problems, versions
+from fsdp_compat.record import Harm, Patch, Range, Supply, Wrap
+from fsdp_compat.registry import Registry
+
+CORE = """
+def greet():
+    return "hello"
+
+class Base:
+    def inherited(self):
+        return "inherited"
+
+class Thing(Base):
+    def method(self, word="method"):
+        return word
+
+    @classmethod
+    def of_class(cls):
+        return cls.__name__
+
+    @staticmethod
+    def static():
+        return "static"
+
+    @property
+    def size(self):
+        return "size"
+"""
+_numbers = itertools.count()
+
+
+class Library:
+    def __init__(self, folder):
+        self.folder, self.name = folder, f"toylib{next(_numbers)}"
+        (folder / self.name).mkdir()
+        files = {"__init__": "", "core": CORE, "user": "from .core import greet", "broken": "raise OSError('no')"}
+        for name, source in files.items():
+            (folder / self.name / f"{name}.py").write_text(source)
+        self.release("1.5")
+
+    def release(self, version):
+        info = self.folder / f"{self.name}-1.dist-info"
+        info.mkdir(exist_ok=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {self.name}\nVersion: {version}\n")
+        importlib.invalidate_caches()
+
+    def load(self, module="core"):
+        return importlib.import_module(f"{self.name}.{module}")
+
+    def wrap(self, attribute="greet", mark="!", module="core", **options):
+        return Wrap(f"{self.name}.{module}", attribute, lambda call, *a, **k: call(*a, **k) + mark, **options)
+
+    def patch(self, *targets, id="loud-greeting", **options):
+        record = {"fixes": "", "symptom": "", "harm": Harm.CRASH, "affects": {self.name: Range("1.0", "2.0")}}
+        return Patch(id=id, targets=targets or (self.wrap(),), **record | options)
+
+
+@pytest.fixture
+def lib(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(problems, "_said", set())
+    for variable in ("DISABLE", "ENABLE", "STRICT"):
+        monkeypatch.delenv(f"FSDP_COMPAT_{variable}", raising=False)
+    locate._spec.cache_clear()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FsdpCompatWarning)
+        yield Library(tmp_path)
+
+
+def applied(*patches):
+    registry = Registry(patches)
+    registry.apply()
+    return registry
+
+
+def state(registry):
+    return registry.status()[0].state
+
+
+def test_a_patch_waits_for_its_module_and_imports_nothing(lib):
+    registry = applied(lib.patch())
+    assert state(registry) is State.PENDING
+    assert lib.name not in sys.modules
+    assert lib.load("user").greet() == "hello!"
+    assert state(registry) is State.ACTIVE
+
+
+@pytest.mark.parametrize("imported_first", [True, False])
+def test_applying_twice_is_harmless_and_undo_restores_the_same_objects(lib, imported_first):
+    if imported_first:
+        lib.load("user")
+    registry = applied(lib.patch())
+    registry.apply()
+    core, user = lib.load(), lib.load("user")
+    stale, original = core.greet, inspect.unwrap(core.greet)
+    assert core.greet() == user.greet() == "hello!"
+    registry.undo()
+    registry.undo()
+    assert core.greet is user.greet is original
+    assert stale() == "hello"
+    registry.apply()
+    assert user.greet() == "hello!"
+
+
+def test_undo_before_the_import_cancels_the_patch(lib):
+    applied(lib.patch()).undo()
+    assert lib.load().greet() == "hello"
+
+
+def test_every_kind_of_method_is_wrapped_and_restored(lib):
+    core = lib.load()
+    before = dict(vars(core.Thing))
+    names = ("method", "of_class", "static", "size", "inherited")
+    registry = applied(lib.patch(*(lib.wrap(f"Thing.{name}") for name in names)))
+    thing = core.Thing()
+    got = [thing.method(word="word"), core.Thing.of_class(), thing.static(), thing.size, thing.inherited()]
+    assert got == ["word!", "Thing!", "static!", "size!", "inherited!"]
+    assert core.Base().inherited() == "inherited"
+    registry.undo()
+    assert dict(vars(core.Thing)) == before
+
+
+def test_a_patched_function_keeps_its_signature_and_can_be_copied(lib):
+    applied(lib.patch(lib.wrap(), lib.wrap("Thing.method")))
+    core = lib.load()
+    assert list(inspect.signature(core.Thing.method).parameters) == ["self", "word"]
+    assert pickle.loads(pickle.dumps(core.greet)) is core.greet
+    assert copy.deepcopy(core.Thing().method)() == "method!"
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations("abc")))
+def test_patches_on_one_target_come_out_in_any_order(lib, order):
+    core = lib.load()
+    original, left = core.greet, "abc"
+    registry = applied(*(lib.patch(lib.wrap(mark=name), id=name) for name in left))
+    for name in order:
+        assert core.greet() == "hello" + left
+        assert [status.id for status in registry.status() if status.state is State.ACTIVE] == list(left)
+        registry.undo(name)
+        left = left.replace(name, "")
+    assert core.greet is original
+
+
+def test_only_here_leaves_the_defining_module_alone(lib):
+    applied(lib.patch(lib.wrap(module="user", only_here=True)))
+    assert (lib.load("user").greet(), lib.load().greet()) == ("hello!", "hello")
+
+
+def test_supply_adds_only_what_is_missing(lib):
+    registry = applied(lib.patch(Supply(f"{lib.name}.core", "extra", 1), Supply(f"{lib.name}.core", "greet", 2)))
+    core = lib.load()
+    assert (core.extra, core.greet()) == (1, "hello")
+    registry.undo()
+    assert not hasattr(core, "extra")
+
+
+def test_an_overwritten_patch_is_displaced_but_a_wrapped_one_is_not(lib):
+    registry, core = applied(lib.patch()), lib.load()
+    ours = core.greet
+    for wrapper in (lambda: ours(), functools.partial(ours), functools.cache(ours)):
+        core.greet = wrapper
+        assert state(registry) is State.ACTIVE
+    core.greet = theirs = lambda: "theirs"
+    assert state(registry) is State.DISPLACED
+    registry.undo()
+    assert core.greet is theirs
+
+
+@pytest.mark.parametrize(("version", "expected"), [("0.9", State.NOT_NEEDED), ("2.0rc1", State.ACTIVE)])
+def test_the_installed_version_decides(lib, version, expected):
+    lib.release(version)
+    assert applied(lib.patch()).status(load=True)[0].state is expected
+
+
+def test_an_absent_package_and_a_newer_one_are_reported(lib, monkeypatch):
+    monkeypatch.setitem(versions.NEWEST_VERIFIED, lib.name, "1.4")
+    absent, newer = applied(lib.patch(id="a", affects={"no_such_package": Range()}), lib.patch()).status(load=True)
+    assert absent.state is State.ABSENT
+    assert newer.state is State.ACTIVE
+    assert "newer than verified" in newer.reason
+
+
+def test_an_unparsable_version_warns_once_for_all_patches(lib):
+    lib.release("nightly-build")
+    with pytest.warns(FsdpCompatWarning, match="nightly-build.*first,second") as caught:
+        registry = applied(lib.patch(id="first"), lib.patch(id="second"))
+        registry.apply()
+    assert len(caught) == 1
+    assert state(registry) is State.FAILED
+    assert lib.load().greet() == "hello"
+
+
+@pytest.mark.parametrize("moved", [{"attribute": "gone"}, {"attribute": "Gone.method"}, {"module": "gone"}])
+def test_a_moved_target_warns_once_and_installs_nothing(lib, moved):
+    with pytest.warns(FsdpCompatWarning, match="(?i)gone.*loud-greeting") as caught:
+        registry = applied(lib.patch(lib.wrap(), lib.wrap(**moved)))
+        assert lib.load().greet() == "hello"
+    assert len(caught) == 1
+    assert state(registry) is State.FAILED
+
+
+def test_a_target_missing_from_a_later_module_takes_the_whole_patch_out(lib):
+    applied(lib.patch(lib.wrap(), lib.wrap("gone", module="user")))
+    assert lib.load().greet() == "hello!"
+    with pytest.warns(FsdpCompatWarning):
+        assert lib.load("user").greet() == lib.load().greet() == "hello"
+
+
+def test_optional_and_version_bound_targets_are_skipped(lib):
+    skipped = lib.wrap("gone", optional=True), lib.wrap("gone", when={lib.name: Range("1.6")})
+    assert applied(lib.patch(lib.wrap(), *skipped)).status(load=True)[0].state is State.ACTIVE
+
+
+def test_a_module_that_cannot_be_imported_fails_its_patch(lib):
+    with pytest.warns(FsdpCompatWarning, match="cannot import"):
+        assert applied(lib.patch(lib.wrap(module="broken"))).status(load=True)[0].state is State.FAILED
+
+
+def test_strict_mode_raises(lib, monkeypatch):
+    monkeypatch.setenv("FSDP_COMPAT_STRICT", "1")
+    applied(lib.patch(lib.wrap("gone")))
+    with pytest.raises(FsdpCompatError, match="gone"):
+        lib.load()
+
+
+@pytest.mark.parametrize("value", ["all", " ALL ", "Loud_Greeting", "other , loud-greeting,", '"other loud-greeting"'])
+def test_disable_is_forgiving_and_beats_apply(lib, monkeypatch, value):
+    monkeypatch.setenv("FSDP_COMPAT_DISABLE", value)
+    registry = applied(lib.patch(), lib.patch(lib.wrap("Thing.method"), id="other"))
+    assert registry.apply("loud-greeting")[0].state is State.DISABLED
+    assert lib.load().greet() == "hello"
+
+
+def test_an_unknown_id_names_the_nearest(lib, monkeypatch):
+    monkeypatch.setenv("FSDP_COMPAT_DISABLE", "lowd-greting")
+    with pytest.warns(FsdpCompatWarning, match="'lowd-greting'.*'loud-greeting'"):
+        registry = applied(lib.patch(), lib.patch(id="other"))
+    assert state(registry) is State.PENDING
+    with pytest.raises(ValueError, match="'other'"):
+        registry.undo("othre")
+
+
+def test_an_opt_in_patch_needs_asking(lib, monkeypatch):
+    registry = applied(lib.patch(opt_in=True))
+    assert state(registry) is State.OFF
+    assert registry.apply("loud-greeting")[0].state is State.PENDING
+    monkeypatch.setenv("FSDP_COMPAT_ENABLE", "loud-greeting")
+    assert state(applied(lib.patch(opt_in=True))) is State.PENDING
