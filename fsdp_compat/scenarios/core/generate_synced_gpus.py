@@ -1,6 +1,7 @@
 """Ranks that stop at different lengths must each get the tokens that one process gets."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -52,9 +53,10 @@ def seq2seq_trainer() -> str:
 
 GATHERS_NOTHING = {"transformers": Range(fixed="4.49")}  # later trainers summon the weights themselves
 OUT_OF_STEP = "hang|by peer|rank died|must match the size"
+case = functools.partial(Case, also_without=("sharded-generate", "predict-with-generate"))
 CASES = [
-    Case(uneven, (1, "default"), fails_with=OUT_OF_STEP, proven_on=("v4.45", "v4.44"), hangs=True),
-    Case(uneven, (2, "default"), fails_with=OUT_OF_STEP, proven_on=("v4.45",), hangs=True, needs=FSDP2),
-    Case(uneven, (1, "explicit"), fails_with="must match the size", proven_on=("v4.45",), ranks=3),
-    Case(seq2seq_trainer, fails_with=OUT_OF_STEP, proven_on=("v4.45",), hangs=True, needs=GATHERS_NOTHING),
+    case(uneven, (1, "default"), fails_with=OUT_OF_STEP, proven_on=("v4.45", "v4.44"), hangs=True),
+    case(uneven, (2, "default"), fails_with=OUT_OF_STEP, proven_on=("v4.45",), hangs=True, needs=FSDP2),
+    case(uneven, (1, "explicit"), fails_with="must match the size", proven_on=("v4.45",), ranks=3),
+    case(seq2seq_trainer, fails_with=OUT_OF_STEP, proven_on=("v4.45",), hangs=True, needs=GATHERS_NOTHING),
 ]

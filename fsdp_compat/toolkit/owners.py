@@ -1,0 +1,58 @@
+"""Finds the units around a module. torch links a unit to the modules inside it, and never the other way."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from fsdp_compat.toolkit.units import is_fsdp1, is_fsdp2, is_unit
+
+_owners: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+LOAN = "_fsdp_compat_loan"
+
+
+def own_modules(unit: Any) -> Iterator[Any]:
+    """The unit and the modules in it, down to and including the next units."""
+    waiting, seen = [unit], {id(unit)}
+    while waiting:
+        module = waiting.pop()
+        yield module
+        if module is unit or not is_unit(module):
+            fresh = [child for child in module.children() if id(child) not in seen]
+            seen.update(map(id, fresh))
+            waiting += fresh
+
+
+def record_owner(unit: Any) -> None:
+    for module in own_modules(unit):
+        if module is not unit:
+            _owners[module] = weakref.ref(unit)
+
+
+def units_around(module: Any) -> list[Any]:
+    """The units that this module is or lies in, innermost first."""
+    found = [module] if is_unit(module) else []
+    while (owner := _owners.get(module)) and (module := owner()) is not None:
+        found.append(module)
+    return found
+
+
+def state_of(unit: Any) -> Any:
+    """Where torch keeps a unit's state. FSDP2 modules that were sharded as one list share theirs."""
+    return unit._get_fsdp_state() if is_fsdp2(unit) else unit
+
+
+def param_groups(state: Any) -> list[Any]:
+    """An FSDP2 state's parameter groups, on any torch."""
+    if "_fsdp_param_groups" in vars(state):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
+
+
+def is_lent(state: Any) -> bool:
+    """Are this unit's weights gathered by a loan, and not by FSDP? Its forward must then hold no collective."""
+    return LOAN in vars(state)
+
+
+def inner(unit: Any) -> Any:
+    """The user's module."""
+    return unit._fsdp_wrapped_module if is_fsdp1(unit) else unit

@@ -1,0 +1,42 @@
+"""A forward pass inside `summon_full_params` reshards each FSDP1 unit that it runs.
+
+On leaving the block, torch takes that shard for the whole tensor and writes a slice of it over the rank's weights. This
+patch runs such a pass on the summoned weights and leaves them in place. Delete it when torch does, or refuses the pass.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.owners import is_lent
+from fsdp_compat.toolkit.units import units
+
+
+def forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if unit.training_state is not type(unit.training_state).SUMMON_FULL_PARAMS or is_lent(unit):
+        return original(unit, *args, **kwargs)
+
+    from fsdp_compat.toolkit.loan import Loan
+
+    note(PATCH.id, "a forward pass inside summon_full_params leaves the weights gathered")
+    mixed_precision = unit._is_root or not _fed_full_precision(unit, [*args, *kwargs.values()])
+    with Loan(units(unit), apart=False, mixed_precision=mixed_precision).open():
+        return original(unit, *args, **kwargs)
+
+
+def _fed_full_precision(unit: Any, inputs: list[Any]) -> bool:
+    """Summoned weights are in full precision, and so is what a parent computes when called around its wrapper."""
+    import torch
+
+    first = next((value for value in inputs if torch.is_tensor(value) and value.is_floating_point()), None)
+    return first is None or first.dtype != unit.mixed_precision.param_dtype
+
+
+PATCH = Patch(
+    id="forward-in-summon",
+    fixes="a forward pass inside summon_full_params does not overwrite the weights",
+    symptom="The loss jumps, or the model writes nonsense, after it was run inside summon_full_params",
+    harm=Harm.SILENTLY_WRONG,
+    affects={"torch": Range()},
+    targets=(Wrap("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.forward", forward),),
+)
