@@ -1,0 +1,40 @@
+"""evaluate and predict before train must be right, and leave training as it would have been."""
+
+import torch
+
+from fsdp_compat.scenarios import jobs, reference, rig, sampling, toys
+from fsdp_compat.scenarios.case import FSDP2_TRAINER, PEFT, Case
+
+
+def evaluate_then_train(fsdp: int, kind: str) -> str:
+    # Without original parameters, a frozen base needs peft's wrap policy.
+    jobs.launch(fsdp, use_orig_params=kind != "lora", activation_checkpointing=kind == "checkpointing")
+    name = "lora" if kind == "lora" else "llama"
+    batch = toys.lm_batch(2 * rig.world())
+    with torch.no_grad():
+        alone = sampling.build(name)(**toys.on_device(batch))
+    model = sampling.build(name)
+    model.config.use_cache = False
+    trainer = jobs.trainer(model, batch)
+    loss = trainer.evaluate()["eval_loss"]
+    rig.expect(abs(loss - alone.loss) < 1e-4, f"the loss is {loss}, and {alone.loss} on one process")
+    logits = torch.as_tensor(trainer.predict(toys.rows_of(batch)).predictions)
+    rig.expect(torch.allclose(logits, alone.logits.cpu(), atol=1e-4), "predict gives other logits")
+    trainer.train()
+    rig.expect(trainer.accelerator._models == [trainer.model], "accelerate no longer knows the model, and cannot clip")
+    return reference.expect_weights(trainer.model, reference.adam(sampling.build(name), batch))
+
+
+CASES = [
+    Case(evaluate_then_train, (1, "llama"), fails_with="crash", proven_on=("latest", "v4.57")),
+    Case(evaluate_then_train, (1, "lora"), fails_with="crash", proven_on=("latest", "v4.45"), needs=PEFT),
+    Case(evaluate_then_train, (2, "llama"), fails_with="optimizer", proven_on=("v4.57", "v4.54"), needs=FSDP2_TRAINER),
+    Case(
+        evaluate_then_train,
+        (2, "checkpointing"),
+        fails_with="optimizer",
+        proven_on=("v4.57",),
+        needs=FSDP2_TRAINER,
+        ranks=3,
+    ),
+]

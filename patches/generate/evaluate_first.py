@@ -1,0 +1,96 @@
+"""Trainer shards the model in one way to evaluate and in another to train, and `train` assumes that it comes first.
+
+Evaluation leaves `model_wrapped` stale, skips peft's wrap policy, and lacks the optimizer that accelerate wants for
+FSDP2. `train` then strips or prepares the sharded model again. This patch shards once, as `train` would, and has
+`train` keep the result. Delete it when Trainer does.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.overriding import ordinary_tensors, overriding
+from fsdp_compat.toolkit.units import is_sharded
+
+_keep_wrapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def _uses_fsdp(trainer: Any) -> bool:
+    return trainer.is_fsdp_enabled and trainer.accelerator.distributed_type == "FSDP"
+
+
+def evaluation_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if _uses_fsdp(trainer) and not is_sharded(trainer.model_wrapped) and not is_sharded(trainer.model):
+        note(PATCH.id, "the model is sharded for evaluation as it would be for training")
+        _shard(trainer)
+    return original(trainer, *args, **kwargs)
+
+
+def _shard(trainer: Any) -> None:
+    import torch
+    import transformers.trainer as library
+
+    accelerator, model = trainer.accelerator, trainer.model
+    with ordinary_tensors():
+        if getattr(accelerator, "is_fsdp2", False):
+            # accelerate points the optimizer at the shards, and may refuse to go without one.
+            optimizer = trainer.optimizer or torch.optim.SGD(model.parameters(), lr=0.0)
+            model, _ = accelerator.prepare(model, optimizer)
+            accelerator._optimizers.pop()
+        else:
+            if hasattr(trainer, "_fsdp_qlora_plugin_updates"):
+                trainer._fsdp_qlora_plugin_updates()
+            elif hasattr(library, "update_fsdp_plugin_peft") and library._is_peft_model(model):
+                library.update_fsdp_plugin_peft(model, accelerator)
+            model = accelerator.prepare(model)
+    trainer.model = trainer.model_wrapped = trainer.callback_handler.model = model
+
+
+def inner_training_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    model, accelerator = trainer.model, trainer.accelerator
+    if not _uses_fsdp(trainer) or not any(model is prepared for prepared in accelerator._models):
+        return original(trainer, *args, **kwargs)
+    trainer.model_wrapped = model
+    _keep_wrapped.add(model)
+    try:
+        with overriding(
+            accelerator, {"prepare": functools.partial(_prepare_once, accelerator.prepare, trainer, model)}
+        ):
+            return original(trainer, *args, **kwargs)
+    finally:
+        _keep_wrapped.discard(model)
+
+
+def _prepare_once(prepare: Original, trainer: Any, model: Any, *objects: Any, **options: Any) -> Any:
+    if not any(found is model for found in objects):
+        return prepare(*objects, **options)
+    _keep_wrapped.discard(model)
+    accelerator = trainer.accelerator
+    if not any(model is prepared for prepared in accelerator._models):  # `train` has emptied the list
+        accelerator._models.append(model)
+    ready = [found if found is model else accelerator._prepare_one(found, first_pass=True) for found in objects]
+    ready = [found if found is model else accelerator._prepare_one(found) for found in ready]
+    return tuple(ready) if len(ready) > 1 else model
+
+
+def unwrap_model(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    # Trainer strips wrappers that a failed attempt may have left. Off a sharded model, that leaves bare shards.
+    return model if kwargs.get("recursive") and model in _keep_wrapped else original(model, *args, **kwargs)
+
+
+PATCH = Patch(
+    id="evaluate-first",
+    fixes="trainer.evaluate() and predict() work before train()",
+    symptom='train() after evaluate() fails with "\'weight\' must be 2-D", or evaluate() with "When using FSDP2, a '
+    'model and optimizer must be passed together"',
+    signatures=(r"When using FSDP2, a model and optimizer must be passed together",),
+    harm=Harm.CRASH,
+    affects={"transformers": Range()},
+    targets=(
+        Wrap("transformers.trainer", "Trainer.evaluation_loop", evaluation_loop),
+        Wrap("transformers.trainer", "Trainer._inner_training_loop", inner_training_loop),
+        Wrap("transformers.modeling_utils", "unwrap_model", unwrap_model),
+    ),
+)

@@ -1,0 +1,43 @@
+"""FSDP makes its long-lived buffers and views during a forward pass, and keeps them for the next.
+
+Made under `torch.inference_mode()` they are inference tensors, which training may neither write to nor differentiate.
+This patch makes them outside that mode. Delete it when torch does.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap, fsdp2_module
+from fsdp_compat.toolkit.overriding import ordinary_tensors
+
+
+def outside_inference_mode(original: Original, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    if not torch.is_inference_mode_enabled():
+        return original(*args, **kwargs)
+    note(PATCH.id, "FSDP's own tensors are made outside inference mode")
+    with ordinary_tensors():
+        return original(*args, **kwargs)
+
+
+_FSDP1, _FSDP2 = "torch.distributed.fsdp._runtime_utils", {"torch": Range("2.4")}
+PATCH = Patch(
+    id="inference-mode",
+    fixes="training goes on after an evaluation under torch.inference_mode()",
+    symptom="RuntimeError: Inplace update to inference tensor outside InferenceMode is not allowed",
+    signatures=(
+        r"Inplace update to inference tensor outside InferenceMode",
+        r"Inference tensors (cannot be saved for backward|do not track version counter)",
+    ),
+    harm=Harm.CRASH,
+    affects={"torch": Range()},
+    targets=(
+        *(Wrap(_FSDP1, name, outside_inference_mode) for name in ("_lazy_init", "_unshard", "_reshard")),
+        Wrap(fsdp2_module("_fsdp_state"), "FSDPState._lazy_init", outside_inference_mode, when=_FSDP2),
+        *(
+            Wrap(fsdp2_module("_fsdp_param_group"), f"FSDPParamGroup.{name}", outside_inference_mode, when=_FSDP2)
+            for name in ("unshard", "wait_for_unshard")
+        ),
+    ),
+)
