@@ -1,0 +1,169 @@
+import contextlib
+import gc
+import resource
+import warnings
+import weakref
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import ShardingStrategy
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fsdp_compat
+from fsdp_compat import FsdpCompatError, FsdpCompatWarning, versions
+from fsdp_compat.scenarios import jobs, reference, rig, sampling, toys
+from fsdp_compat.scenarios.case import FSDP2
+
+both = pytest.mark.parametrize("fsdp", [1, 2] if versions.matches(**FSDP2) else [1])
+
+
+class Collectives(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += "c10d" in str(operator)
+        return operator(*args, **(kwargs or {}))
+
+
+def ranks_apart(fsdp, kind):
+    rig.start()
+    want = sampling.samples(sampling.build(kind), kind)
+    model = jobs.shard(fsdp, sampling.build(kind))
+    with fsdp_compat.gathered(getattr(model, "module", model)), Collectives() as inside:
+        assert sampling.whole_share(model) == 1
+        copies = [weakref.ref(weight) for weight in model.parameters()]
+        for _ in range(rig.rank()):
+            assert sampling.samples(model, kind, synced_gpus=True) == want
+            with fsdp_compat.gathered(model):
+                assert sampling.samples(model, kind) == want
+    assert inside.count == 0
+    assert not any(copy() is not None for copy in copies)
+    assert sampling.whole_share(model) == 0
+    with Collectives() as outside:
+        assert model.generate(**sampling.prompt(kind)).tolist() == want[0]
+    assert outside.count > 0
+
+
+@pytest.mark.stacks("latest", "v4.57", "v4.45", "oldest")
+@both
+@pytest.mark.parametrize(("kind", "ranks"), [("llama", 3), ("t5", 2)])
+def test_ranks_are_independent_and_memory_returns(on_ranks, fsdp, kind, ranks):
+    on_ranks(ranks_apart, fsdp, kind, ranks=ranks)
+
+
+def between_steps(fsdp, variant):
+    rig.start()
+    options = sampling.bf16(fsdp)
+    if variant == "zero2":
+        zero2 = {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP, "use_orig_params": True}
+        options |= zero2 if fsdp == 1 else {"reshard_after_forward": False}
+    elif variant == "hybrid":
+        mesh = rig.mesh(2, 2)
+        options |= (
+            {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "device_mesh": mesh} if fsdp == 1 else {"mesh": mesh}
+        )
+
+    def generate(model):
+        slow = model.generate(**sampling.prompt())
+        with contextlib.suppress(KeyError), torch.inference_mode(), fsdp_compat.gathered(model):
+            assert torch.equal(model.generate(**sampling.prompt()), slow)
+            if rig.rank() == 0:
+                model(**toys.mine(toys.lm_batch(4)))
+                raise KeyError
+
+    return sampling.expect_training_unchanged(fsdp, generate, **options)
+
+
+@both
+@pytest.mark.parametrize(("variant", "ranks"), [("full", 1), ("full", 2), ("zero2", 2), ("hybrid", 4)])
+def test_training_goes_on_as_if_it_had_not_run(on_ranks, fsdp, variant, ranks):
+    on_ranks(between_steps, fsdp, variant, ranks=ranks)
+
+
+@contextlib.contextmanager
+def short_of_memory(room):
+    if rig.has_gpu():
+        torch.cuda.empty_cache()
+        total = torch.cuda.get_device_properties(rig.device()).total_memory
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room) / total)
+        yield
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    else:
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + room, limits[1]))
+        yield
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def too_large(fsdp):
+    rig.start()
+    alone = toys.llama(vocab_size=600_000).to(rig.device()).eval()  # two tensors of 73 MiB
+    want = alone.generate(**sampling.prompt())
+    model = jobs.shard(fsdp, alone)
+    gc.collect()
+    with short_of_memory(20 * 2**20) if rig.rank() == 1 else contextlib.nullcontext():
+        with pytest.raises(FsdpCompatError, match=r"does not fit in memory: it needs 147 MiB.*rank 1 could not"):
+            with fsdp_compat.gathered(model):
+                pass
+    assert torch.equal(model.generate(**sampling.prompt()), want)
+
+
+@both
+def test_every_rank_hears_that_it_will_not_fit(on_ranks, fsdp):
+    on_ranks(too_large, fsdp)
+
+
+def host_is_full():
+    from fsdp_compat import gathering
+
+    rig.start()
+    model = jobs.shard(1, sampling.build("llama"))
+    assert 0 < gathering.free_host_bytes() <= psutil.virtual_memory().total
+    gathering.free_host_bytes = lambda: 2**30 * rig.rank()
+    with pytest.raises(FsdpCompatError, match="rank 0 has 0 MiB free"), fsdp_compat.gathered(model):
+        pass
+
+
+@pytest.mark.skipif(rig.has_gpu(), reason="the ranks would gather on the GPU")
+def test_cpu_ranks_stop_before_the_host_runs_out(on_ranks):
+    on_ranks(host_is_full)
+
+
+def misuse(fsdp):
+    rig.start()
+    batch = toys.lm_batch(4)
+    model = jobs.shard(fsdp, sampling.build("llama"))
+    with warnings.catch_warnings(record=True) as caught, fsdp_compat.gathered(model):
+        warnings.simplefilter("always")
+        for call in (model.state_dict, model.lm_head.state_dict, lambda: model.load_state_dict({})):
+            with pytest.raises(FsdpCompatError, match="Save or load it outside"):
+                call()
+        with pytest.raises(FsdpCompatError, match="gradients cannot reach the shards"):
+            model(**toys.mine(batch)).loss.backward()
+        with FSDP.summon_full_params(model) if fsdp == 1 else contextlib.nullcontext(), torch.no_grad():
+            model.lm_head.weight.zero_()
+    assert any(w.category is FsdpCompatWarning and "not written back" in str(w.message) for w in caught)
+    model(**toys.mine(batch)).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    return reference.expect_weights(model, reference.sgd(sampling.build("llama"), batch))
+
+
+@both
+def test_misuse_is_reported_and_harms_nothing(on_ranks, fsdp):
+    on_ranks(misuse, fsdp)
+
+
+def test_an_unsharded_model_is_left_alone():
+    model = torch.nn.Linear(2, 2)
+    with fsdp_compat.gathered(model) as same:
+        assert same is model
+        assert set(model.state_dict()) == {"weight", "bias"}
+    assert not dist.is_initialized()
+
+
+def test_only_a_model_is_accepted():
+    with pytest.raises(TypeError, match="not a str"), fsdp_compat.gathered("gpt2"):
+        pass
