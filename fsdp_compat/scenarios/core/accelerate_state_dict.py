@@ -16,8 +16,8 @@ def state_dict(layout: str) -> str:
     return rig.expect(not wrong, f"{len(wrong)} of {len(want)} tensors missing or wrong {wrong[:3]}")
 
 
+FAULTS = {"nested": "missing or wrong", "flat": "missing or wrong", "root-only": "KeyError: None"}
 CASES = [
-    Case(state_dict, ("nested",), fails_with="missing or wrong", proven_on=("v4.44",)),
-    Case(state_dict, ("flat",), fails_with="missing or wrong", proven_on=("v4.44",)),
-    Case(state_dict, ("root-only",), fails_with="KeyError: None", proven_on=("v4.44",)),
+    Case(state_dict, (layout,), fails_with=fault, proven_on=("v4.44",), also_without=("whole-state-dict",))
+    for layout, fault in FAULTS.items()
 ]

@@ -1,0 +1,1 @@
+"""Saves and loads sharded models in upstream's formats. These modules import torch, so import them inside a wrapper."""

@@ -1,0 +1,43 @@
+"""The keys under which peft stores a model's adapter weights."""
+
+import sys
+import warnings
+from typing import Any
+
+from fsdp_compat.toolkit.checkpoints.layout import Layout, Weight
+from fsdp_compat.toolkit.checkpoints.twin import Twin
+
+
+def is_peft(model: Any) -> bool:
+    """Is this unwrapped model a PeftModel?"""
+    return isinstance(model, getattr(sys.modules.get("peft.peft_model"), "PeftModel", ()))
+
+
+def adapter_keys(layout: Layout, adapter: str | None = None, embeddings: bool | str = False) -> dict[str, Weight]:
+    """Asks peft to pick an adapter, by default the active one, from a twin that has no data. Needs no collective."""
+    from peft import get_peft_model_state_dict
+
+    twin = Twin(layout)
+    model = twin.model
+    # peft would run the prompt encoder; the table that it loads the result into stands for it here.
+    vars(model)["get_prompt_embedding_to_save"] = lambda name: model.prompt_encoder[name].embedding.weight
+    adapter = adapter or model.active_adapters[0]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
+        picked = get_peft_model_state_dict(
+            model, model.state_dict(keep_vars=True), adapter, save_embedding_layers=embeddings
+        )
+    return {key: weight for key, value in picked.items() if (weight := twin.weight_of(value))}
+
+
+def embedding_weights(layout: Layout) -> set[Weight]:
+    """The input and output embeddings, which peft stores too if they were resized or have an adapter."""
+    twin = Twin(layout)
+    layers = []
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        try:
+            layers.append(getattr(twin.model, getter)())
+        except (AttributeError, NotImplementedError):  # not every model has them
+            pass
+    tensors = [value for layer in layers if layer is not None for value in layer.state_dict(keep_vars=True).values()]
+    return {weight for tensor in tensors if (weight := twin.weight_of(tensor))}

@@ -1,0 +1,152 @@
+"""Lists a sharded model's tensors under the names and shapes that they have on one process."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fsdp_compat.problems import FsdpCompatError
+from fsdp_compat.toolkit.checkpoints import flat_units
+from fsdp_compat.toolkit.checkpoints.flat_units import FlatSlot
+from fsdp_compat.toolkit.checkpoints.parts import Part, is_dtensor, part_of
+from fsdp_compat.toolkit.units import is_fsdp2, plain_name
+
+
+@dataclass(eq=False)
+class Weight:
+    """A parameter or a persistent buffer. Tied parameters are one weight with several names."""
+
+    tensor: Any  # what the model, and so an optimizer, holds for it
+    dtype: Any
+    slot: FlatSlot | None = None
+    is_buffer: bool = False
+    names: list[str] = field(default_factory=list)
+    holders: list[tuple[Any, str]] = field(default_factory=list)
+    compiled_name: str = ""  # the first name with torch.compile's prefix left in, as FSDP1 checkpoints have it
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.slot.shape if self.slot else tuple(self.tensor.shape)
+
+    @property
+    def trainable(self) -> bool:
+        return not self.is_buffer and self.tensor.requires_grad
+
+    def part(self) -> Part:
+        return self.slot.weight() if self.slot else part_of(self.tensor)
+
+
+class Layout:
+    """The weights of a model, wrapped or unwrapped, in the same order on every rank. Needs no collective."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.fsdp1_units = flat_units.fsdp1_units(model)
+        for module in filter(is_fsdp2, model.modules()):
+            module.reshard()  # a forward without a backward leaves gathered copies in the shards' place
+        self.weights = self._list_weights()
+        self.group, self.device = self._find_ranks()
+        if self.device.type != "cpu":  # FSDP's side streams may still be using the shards
+            getattr(torch, self.device.type).synchronize()
+
+    @property
+    def is_leader(self) -> bool:
+        return not dist.is_initialized() or dist.get_rank(self.group) == 0
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(weight.slot or is_dtensor(weight.tensor) for weight in self.weights)
+
+    @property
+    def is_summoned(self) -> bool:
+        """Has the caller gathered every unit, with FSDP1's `summon_full_params`?"""
+        slots = [weight.slot for weight in self.weights if weight.slot]
+        return bool(slots) and all(flat_units.is_summoned(slot.unit) for slot in slots)
+
+    @property
+    def is_extended(self) -> bool:
+        """Is there tensor parallelism too, or sharding by transformers itself? Their owners know how to save those."""
+        by_transformers = getattr(getattr(self.model, "config", None), "distributed_config", None) is not None
+        tensor_parallel = (getattr(self.model, "_tp_size", None) or 1) > 1
+        return by_transformers or tensor_parallel or any(getattr(u, "_fsdp_extension", None) for u in self.fsdp1_units)
+
+    def prepare_to_load(self) -> None:
+        for unit in self.fsdp1_units:
+            if unit._handle is not None and not flat_units.is_summoned(unit):
+                flat_units.keep_only_shard(unit)
+
+    def _list_weights(self) -> list[Weight]:
+        flattened: dict[int, dict[str, Weight]] = {}
+        buffer_dtypes: dict[int, Any] = {}
+        for unit in self.fsdp1_units:
+            buffer_dtypes.update(_dtypes_before_mixed_precision(unit))
+            for slot in flat_units.slots(unit):
+                shard = getattr(slot.flat, "_local_shard", slot.flat)
+                weight = Weight(slot.parameter, shard.dtype, slot)
+                for module, attribute in slot.holders:
+                    flattened.setdefault(id(module), {})[attribute] = weight
+        flats = {id(unit._handle.flat_param) for unit in self.fsdp1_units if unit._handle is not None}
+
+        others: dict[int, Weight] = {}
+        found: dict[Weight, None] = {}
+        for path, module in self.model.named_modules(remove_duplicate=False):
+            own = flattened.get(id(module), {})
+            held = {name: own[name] for name in module._parameters if name in own} | own
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is None or name in own or id(tensor) in flats or name in module._non_persistent_buffers_set:
+                    continue
+                if getattr(tensor, "_fsdp_flattened", False) and (name == "_flat_param" or tensor.dim() == 1):
+                    raise FsdpCompatError(
+                        f"{plain_name(f'{path}.{name}').lstrip('.')} is a shard whose FSDP wrapper cannot be found. "
+                        "Keep a reference to the wrapped model, and save that."
+                    )
+                dtype = buffer_dtypes.get(id(tensor), tensor.dtype)
+                held[name] = others.setdefault(id(tensor), Weight(tensor, dtype, is_buffer=name in module._buffers))
+            for name, weight in held.items():
+                full_name = f"{path}.{name}".lstrip(".")
+                weight.names.append(plain_name(full_name))
+                weight.holders.append((module, name))
+                weight.compiled_name = weight.compiled_name or compiled_name(full_name)
+                found[weight] = None
+        return list(found)
+
+    def _find_ranks(self) -> tuple[Any, Any]:
+        """The group that holds the model, or None for all ranks, and the device on which it communicates."""
+        size, group, device = 0, None, torch.device("cpu")
+        for weight in self.weights:
+            if weight.slot:
+                unit = weight.slot.unit
+                replicas = getattr(unit, "_inter_node_pg", None)
+                count = unit.world_size * (dist.get_world_size(replicas) if replicas else 1)
+                if count > size:
+                    size, group, device = count, unit.process_group, unit.compute_device
+            elif is_dtensor(weight.tensor) and (mesh := weight.tensor.device_mesh).size() > size:
+                size, group, device = mesh.size(), mesh.get_group(mesh.ndim - 1), torch.device(mesh.device_type)
+        return (group if size and size < dist.get_world_size() else None), device
+
+
+def compiled_name(name: str) -> str:
+    return name.replace("_fsdp_wrapped_module.", "").replace("_checkpoint_wrapped_module.", "")
+
+
+@contextlib.contextmanager
+def outside_autograd() -> Iterator[None]:
+    """Tensors made inside stay usable even if the caller is in inference mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def _dtypes_before_mixed_precision(unit: Any) -> dict[int, Any]:
+    """FSDP1 casts buffers in place, and its root remembers what they were."""
+    dtypes = getattr(unit, "_buffer_name_to_orig_dtype", None)
+    if not dtypes or not unit._is_root:
+        return {}
+    named = ((compiled_name(name), buffer) for name, buffer in unit.module.named_buffers())
+    return {id(buffer): dtypes[name] for name, buffer in named if name in dtypes}

@@ -1,0 +1,14 @@
+"""Tells which Trainers save and load through accelerate's FSDP code. Imports no torch."""
+
+from typing import Any
+
+STATE_FILE = "trainer_state.json"  # the last file that a checkpoint gets
+
+
+def trains_with_fsdp(trainer: Any) -> bool:
+    """False too for XLA, and for a model that transformers sharded itself: both have their own ways to save."""
+    return (
+        bool(getattr(trainer, "is_fsdp_enabled", False))
+        and trainer.accelerator.distributed_type == "FSDP"
+        and not getattr(trainer, "is_distributed_loading_by_transformers", False)
+    )

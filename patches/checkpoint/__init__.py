@@ -1,0 +1,1 @@
+"""Saving a model, and resuming a run."""

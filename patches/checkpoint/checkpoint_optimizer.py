@@ -1,0 +1,35 @@
+"""Saving the optimizer changes the run, or crashes.
+
+Under FSDP2 torch steps an optimizer that has no state yet, so Adam's count is one too high from then on. FSDP1 refuses
+a unit in which a trainable parameter has no state, cannot shard a scalar's state, and gathers over all ranks under
+hybrid sharding. Here the same files are written from the state itself. Delete this patch when torch reads optimizer
+state without these limits.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+
+
+def save_fsdp_optimizer(original: Original, *args: Any, **kwargs: Any) -> Any:
+    from fsdp_compat.toolkit.checkpoints.files import OPTIMIZER, Call
+    from fsdp_compat.toolkit.checkpoints.optimizers import OptimizerState
+
+    call = Call(original, args, kwargs)
+    state = OptimizerState.find(call)
+    if state is None or not state.save(call.place(OPTIMIZER)):
+        return original(*args, **kwargs)
+    return note(PATCH.id, "optimizer state is saved as it is, for the parameters that have any")
+
+
+PATCH = Patch(
+    id="checkpoint-optimizer",
+    fixes="saving the optimizer leaves it as it was, and works when some parameters have no state",
+    symptom="RuntimeError: ... is not in the optimizer state, or a run that differs after an early save",
+    signatures=(r"is not in the optimizer state\. +The FSDPParamInfo has the param keys",),
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range()},
+    targets=(Wrap("accelerate.utils.fsdp_utils", "save_fsdp_optimizer", save_fsdp_optimizer),),
+    collective="one gather for each state tensor in place of FSDP's own, and an exchange of errors, in each checkpoint",
+)

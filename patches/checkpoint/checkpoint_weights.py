@@ -1,0 +1,36 @@
+"""`save_fsdp_model` leaves weights out of a checkpoint, or cannot write it.
+
+With peft it asks `get_peft_model_state_dict` about the wrapped model: under FSDP2 a full checkpoint gets rank 0's shard
+only (accelerate before 1.15), and trainable tensors outside the active adapter are dropped. FSDP1's hooks cannot
+write a scalar parameter into a sharded checkpoint. Here the same files are written from the shards themselves.
+Delete this patch when accelerate writes every trainable tensor, whole.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+
+
+def save_fsdp_model(original: Original, *args: Any, **kwargs: Any) -> Any:
+    from fsdp_compat.toolkit.checkpoints.files import MODEL, Call
+    from fsdp_compat.toolkit.checkpoints.weights import Weights
+
+    call = Call(original, args, kwargs)
+    weights = Weights.find(call)
+    if weights is None:
+        return original(*args, **kwargs)
+    note(PATCH.id, "checkpoints get every trainable tensor, whole")
+    return weights.save(call.place(MODEL), call.adapter_only)
+
+
+PATCH = Patch(
+    id="checkpoint-weights",
+    fixes="a checkpoint holds every trainable tensor, whole",
+    symptom="pytorch_model_fsdp.bin holds one rank's part of the adapter, or lacks a layer that was trained",
+    signatures=(r"chunk expects at least a 1-dimensional tensor",),
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range()},
+    targets=(Wrap("accelerate.utils.fsdp_utils", "save_fsdp_model", save_fsdp_model),),
+    collective="one gather for each tensor in place of FSDP's own, and an exchange of errors, in each checkpoint",
+)

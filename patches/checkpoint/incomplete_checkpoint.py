@@ -1,0 +1,75 @@
+"""Trainer resumes without a word from a checkpoint that has lost its optimizer or scheduler.
+
+It also gives a folder without FSDP's own files to loaders that know nothing of shards, takes the remains of an
+interrupted save for the latest checkpoint, and raises on one rank only if that rank's file is damaged. `load_state`
+replaces the weights before it finds that the optimizer is unreadable. Delete this patch when both check first.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from fsdp_compat.problems import warn_once
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.ranks import from_every_rank
+from fsdp_compat.toolkit.saving_trainers import STATE_FILE, trains_with_fsdp
+
+
+def train(original: Original, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if resume_from_checkpoint and trains_with_fsdp(trainer):
+        from fsdp_compat.toolkit.checkpoints.completeness import check_trainer_files
+        from fsdp_compat.toolkit.checkpoints.reading import as_rank_0_sees
+
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = as_rank_0_sees(lambda: _latest_finished(trainer.args.output_dir)) or True
+        if resume_from_checkpoint is not True:
+            check_trainer_files(trainer, Path(resume_from_checkpoint))
+    return original(trainer, resume_from_checkpoint, *args, **kwargs)
+
+
+def _latest_finished(output_dir: str) -> str | None:
+    folders = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    folders.sort(key=lambda path: -int(path.name.rpartition("-")[2]))
+    finished = next((path for path in folders if (path / STATE_FILE).exists()), None)
+    if finished and finished != folders[0]:
+        warn_once(f"{folders[0]} has no {STATE_FILE}, so its save never finished. Resuming from {finished}.")
+    return os.path.join(output_dir, (finished or folders[0]).name) if folders else None
+
+
+def load_from_checkpoint(original: Original, trainer: Any, resume_from_checkpoint: Any, model: Any = None) -> Any:
+    if trains_with_fsdp(trainer):
+        from accelerate.utils import load_fsdp_model
+
+        from fsdp_compat.toolkit.checkpoints.files import MODEL
+
+        # Only rank 0 needs the weights file, but Trainer would send the ranks that lack it down other paths.
+        if not all(from_every_rank(any(Path(resume_from_checkpoint).glob(f"{MODEL}*")))):
+            plugin, loaded = trainer.accelerator.state.fsdp_plugin, trainer.model if model is None else model
+            load_fsdp_model(plugin, trainer.accelerator, loaded, resume_from_checkpoint, adapter_only=True)
+            return None
+    return original(trainer, resume_from_checkpoint, model)
+
+
+def load_state(original: Original, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if accelerator.distributed_type == "FSDP":
+        from fsdp_compat.toolkit.checkpoints.completeness import check_accelerate_files
+
+        check_accelerate_files(accelerator, input_dir)
+    return original(accelerator, input_dir, *args, **kwargs)
+
+
+PATCH = Patch(
+    id="incomplete-checkpoint",
+    fixes="a checkpoint with a missing or damaged file stops every rank, before anything is loaded",
+    symptom="A resumed run starts with a fresh optimizer and learning rate, or one rank crashes and the rest hang",
+    signatures=(r"No such file or directory: .*checkpoint-\d+/trainer_state\.json",),
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range(), "accelerate": Range()},
+    targets=(
+        Wrap("transformers.trainer", "Trainer.train", train),
+        Wrap("transformers.trainer", "Trainer._load_from_checkpoint", load_from_checkpoint),
+        Wrap("accelerate.accelerator", "Accelerator.load_state", load_state),
+    ),
+    collective="a few exchanges of errors before a checkpoint is loaded",
+)

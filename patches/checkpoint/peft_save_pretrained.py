@@ -1,0 +1,51 @@
+"""`PeftModel.save_pretrained` writes one rank's shards of the adapter, or crashes on DTensors.
+
+Given a gathered state dict it still reads the live model: `modules_to_save` starts a gather on the calling rank alone,
+and wrapper names hide modules from it. Here it runs on an unsharded twin, and frozen base weights are not gathered.
+Delete this patch when peft saves any FSDP model whole.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.units import is_sharded
+
+
+def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_sharded(model):
+        return original(model, *args, **kwargs)
+    from fsdp_compat.toolkit.checkpoints.layout import Layout
+    from fsdp_compat.toolkit.checkpoints.pretrained import keyword_arguments, save_twin
+
+    layout, options = Layout(model), keyword_arguments(original, model, args, kwargs)
+    if layout.is_extended:
+        return original(model, *args, **kwargs)
+    note(PATCH.id, "save_pretrained gathers the adapter and writes it as one process would")
+    converts = options.get("path_initial_model_for_weight_conversion") or options.get("convert_pissa_to_lora")
+    return save_twin(original, layout, options, None if converts else _may_be_saved(layout, model))
+
+
+def _may_be_saved(layout: Any, model: Any) -> list[Any]:
+    """Everything but the frozen matrices that no adapter stores."""
+    from fsdp_compat.toolkit.checkpoints.adapters import adapter_keys, embedding_weights
+
+    adapters = set(model.peft_config)
+    stored = {weight for name in adapters for weight in adapter_keys(layout, name).values()} | embedding_weights(layout)
+    return [
+        weight
+        for weight in layout.weights
+        if weight in stored or weight.trainable or len(weight.shape) < 2 or adapters & set(weight.name.split("."))
+    ]
+
+
+PATCH = Patch(
+    id="peft-save-pretrained",
+    fixes="a peft model's save_pretrained writes the whole adapter",
+    symptom="adapter_model.safetensors holds flat or empty tensors, or saving hangs or crashes on a DTensor",
+    signatures=(r"LoRA tensor\(s\) have invalid shape",),
+    harm=Harm.SILENTLY_WRONG,
+    affects={"peft": Range()},
+    targets=(Wrap("peft.peft_model", "PeftModel.save_pretrained", save_pretrained),),
+    collective="one gather for each adapter tensor, and an exchange of errors, when no whole state dict is passed",
+)

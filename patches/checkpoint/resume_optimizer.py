@@ -1,0 +1,43 @@
+"""`load_fsdp_optimizer` reads a sharded checkpoint into a new optimizer's empty state, so Adam silently restarts.
+
+Under FSDP2 torch also demands state for parameters that never had a gradient. Here the checkpoint says what state
+there is, and each rank fills its own shards. Delete this patch when accelerate restores exactly what it saved.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import FsdpCompatError, note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.ranks import from_every_rank
+
+
+def load_fsdp_optimizer(original: Original, *args: Any, **kwargs: Any) -> Any:
+    from fsdp_compat.toolkit.checkpoints.files import OPTIMIZER, Call
+    from fsdp_compat.toolkit.checkpoints.optimizers import OptimizerState
+
+    call = Call(original, args, kwargs)
+    state, place = OptimizerState.find(call), call.place(OPTIMIZER)
+    if state is not None and state.load(place):
+        return note(PATCH.id, "the optimizer gets exactly the state that the checkpoint holds")
+    result = original(*args, **kwargs)
+    # accelerate had to load this optimizer itself, so see that it did.
+    if place.sharded and call.layout(call.model) and not any(from_every_rank(any(call.optimizer.state.values()))):
+        source = place.open(call.accelerator.device)
+        if source and any(source.contents.get("state", {}).values()):
+            raise FsdpCompatError(
+                f"The state in {source.path} cannot be restored into this kind of optimizer, which would start afresh. "
+                "Use FULL_STATE_DICT checkpoints with it, or one of torch's own optimizers."
+            )
+    return result
+
+
+PATCH = Patch(
+    id="resume-optimizer",
+    fixes="a resumed optimizer has exactly the saved state, on any number of ranks",
+    symptom="The loss jumps after resuming from a sharded checkpoint, or: Missing optimizer state for parameter",
+    signatures=(r"Missing optimizer state for parameter", r"Missing key in checkpoint state_dict: optimizer\.state"),
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range()},
+    targets=(Wrap("accelerate.utils.fsdp_utils", "load_fsdp_optimizer", load_fsdp_optimizer),),
+    collective="one broadcast for each tensor of a full checkpoint, and an exchange of errors, in each load",
+)

@@ -1,0 +1,35 @@
+"""`load_fsdp_model` loads an adapter without checking what arrived, and wrapper names mislead peft's loader.
+
+A LoRA resume then loads nothing, rank 0's part only, or crashes under activation checkpointing. A file that is damaged
+raises on the rank that reads it and leaves the others waiting. Here the checkpoint is checked against the model first,
+and each rank fills its own shards. Delete this patch when accelerate loads adapters whole and strictly.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+
+
+def load_fsdp_model(original: Original, *args: Any, **kwargs: Any) -> Any:
+    from fsdp_compat.toolkit.checkpoints.files import MODEL, Call
+    from fsdp_compat.toolkit.checkpoints.weights import Weights
+
+    call = Call(original, args, kwargs)
+    weights = Weights.find(call)
+    if weights is None:
+        return original(*args, **kwargs)
+    note(PATCH.id, "checkpoints are checked against the model, and loaded whole or not at all")
+    return weights.load(call.place(MODEL))
+
+
+PATCH = Patch(
+    id="resume-weights",
+    fixes="resuming and load_best_model_at_end load every trainable tensor, or stop and name what is missing",
+    symptom="After resume_from_checkpoint with LoRA the loss is back where it started",
+    signatures=(r"Error\(s\) in loading state_dict for FSDPPeftModel", r"Did not find param with FQN .*skipping it"),
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range()},
+    targets=(Wrap("accelerate.utils.fsdp_utils", "load_fsdp_model", load_fsdp_model),),
+    collective="one broadcast for each tensor of a full checkpoint, and an exchange of errors, in each load",
+)

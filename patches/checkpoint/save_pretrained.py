@@ -1,0 +1,39 @@
+"""`PreTrainedModel.save_pretrained` never gathers: it writes one rank's shards as weights, or crashes on DTensors.
+
+Here it gathers, and runs on an unsharded twin of the model. A call from only some ranks ends in an error. Delete this
+patch when `save_pretrained` gathers any FSDP model.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.units import is_sharded
+
+
+def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_sharded(model):
+        return original(model, *args, **kwargs)
+    from fsdp_compat.toolkit.checkpoints.layout import Layout
+    from fsdp_compat.toolkit.checkpoints.pretrained import keyword_arguments, save_twin
+
+    layout, options = Layout(model), keyword_arguments(original, model, args, kwargs)
+    if layout.is_extended or options.get("distributed_checkpoint"):
+        return original(model, *args, **kwargs)
+    note(PATCH.id, "save_pretrained gathers the model and writes it as one process would")
+    return save_twin(original, layout, options)
+
+
+PATCH = Patch(
+    id="save-pretrained",
+    fixes="save_pretrained on every rank writes whole weights, and on one rank says what to call",
+    symptom="from_pretrained finds flat or empty tensors, or saving crashes with 'invalid python storage'",
+    signatures=(
+        r"Attempted to access the data pointer on an invalid python storage",
+        r"size mismatch for .*copying a param with shape torch\.Size\(\[\d+\]\) from checkpoint.*Size\(\[\d+, ",
+    ),
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range()},
+    targets=(Wrap("transformers.modeling_utils", "PreTrainedModel.save_pretrained", save_pretrained),),
+    collective="one gather for each tensor, and an exchange of errors, when no whole state dict is passed",
+)

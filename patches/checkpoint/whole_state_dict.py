@@ -1,0 +1,40 @@
+"""Gathering copies each name of a tied tensor separately, so savers store it twice or cannot tell that it is tied.
+
+FSDP1 also leaves torch.compile's prefix in the keys, misses the root's tensors on an unwrapped model, refuses an
+unsharded strategy, and under hybrid sharding builds the whole model once for each replica. Delete this patch when
+`get_state_dict` returns one process's state dict.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.units import is_sharded
+
+
+def get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if accelerator.distributed_type != "FSDP" or not is_sharded(model):
+        return original(accelerator, model, *args, **kwargs)
+    from fsdp_compat.toolkit.checkpoints.gather import gather_state_dict
+    from fsdp_compat.toolkit.checkpoints.layout import Layout
+    from fsdp_compat.toolkit.checkpoints.roll_call import roll_call
+
+    layout = Layout(model)
+    if layout.is_extended:
+        return original(accelerator, model, *args, **kwargs)
+    note(PATCH.id, "the state dict is gathered one tensor at a time, with its ties and plain names")
+    if layout.is_sharded and not layout.is_summoned:
+        roll_call("accelerator.get_state_dict", "Call it on every rank; rank 0 gets the weights.", layout.group)
+    each_node = accelerator.project_configuration.save_on_each_node
+    return gather_state_dict(layout, keep=layout.is_leader or (each_node and accelerator.is_local_main_process))
+
+
+PATCH = Patch(
+    id="whole-state-dict",
+    fixes="accelerator.get_state_dict and save_model give one process's keys and ties, on rank 0 only",
+    symptom="The saved model holds its tied embedding twice, or has keys that start with _orig_mod.",
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range()},
+    targets=(Wrap("accelerate.accelerator", "Accelerator.get_state_dict", get_state_dict),),
+    collective="one gather for each tensor in place of FSDP's own, in get_state_dict",
+)
