@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import ShardingStrategy
 
 from fsdp_compat.scenarios import reference, rig, toys
 
@@ -53,6 +55,13 @@ def build(name: str) -> Any:
 
 def to_empty(module: nn.Module) -> None:
     module.to_empty(device=rig.device(), recurse=False)
+
+
+def two_by_two() -> dict[str, Any]:
+    """FSDP1's options for two replicas of two shards."""
+    shards, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
+    replicas, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    return {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "process_group": (shards, replicas)}
 
 
 def expect_tied_training(model: Any, name: str) -> str:

@@ -56,4 +56,5 @@ PATCH = Patch(
             for name in ("tree_flatten", "tree_map")
         ),
     ),
+    upstream="https://github.com/huggingface/transformers/issues/39795",
 )

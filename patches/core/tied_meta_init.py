@@ -47,4 +47,5 @@ PATCH = Patch(
         Wrap("torch.distributed.fsdp._init_utils", "_materialize_meta_module", materialize),
         Wrap("accelerate.utils.fsdp_utils", "ensure_weights_retied", keep_init_fn, optional=True),
     ),
+    upstream="https://github.com/pytorch/pytorch/issues/143181",
 )

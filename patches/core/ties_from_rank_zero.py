@@ -77,5 +77,6 @@ PATCH = Patch(
         Wrap("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.__init__", init),
         Wrap("torch.distributed.fsdp._init_utils", "_init_process_group_state", init_process_groups),
     ),
+    upstream="https://github.com/pytorch/pytorch/issues/143181",
     collective="one small broadcast when a model is wrapped with sync_module_states=True",
 )

@@ -4,21 +4,15 @@ import contextlib
 
 from fsdp_compat.scenarios import jobs, meta_init, rig
 from fsdp_compat.scenarios.case import Case
-from fsdp_compat.versions import Range
 
 
 def untied_elsewhere(name: str, strategy: str) -> str:
     from accelerate import init_empty_weights
-    from torch.distributed.fsdp import ShardingStrategy
 
     rig.start()
     with init_empty_weights() if rig.rank() else contextlib.nullcontext():
         model = meta_init.build(name)
-    hybrid = (
-        {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "device_mesh": rig.mesh(2, 2)}
-        if strategy == "hybrid"
-        else {}
-    )
+    hybrid = meta_init.two_by_two() if strategy == "hybrid" else {}
     model = jobs.shard(1, model, sync_module_states=True, param_init_fn=meta_init.to_empty, **hybrid)
     return meta_init.expect_tied_training(model, name)
 
@@ -26,13 +20,5 @@ def untied_elsewhere(name: str, strategy: str) -> str:
 FAILS = meta_init.BROADCASTS_DIFFER
 CASES = [
     Case(untied_elsewhere, ("tangle", "full"), fails_with=FAILS, proven_on=("latest", "v4.44"), hangs=True),
-    Case(
-        untied_elsewhere,
-        ("tangle", "hybrid"),
-        fails_with=FAILS,
-        proven_on=("latest",),
-        hangs=True,
-        ranks=4,
-        needs={"torch": Range("2.16")},  # older FSDP1 sends buffers to only one of the replicas
-    ),
+    Case(untied_elsewhere, ("tangle", "hybrid"), fails_with=FAILS, proven_on=("latest",), hangs=True, ranks=4),
 ]
