@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import sys
 import time
 import warnings
 from dataclasses import dataclass
@@ -52,12 +53,14 @@ def scratch() -> Path:
     return launch.scratch
 
 
-def start() -> None:
+def start(timeout: float = 600) -> None:
     """Join the process group. Call it before building an FSDP model, an Accelerator or TrainingArguments."""
     if dist.is_initialized():
         return
+    if not launch and "RANK" not in os.environ:
+        raise SystemExit(f"This job needs ranks. Start it with: torchrun --nproc-per-node 2 {' '.join(sys.argv)}")
     warnings.simplefilter("ignore", FutureWarning)
-    options: dict[str, Any] = {"timeout": datetime.timedelta(seconds=launch.collective_timeout if launch else 600)}
+    options: dict[str, Any] = {"timeout": datetime.timedelta(seconds=launch.collective_timeout if launch else timeout)}
     if launch:
         options |= {"store": _store(launch.port_file), "rank": rank(), "world_size": world()}
     if not has_gpu():
