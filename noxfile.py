@@ -1,40 +1,75 @@
-"""The project's commands. Each stack of stacks.txt gets its own environment, built with uv."""
+"""The project's commands. Each stack of stacks.txt gets one environment, built with uv and shared by all commands."""
 
+import os
 import sys
 from pathlib import Path
 
 import nox
 
-sys.path.insert(0, str(Path(__file__).parent / "tests"))
-from stacks import PINS
+sys.path.insert(0, str(Path(__file__).parent))
+from matrix.edges import EDGES
+from stacks import PINS, ROOT
 
-nox.options.default_venv_backend = "uv"
-nox.options.reuse_existing_virtualenvs = True
+nox.options.default_venv_backend = "none"
 nox.options.sessions = ["tests"]
 
+UV = [sys.executable, "-m", "uv", "--quiet"]
 TEST_TOOLS = ["wrapt", "packaging", "pytest", "hypothesis", "sentencepiece", "uv"]
+LINT_TOOLS = ["ruff==0.17.8", "mypy==2.5.0", "wrapt", "packaging"]
 each_stack = nox.parametrize("stack", [nox.param(name, id=name) for name in PINS])
 
 
-def install_stack(session, stack):
-    session.install("--quiet", *PINS[stack], *TEST_TOOLS)
-    # Without cached bytecode every import of torch takes three times as long.
-    session.env["PYTHONDONTWRITEBYTECODE"] = None
+def environment(session: nox.Session, name: str, requirements: list[str]) -> str:
+    """The Python of an environment under .nox that has these requirements."""
+    folder = ROOT / ".nox" / name
+    python = str(folder / "bin" / "python")
+    if not os.path.exists(python):
+        session.run(*UV, "venv", "--python", "3.11", str(folder))  # the oldest stack has no wheels for later Pythons
+    session.run(*UV, "pip", "install", "--python", python, *requirements)
+    session.env["PYTHONDONTWRITEBYTECODE"] = None  # without cached bytecode each import of torch takes thrice as long
+    session.env["PYTHONPATH"] = str(ROOT)
+    return python
+
+
+def stack_python(session: nox.Session, stack: str) -> str:
+    return environment(session, stack, [*PINS[stack], *TEST_TOOLS])
 
 
 @nox.session
 @each_stack
-def tests(session, stack):
+def tests(session: nox.Session, stack: str) -> None:
     """Run the tests on one stack. Arguments after `--` go to pytest."""
-    install_stack(session, stack)
-    no_test_selected = [5] if session.posargs else []
-    session.run("python", "-m", "pytest", "-q", *session.posargs, success_codes=[0, *no_test_selected])
+    success = [0, 5] if session.posargs else [0]  # 5: the arguments select no test of this stack
+    session.run(stack_python(session, stack), "-m", "pytest", "-q", *session.posargs, success_codes=success)
 
 
 @nox.session
-def lint(session):
-    """Run ruff on all code and mypy on the source."""
-    session.install("--quiet", "ruff==0.17.8", "mypy==2.5.0", "packaging")
-    session.run("ruff", "check", ".")
-    session.run("ruff", "format", "--check", ".")
-    session.run("mypy")
+def lint(session: nox.Session) -> None:
+    """Run ruff on all code and mypy on the source, and check that COMPATIBILITY.md is current."""
+    python = environment(session, "lint", LINT_TOOLS)
+    for command in ("ruff check .", "ruff format --check .", "mypy", "matrix.render --check"):
+        session.run(python, "-m", *command.split())
+
+
+@nox.session
+@each_stack
+def matrix(session: nox.Session, stack: str) -> None:
+    """Measure every scenario on one stack, or those of the patch ids after `--`."""
+    session.notify("compatibility", [])
+    session.run(stack_python(session, stack), "-m", "matrix.measure", stack, *session.posargs)
+
+
+@nox.session
+def edges(session: nox.Session) -> None:
+    """Measure the scenarios on the releases of matrix/edges.txt, or those of the patch ids after `--`."""
+    session.notify("compatibility", [])
+    for edge in EDGES:
+        if patch_ids := [name for name in edge.patch_ids if name in (session.posargs or edge.patch_ids)]:
+            python = environment(session, "edge", ["--exact", *edge.pins, *TEST_TOOLS])
+            session.run(python, "-m", "matrix.measure", edge.name, *patch_ids)
+
+
+@nox.session
+def compatibility(session: nox.Session) -> None:
+    """Write COMPATIBILITY.md from the patch records and the matrix's results."""
+    session.run(environment(session, "lint", LINT_TOOLS), "-m", "matrix.render")

@@ -7,9 +7,9 @@ import sys
 import zipfile
 
 import pytest
-import stacks
 
 import fsdp_compat
+import stacks
 
 UV = [sys.executable, "-m", "uv", "--quiet"]
 

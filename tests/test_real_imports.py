@@ -7,9 +7,9 @@ import subprocess
 import sys
 
 import pytest
-import stacks
 
 import fsdp_compat
+import stacks
 from fsdp_compat.scenarios.case import scenario_modules
 
 PATCHES = [status.patch for status in fsdp_compat.status()]

@@ -1,9 +1,9 @@
 import pytest
-import stacks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.version import Version
 
+import stacks
 from fsdp_compat.versions import NEWEST_VERIFIED, Range
 
 

@@ -3,7 +3,7 @@
 import importlib.metadata
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parent
 _ROWS = [line.partition("#")[0].split() for line in (ROOT / "stacks.txt").read_text().splitlines()]
 PINS = {row[0]: row[1:] for row in _ROWS if row}
 

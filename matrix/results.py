@@ -1,0 +1,61 @@
+"""The results file, and what its outcomes say about each patch."""
+
+import enum
+import fcntl
+import json
+import re
+from typing import Any
+
+from stacks import ROOT
+
+PATH = ROOT / "matrix" / "results.json"
+
+# {environment: {"versions": {package: version}, "backends": {back end: {patch id: measurement}}}}
+Results = dict[str, Any]
+# {"state": the patch's state, "date": ..., "cases": {case: {"stock" | "patched" | "without": kind of outcome}}}
+Measurement = dict[str, Any]
+
+
+class Verdict(enum.Enum):
+    FIXED = "fixed"
+    FIXED_BY_OTHERS = "others"
+    NOT_AFFECTED = "not affected"
+    BROKEN = "**broken**"
+    NOT_RUN = "not run"
+
+
+def verdict(measurement: Measurement | None) -> Verdict:
+    cases = list(measurement["cases"].values()) if measurement else []
+    if not cases:
+        return Verdict.NOT_RUN
+    if any(case["patched"] != "right" for case in cases):
+        return Verdict.BROKEN
+    if any(case.get("without", "right") != "right" for case in cases):
+        return Verdict.FIXED
+    return Verdict.NOT_AFFECTED if all(case["stock"] == "right" for case in cases) else Verdict.FIXED_BY_OTHERS
+
+
+def load() -> Results:
+    return json.loads(PATH.read_text() or "{}") if PATH.exists() else {}
+
+
+def measured(results: Results, environment: str, pins: list[str], patch_id: str) -> dict[str, Measurement]:
+    """Back end -> measurement. What was measured on other versions than the pinned ones does not count."""
+    entry = results.get(environment, {"versions": {}, "backends": {}})
+    for package, _, version in (pin.partition("==") for pin in pins):
+        if version and entry["versions"].get(package, version).partition("+")[0] != version:
+            return {}
+    return {backend: patches[patch_id] for backend, patches in entry["backends"].items() if patch_id in patches}
+
+
+def store(environment: str, versions: dict[str, str], backend: str, patch_id: str, measurement: Measurement) -> None:
+    """Add one measurement. Several stacks may be measured at once."""
+    with PATH.open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        results = load()
+        if results.get(environment, {}).get("versions") != versions:
+            results[environment] = {"versions": versions, "backends": {}}
+        results[environment]["backends"].setdefault(backend, {})[patch_id] = measurement
+        text = json.dumps(results, indent=1, sort_keys=True)
+        one_case_a_line = re.sub(r'\{\s+("patched"[^{}]*?)\s+\}', lambda m: f"{{{' '.join(m[1].split())}}}", text)
+        PATH.write_text(one_case_a_line + "\n")
