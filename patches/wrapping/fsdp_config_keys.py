@@ -1,0 +1,66 @@
+"""TrainingArguments hands accelerate a part of `fsdp_config` that differs by release, and drops the rest in silence.
+
+transformers 4 drops `version`, `state_dict_type` and `auto_wrap_policy`. transformers 5 drops `min_num_params` unless
+the size policy is named, and FSDP1's strategy. Here every key reaches the plugin, or draws a warning. Delete this patch
+when transformers passes on the keys that it knows and rejects the others.
+"""
+
+import os
+from typing import Any
+
+from fsdp_compat.problems import note, warn_once
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+
+
+def post_init(original: Original, arguments: Any) -> None:
+    asked = arguments.fsdp  # transformers 5 turns it into a bool
+    original(arguments)
+    launched = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    if not (arguments.fsdp or launched):
+        return
+    config = arguments.fsdp_config or {}
+    if isinstance(config, str):
+        warn_once(f"{config} is not read, since fsdp is not set: pass fsdp=True to TrainingArguments")
+    elif not config.get("xla"):
+        words = asked.split() if isinstance(asked, str) else asked if isinstance(asked, list) else []
+        apply(arguments, config, [getattr(word, "value", word) for word in words], launched)
+
+
+def apply(arguments: Any, config: dict[str, Any], words: list[str], launched: bool) -> None:
+    from fsdp_compat.toolkit.wrapping.config_keys import KEYS, Reading
+
+    # Without these arguments, accelerate builds its plugin from the environment.
+    fields = getattr(arguments, "fsdp_plugin_args", None)
+    version = fields["fsdp_version"] if fields else int(os.environ.get("FSDP_VERSION", "1"))
+    reading = Reading(config, words, version)
+    if reading.version == 2 and version != 2:
+        reading.settings.setdefault("reshard_after_forward", True)  # the launcher exported an FSDP1 strategy
+    for name, value in reading.settings.items():
+        key = KEYS[name]
+        if fields:
+            fields[key.field] = value
+        elif key.variable:
+            os.environ[key.variable] = str(value).lower() if isinstance(value, bool) else str(value)
+    if fields and "sharding_strategy" in reading.settings:
+        fields.pop("reshard_after_forward", None)
+    for name in config.keys() & reading.settings.keys() & {"activation_checkpointing", "limit_all_gathers"}:
+        config[name] = reading.settings[name]  # Trainer reads these itself, and takes "false" for true
+    if reading.settings:
+        note(PATCH.id, f"accelerate gets {reading.settings}")
+    if reading.settings.get("cpu_ram_efficient_loading") and not launched:
+        reading.advice["cpu_ram_efficient_loading"] = (
+            "from_pretrained loads the weights on every rank unless you set ACCELERATE_USE_FSDP=true"
+        )
+    for name, advice in reading.advice.items():
+        warn_once(f'"{name}" in fsdp_config has no effect: {advice}')
+
+
+PATCH = Patch(
+    id="fsdp-config-keys",
+    fixes="each key of fsdp_config takes effect, or draws a warning that says what to write instead",
+    symptom="min_num_params, state_dict_type, version or mixed_precision in fsdp_config does nothing",
+    harm=Harm.MEMORY,
+    affects={"transformers": Range(), "accelerate": Range()},
+    upstream="https://github.com/huggingface/transformers/issues/42664",
+    targets=(Wrap("transformers.training_args", "TrainingArguments.__post_init__", post_init),),
+)
