@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from fsdp_compat.scenarios import reference, rig, toys
+from fsdp_compat.scenarios import jobs, reference, rig, toys
 from fsdp_compat.toolkit import units
 
 WIDTH, BLOCKS, ROWS = 32, 3, 12
@@ -137,3 +137,16 @@ def expect_sharded_and_right(model: Any, want: Any, blocks: int = BLOCKS) -> str
     count = len(units.units(model))
     rig.expect(count > blocks, f"{count} units for {blocks} blocks")
     return f"{count} units; {reference.expect_weights(model, want)}"
+
+
+def train_with_plugin(fsdp: int, **settings: Any) -> str:
+    """Train the tied model through a plugin that is built in code, with no launcher's settings."""
+    from accelerate import FullyShardedDataParallelPlugin
+
+    rig.start()
+    model = build("tied-head")
+    want = reference.sgd(model, batch(), steps=2)
+    settings |= {"fsdp_version": 2} if fsdp == 2 else {"use_orig_params": True}
+    _, model, optimizer = jobs.prepare(model, fsdp_plugin=FullyShardedDataParallelPlugin(**settings))
+    train(model, optimizer)
+    return expect_sharded_and_right(model, want)

@@ -77,6 +77,7 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range("1.6"), "torch": Range("2.6")},
     collective="while the model is prepared: one broadcast a buffer",
+    upstream="https://github.com/huggingface/accelerate/issues/3898",
     targets=(
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_model),
         Wrap(

@@ -50,6 +50,7 @@ PATCH = Patch(
     signatures=(r"Could not find the transformer layer class",),
     harm=Harm.MEMORY,
     affects={"accelerate": Range()},
+    upstream="https://github.com/huggingface/accelerate/issues/2947",
     targets=(
         Wrap(
             "accelerate.utils.dataclasses", "FullyShardedDataParallelPlugin.set_auto_wrap_policy", set_auto_wrap_policy

@@ -58,6 +58,7 @@ PATCH = Patch(
     signatures=(r"FSDP doesn't support scalar parameters",),
     harm=Harm.CRASH,
     affects={"torch": Range()},
+    upstream="https://github.com/pytorch/pytorch/pull/132934",
     targets=(
         Wrap("torch.distributed.fsdp._init_utils", "_verify_managed_params", verify_managed_params, optional=True),
         Wrap(

@@ -53,6 +53,7 @@ PATCH = Patch(
     harm=Harm.CRASH,
     affects={"torch": Range("2.4")},
     collective="only in a model with scalar parameters: one all-reduce of two numbers a scalar after each backward",
+    upstream="https://github.com/pytorch/pytorch/pull/132934",
     targets=(
         Wrap(fsdp2_module("_fsdp_init"), "_verify_managed_param", verify_managed_param, optional=True),
         Wrap(fsdp2_module("_fsdp_init"), "_get_managed_states", get_managed_states),

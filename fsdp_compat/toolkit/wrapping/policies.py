@@ -31,3 +31,17 @@ def unresolved_policy(plugin: Any) -> str | None:
     if plugin.auto_wrap_policy is wrap.transformer_auto_wrap_policy:
         return "TRANSFORMER_BASED_WRAP"
     return "SIZE_BASED_WRAP" if plugin.auto_wrap_policy is wrap.size_based_auto_wrap_policy else None
+
+
+def as_function(policy: Any, model: Any) -> Callable[..., bool]:
+    """A policy object, such as a ModuleWrapPolicy, in the older form of a function."""
+    if not hasattr(policy, "_run_policy"):
+        return policy
+    picked = policy._run_policy(model, set(), {})
+    return lambda module, recurse, nonwrapped_numel: recurse or module in picked
+
+
+def any_of(*policies: Callable[..., bool]) -> Callable[..., bool]:
+    from torch.distributed.fsdp.wrap import _or_policy
+
+    return functools.partial(_or_policy, policies=policies)

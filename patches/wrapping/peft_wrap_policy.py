@@ -1,0 +1,56 @@
+"""Under FSDP1, Trainer replaces the wrap policy of a peft model with peft's, which finds the layers by itself.
+
+It knows only `_no_split_modules`: it fails on a class that the model lacks, leaves the blocks of a plain nn.Module in
+one unit, and drops the size or the layers that the user named. Here peft picks the adapters only, and the layers are
+found as for any model. Delete this patch when peft's policy adds to the plugin's.
+"""
+
+import copy
+import os
+import sys
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.wrapping import policies
+
+
+def auto_wrap_policy(original: Original, model: Any) -> Any:
+    from torch import nn
+
+    if os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP"):  # peft follows this
+        return original(model)
+
+    class NoLayers(nn.Module):
+        _no_split_modules = ("NoLayers",)
+
+    note(PATCH.id, "peft's wrap policy takes the layers from the FSDP settings or the model's structure")
+    policy: Any = policies.any_of(original(NoLayers()), layer_policy(model))
+    policy.is_pefts = True
+    return policy
+
+
+def layer_policy(model: Any) -> Any:
+    from fsdp_compat.toolkit.wrapping.blocks import block_classes
+
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    if plugin := copy.copy(state and state._shared_state.get("fsdp_plugin")):
+        plugin.set_auto_wrap_policy(model)
+        if plugin.auto_wrap_policy and not hasattr(plugin.auto_wrap_policy, "is_pefts"):
+            return policies.as_function(plugin.auto_wrap_policy, model)
+    return policies.by_class(block_classes(model))
+
+
+PATCH = Patch(
+    id="peft-wrap-policy",
+    fixes="a peft model under Trainer is wrapped by the layers or the size that were named, or else by its blocks",
+    symptom=(
+        "Exception: Could not find the transformer layer class to wrap in the model.\n"
+        "With LoRA, min_num_params does nothing and the frozen weights are gathered all at once"
+    ),
+    signatures=(r"Could not find the transformer layer class to wrap in the model",),
+    harm=Harm.MEMORY,
+    affects={"peft": Range(), "accelerate": Range()},
+    upstream="https://github.com/huggingface/peft/issues/2166",
+    targets=(Wrap("peft.utils.other", "fsdp_auto_wrap_policy", auto_wrap_policy),),
+)
