@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from fsdp_compat.problems import FsdpCompatError, warn_once
-from fsdp_compat.toolkit.free_memory import free_host_bytes
-from fsdp_compat.toolkit.loan import Loan, units_of
+from fsdp_compat.toolkit.lending.free_memory import free_host_bytes
+from fsdp_compat.toolkit.lending.loan import Loan, units_of
 from fsdp_compat.toolkit.overriding import ordinary_tensors, overriding
 from fsdp_compat.toolkit.owners import units_around
 from fsdp_compat.toolkit.ranks import from_every_rank
@@ -39,8 +39,8 @@ def _gather(model: Any, stack: contextlib.ExitStack) -> None:
     loan = Loan(units_of(model), apart=True, keeps_all=True)
     if not loan.lenders:
         return
-    stack.enter_context(loan.open())
     _reserve_on_every_rank(loan)
+    stack.enter_context(loan.open())
     loan.gather_all()
     stack.callback(_warn_of_edits, [(weight, weight._version) for lender in loan.lenders for weight in lender.lent])
 
@@ -66,6 +66,7 @@ def _reserve_on_every_rank(loan: Loan) -> None:
         problem = f"has {free / 2**20:,.0f} MiB free"
     else:
         try:
+            loan.start()
             with ordinary_tensors():
                 reserved = sum(lender.reserve() for lender in loan.lenders)
                 torch.empty(needed - reserved, dtype=torch.uint8, device=device)

@@ -90,6 +90,7 @@ PATCH = Patch(
     affects={"transformers": Range()},
     targets=(
         Wrap("transformers.trainer", "Trainer.evaluation_loop", evaluation_loop),
+        Wrap("transformers.trainer", "Trainer.prediction_loop", evaluation_loop, optional=True),
         Wrap("transformers.trainer", "Trainer._inner_training_loop", inner_training_loop),
         Wrap("transformers.modeling_utils", "unwrap_model", unwrap_model),
     ),

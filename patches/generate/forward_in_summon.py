@@ -16,7 +16,7 @@ def forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
     if unit.training_state is not type(unit.training_state).SUMMON_FULL_PARAMS or is_lent(unit):
         return original(unit, *args, **kwargs)
 
-    from fsdp_compat.toolkit.loan import Loan
+    from fsdp_compat.toolkit.lending.loan import Loan
 
     note(PATCH.id, "a forward pass inside summon_full_params leaves the weights gathered")
     mixed_precision = unit._is_root or not _fed_full_precision(unit, [*args, *kwargs.values()])

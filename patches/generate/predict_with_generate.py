@@ -9,7 +9,7 @@ from typing import Any
 
 from fsdp_compat.problems import note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
-from fsdp_compat.toolkit import generation
+from fsdp_compat.toolkit.lending import generation
 
 
 def prediction_step(

@@ -10,7 +10,8 @@ from typing import Any
 
 from fsdp_compat.problems import note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap, fsdp2_module
-from fsdp_compat.toolkit import generation, owners
+from fsdp_compat.toolkit import owners
+from fsdp_compat.toolkit.lending import generation
 
 
 def generate(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,7 +69,7 @@ PATCH = Patch(
     signatures=(r"'weight' must be 2-D", r"aten\.embedding\.default:? got mixed torch\.Tensor and DTensor"),
     harm=Harm.CRASH,
     affects={"torch": Range(), "transformers": Range()},
-    collective="in generate, an all-reduce of a few integers before each gather, unless synced_gpus=False",
+    collective="in generate, an all-reduce of a few integers before each gather, unless synced_gpus is given",
     targets=(
         Wrap("transformers.generation.utils", "GenerationMixin.generate", generate),
         Wrap("transformers.generation.utils", "GenerationMixin._has_unfinished_sequences", has_unfinished),

@@ -14,10 +14,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.utils import _apply_to_tensors
 
-from fsdp_compat.toolkit.lenders import Lender, lender_for, refuse_backward
+from fsdp_compat.toolkit.lending.fsdp1 import Fsdp1Lender
+from fsdp_compat.toolkit.lending.fsdp2 import Fsdp2Lender
+from fsdp_compat.toolkit.lending.lender import Lender, refuse_backward
 from fsdp_compat.toolkit.overriding import ordinary_tensors, overriding
 from fsdp_compat.toolkit.owners import LOAN, is_lent, state_of, units_around
-from fsdp_compat.toolkit.units import units
+from fsdp_compat.toolkit.units import is_fsdp1, units
 
 
 def units_of(*models: Any) -> list[Any]:
@@ -40,7 +42,9 @@ class Loan:
         """
         with ordinary_tensors(), torch.no_grad():
             free = {id(state_of(unit)): unit for unit in found if not is_lent(state_of(unit))}
-            self.lenders = [lender_for(unit, mixed_precision) for unit in free.values()]
+            self.lenders = [
+                Fsdp1Lender(unit, mixed_precision) if is_fsdp1(unit) else Fsdp2Lender(unit) for unit in free.values()
+            ]
         self._numbers = {id(lender.state): number for number, lender in enumerate(self.lenders)}
         self._users = [0] * len(self.lenders)
         self._gathered: set[int] = set()  # the units that must be gathered over the ranks, and now are
@@ -57,8 +61,14 @@ class Loan:
     def lender(self, unit: Any) -> Lender:
         return self.lenders[self._numbers[id(state_of(unit))]]
 
+    def start(self) -> None:
+        with ordinary_tensors(), torch.no_grad():
+            for lender in self.lenders:
+                lender.start()
+
     @contextlib.contextmanager
     def open(self) -> Iterator["Loan"]:
+        self.start()
         trains = any(lender.trains for lender in self.lenders)
         with contextlib.ExitStack() as stack:
             for number, lender in enumerate(self.lenders):

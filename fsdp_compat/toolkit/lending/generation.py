@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from fsdp_compat.problems import warn_once
+from fsdp_compat.toolkit.overriding import overriding
 from fsdp_compat.toolkit.owners import inner, is_lent, state_of, units_around
 from fsdp_compat.toolkit.units import is_fsdp2, is_sharded, is_unit
 
@@ -17,10 +19,27 @@ def on_ranks_and_sharded(model: Any) -> bool:
 
 def open_loan_of(model: Any) -> Any:
     """The loan that this model runs in, if any."""
-    from fsdp_compat.toolkit.loan import loan_of
+    from fsdp_compat.toolkit.lending.loan import loan_of
 
     unit = next(iter(units_around(model) or filter(is_unit, model.modules())), None)
     return loan_of(unit) if unit is not None and is_lent(state_of(unit)) else None
+
+
+def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
+    config = options.get("generation_config") or getattr(model, "generation_config", None)
+    return options.get(name, getattr(config, name, None))
+
+
+def _may_run_apart(model: Any, options: dict[str, Any]) -> bool:
+    """An explicit `synced_gpus` wins, except in the searches whose results a finished rank's extra steps change."""
+    synced = options.get("synced_gpus")
+    searches = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "penalty_alpha")
+    if synced and any(_setting(model, options, name) not in (None, 0) for name in searches):
+        warn_once(
+            "synced_gpus=True corrupts assisted and contrastive search; finished ranks serve their shards instead"
+        )
+        return True
+    return synced is None
 
 
 @contextlib.contextmanager
@@ -28,11 +47,11 @@ def generating(model: Any, options: dict[str, Any]) -> Iterator[Any]:
     """Lend the weights for a call of `generate` with these options. Yields the dtype that its inputs should have."""
     import torch
 
-    from fsdp_compat.toolkit.loan import Loan, loan_of, units_of
+    from fsdp_compat.toolkit.lending.loan import Loan, loan_of, units_of
 
     models = [found for found in (model, options.get("assistant_model")) if isinstance(found, torch.nn.Module)]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(Loan(units_of(*models), apart=options.get("synced_gpus") is not False).open())
+        stack.enter_context(Loan(units_of(*models), apart=_may_run_apart(model, options)).open())
         for found in models:
             # generate calls other methods than forward, on the model and on its base model.
             base = getattr(found, "base_model", None)
@@ -40,6 +59,9 @@ def generating(model: Any, options: dict[str, Any]) -> Iterator[Any]:
             below = units_around(base)[:1] if isinstance(base, torch.nn.Module) else []
             for unit in [*reversed(around), *below]:
                 stack.enter_context(loan_of(unit).using(unit))
+        if hasattr(type(model), "get_compiled_call") and _setting(model, options, "compile_config") is None:
+            # With a static cache transformers would record CUDA graphs, which need weights that never move.
+            stack.enter_context(overriding(model, {"get_compiled_call": lambda *_, **__: model.__call__}))
         around = units_around(model)
         yield loan_of(around[0]).lender(around[0]).input_dtype if around else None
 
@@ -77,10 +99,22 @@ class OwnGenerate:
 
         if not on_ranks_and_sharded(self.model):
             return False
-        # Under FSDP2 a user's own method can be trained through, and a loan would stop that.
-        libraries = {kind.__module__.partition(".")[0] for kind in type(self.model).__mro__}
-        fsdp2 = any(map(is_fsdp2, units_around(self.model)))
-        return bool(libraries & {"transformers", "peft"}) or not (fsdp2 and torch.is_grad_enabled())
+        if not torch.is_grad_enabled() or _is_from_library(_definer(type(self.model)) or object):
+            return True
+        # A loan would stop the user from training through their own method, so stay out where that can work.
+        around = units_around(self.model)
+        if any(map(_is_in_forward, around)):
+            return False
+        return not any(map(is_fsdp2, around)) or any(map(_is_from_library, type(self.model).__mro__))
+
+
+def _is_from_library(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("transformers", "peft")
+
+
+def _is_in_forward(unit: Any) -> bool:
+    stage = state_of(unit)._training_state if is_fsdp2(unit) else unit.training_state
+    return stage.name in ("FORWARD", "FORWARD_BACKWARD", "PRE_BACKWARD")
 
 
 def cover_own_generate(module: Any, patch_id: str) -> None:
@@ -92,6 +126,10 @@ def cover_own_generate(module: Any, patch_id: str) -> None:
         vars(module)["generate"] = OwnGenerate(module, patch_id, replaced)
 
 
+def _definer(kind: type) -> type | None:
+    return next((base for base in kind.__mro__ if "generate" in vars(base)), None)
+
+
 def _defines_generate(kind: type) -> bool:
-    owner = next((base for base in kind.__mro__ if "generate" in vars(base)), None)
+    owner = _definer(kind)
     return bool(owner and owner.__name__ != "GenerationMixin" and inspect.isfunction(vars(owner)["generate"]))

@@ -1,0 +1,199 @@
+"""generate in set-ups beyond those of the patches' scenarios."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+import transformers as tf
+from torch.distributed.fsdp import CPUOffload
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+import fsdp_compat
+from fsdp_compat import FsdpCompatError
+from fsdp_compat.scenarios import jobs, reference, rig, sampling, toys
+
+both = pytest.mark.parametrize("fsdp", [1, 2])
+T5 = "google-t5/t5-small"
+PAIRS = {
+    "The house is wonderful.": "Das Haus ist wunderbar.",
+    "How old are you?": "Wie alt sind Sie?",
+    "I like to read books in the evening.": "Ich lese abends gerne Bücher.",
+    "Thank you very much.": "Vielen Dank.",
+}
+
+
+def translate_around_evaluations(fsdp):
+    tokenizer, alone = tf.AutoTokenizer.from_pretrained(T5), tf.AutoModelForSeq2SeqLM.from_pretrained(T5)
+    sources = [f"translate English to German: {text}" for text in PAIRS]
+    batch = dict(tokenizer(sources, text_target=list(PAIRS.values()), padding=True, return_tensors="pt"))
+    mine = {name: value for name, value in toys.mine(batch).items() if name != "labels"}
+
+    def translate(model):
+        return tokenizer.batch_decode(model.generate(**mine, max_new_tokens=8), skip_special_tokens=True)
+
+    want = translate(alone.to(rig.device()))
+    jobs.launch(fsdp)
+    options = {"predict_with_generate": True, "generation_max_length": 4, "max_steps": 1, "learning_rate": 0.0}
+    trainer = jobs.trainer(alone, batch, seq2seq=True, optim="sgd", **options)
+    trainer.train()
+    before = translate(trainer.model.eval())
+    losses = [trainer.evaluate()["eval_loss"] for _ in range(2)]
+    assert translate(trainer.model) == before == want
+    assert losses[0] == losses[1]
+    return before
+
+
+@both
+def test_t5_small_translates_the_same_after_two_evaluations(on_ranks, fsdp):
+    assert on_ranks(translate_around_evaluations, fsdp, timeout=600)[0][0] == "Das Haus ist wunderbar."
+
+
+def only_what_is_in_use(fsdp):
+    rig.start()
+    model = jobs.shard(fsdp, toys.llama(layers=6).eval())
+    with sampling.watching_shares(model) as shares:
+        model.generate(**sampling.prompt())
+    assert max(shares) == pytest.approx((2 + 7) / (2 + 6 * 7))  # the embedding, the head and one block
+    assert sampling.whole_share(model) == 0
+
+
+@both
+def test_only_the_root_and_one_block_are_gathered(on_ranks, fsdp):
+    on_ranks(only_what_is_in_use, fsdp)
+
+
+def with_options(fsdp):
+    rig.start()
+    alone, model = sampling.build("llama"), jobs.shard(fsdp, sampling.build("llama"))
+    one_row = {name: value[:1] for name, value in sampling.prompt().items() if torch.is_tensor(value)}
+    for options in (
+        {"synced_gpus": True},
+        {"synced_gpus": False, "min_new_tokens": 4, "max_new_tokens": 4},
+        {"cache_implementation": "static", "disable_compile": True},
+        {"guidance_scale": 1.0 + rig.rank()},  # rank 1 runs the model twice a token
+        {"prompt_lookup_num_tokens": 2, "min_new_tokens": None, **one_row},
+    ):
+        arguments = sampling.prompt() | options
+        assert torch.equal(model.generate(**arguments), alone.generate(**arguments)), options
+    arguments = sampling.prompt() | one_row | {"min_new_tokens": None}
+    assistant = jobs.shard(fsdp, toys.llama(layers=1).eval())
+    got = model.generate(**arguments, assistant_model=getattr(assistant, "module", assistant))
+    assert torch.equal(got, alone.generate(**arguments))
+
+
+@both
+def test_decoding_options(on_ranks, fsdp):
+    on_ranks(with_options, fsdp)
+
+
+def mixed_precision(fsdp):
+    rig.start()
+    options = sampling.prompt("whisper")
+    want = (
+        sampling.build("whisper")
+        .bfloat16()
+        .generate(**options | {"input_features": options["input_features"].bfloat16()})
+    )
+    model = jobs.shard(fsdp, sampling.build("whisper").requires_grad_(), **sampling.bf16(fsdp))
+    assert torch.equal(model.generate(**options), want)
+
+
+@both
+def test_audio_is_cast_under_mixed_precision(on_ranks, fsdp):
+    on_ranks(mixed_precision, fsdp)
+
+
+def prompt_tuning(fsdp):
+    import peft
+
+    def build():
+        config = peft.PromptTuningConfig(task_type="SEQ_2_SEQ_LM", num_virtual_tokens=2)
+        return peft.get_peft_model(toys.t5(), config).to(rig.device()).eval()
+
+    rig.start()
+    model = jobs.shard(fsdp, build(), **{"use_orig_params": True} if fsdp == 1 else {})
+    return sampling.expect_same(sampling.samples(model), sampling.samples(build()))
+
+
+@both
+def test_a_generate_that_runs_layers_itself(on_ranks, fsdp):
+    on_ranks(prompt_tuning, fsdp)
+
+
+def no_root():
+    from torch.distributed.fsdp import fully_shard
+
+    rig.start()
+    model = sampling.build("llama")
+    for block in model.model.layers:
+        fully_shard(block, mesh=rig.mesh())
+    return sampling.expect_same(sampling.samples(model), sampling.samples(sampling.build("llama")))
+
+
+def test_a_model_of_which_only_the_blocks_are_sharded(on_ranks):
+    on_ranks(no_root)
+
+
+def in_summon(nested):
+    rig.start()
+    options = sampling.bf16(1) | {"use_orig_params": nested}
+    model, alone = jobs.shard(1, sampling.build("llama"), **options), sampling.build("llama")
+    want = model.generate(**sampling.prompt())
+    for how in ({"recurse": False}, {}):
+        with FSDP.summon_full_params(model, **how):
+            assert torch.equal(model.module.generate(**sampling.prompt()), want)
+            for each in (model, alone):
+                each.model.norm.weight.data *= 2
+    with FSDP.summon_full_params(model, rank0_only=True, writeback=False):
+        if rig.rank() == 0:
+            assert torch.equal(model.generate(**sampling.prompt()), want)
+        else:
+            with pytest.raises(FsdpCompatError, match="only rank 0 has the weights"):
+                model.generate(**sampling.prompt())
+    return reference.expect_weights(model, alone, tolerance=1e-9)
+
+
+@pytest.mark.stacks("latest", "v4.57", "oldest")
+@pytest.mark.parametrize("nested", [True, False])
+def test_generate_inside_summon_full_params(on_ranks, nested):
+    on_ranks(in_summon, nested)
+
+
+def offloaded(fsdp):
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    def generate(model):
+        slow = model.generate(**sampling.prompt())
+        with fsdp_compat.gathered(model):
+            assert torch.equal(model.generate(**sampling.prompt()), slow)
+
+    rig.start()
+    if not rig.has_gpu():
+        torch.Tensor.pin_memory = lambda tensor, *args, **kwargs: tensor.clone()
+        torch.cpu.Stream.synchronize = lambda stream: None
+    options = {"cpu_offload": CPUOffload(True)} if fsdp == 1 else {"offload_policy": CPUOffloadPolicy(pin_memory=False)}
+    return sampling.expect_training_unchanged(fsdp, generate, **options)
+
+
+@both
+def test_cpu_offload(on_ranks, fsdp):
+    on_ranks(offloaded, fsdp)
+
+
+def own_generate_stays_ordinary():
+    rig.start()
+    signature = inspect.signature(toys.whisper().generate)
+    wrapper = FSDP(toys.whisper(), use_orig_params=True, device_id=rig.device())
+    assert inspect.signature(wrapper.generate) == signature
+    with FSDP.summon_full_params(wrapper):
+        for twin in (copy.deepcopy(wrapper.module), pickle.loads(pickle.dumps(wrapper.module))):
+            assert twin.generate.__wrapped__.__self__ is twin
+    fsdp_compat.undo("sharded-generate")
+    with pytest.raises(RuntimeError):
+        wrapper.generate(**sampling.prompt("whisper"))
+
+
+def test_a_covered_generate_can_be_inspected_copied_and_undone(on_ranks):
+    on_ranks(own_generate_stays_ordinary)
