@@ -43,5 +43,5 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+switches.apply()  # first, so that the guard lies under the patches and sees the collectives that they run
 apply()
-switches.apply()

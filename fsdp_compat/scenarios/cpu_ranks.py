@@ -21,6 +21,7 @@ CPU = torch.device("cpu")
 def enable() -> None:
     _lift_fsdp1_checks()
     _complete_cpu_streams()
+    _keep_versions_while_gathering()
     _give_gloo_flat_collectives()
     _make_gloo_average()
     _pass_ranks_off_as_gpus()
@@ -62,6 +63,24 @@ def _complete_cpu_streams() -> None:
         torch.cpu.current_device = lambda: "cpu"
 
 
+def _keep_versions_while_gathering() -> None:
+    """In torch 2.6 the CPU kernel that unpacks FSDP2's gather counts as an in-place edit, and the GPU one does not."""
+    if not versions.matches(torch=versions.Range("2.6", "2.7")):
+        return
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+
+    copy_out = _fsdp_param_group.foreach_all_gather_copy_out
+
+    def quiet_copy_out(result: Any, params: list[Any], group: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            for output in (output for param in params for output in param.all_gather_outputs):
+                if not output.is_inference():
+                    stack.enter_context(torch.autograd._unsafe_preserve_version_counter(output))
+            copy_out(result, params, group)
+
+    _fsdp_param_group.foreach_all_gather_copy_out = quiet_copy_out
+
+
 def _give_gloo_flat_collectives() -> None:
     """torch 2.1's gloo lacks the two collectives that FSDP lives on; build them from those that it has."""
     if not versions.matches(torch=versions.Range(fixed="2.2")):
@@ -97,7 +116,10 @@ def _pass_ranks_off_as_gpus() -> None:
     from accelerate import state
     from accelerate.utils import DistributedType
 
+    # FSDP1's hybrid sharding makes one replica of each machine's devices.
+    torch.cpu.device_count = lambda: int(os.environ["LOCAL_WORLD_SIZE"])
     os.environ["ACCELERATE_USE_CPU"] = "true"
+    os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # else DDP is given a GPU's number
     state_init = state.AcceleratorState.__init__
 
     def init_state(self: Any, *args: Any, **kwargs: Any) -> None:

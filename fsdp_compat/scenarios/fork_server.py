@@ -36,7 +36,7 @@ Report = dict[str, Any]
 def serve() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    for name in PRELOAD:
+    for name in (*PRELOAD, *sys.argv[1:]):
         with contextlib.suppress(Exception):  # a job that needs the module will say why it cannot have it
             importlib.import_module(name)
     gc.freeze()  # else each rank's first collection copies the whole heap

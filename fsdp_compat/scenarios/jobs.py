@@ -51,6 +51,20 @@ def launch(fsdp: int, **settings: object) -> None:
     rig.start()
 
 
+def launch_hybrid(fsdp: int, **settings: object) -> None:
+    """As `launch`, with one replica on each node."""
+    shards = int(os.environ["LOCAL_WORLD_SIZE"])
+    if fsdp == 1:
+        settings |= {"sharding_strategy": "HYBRID_SHARD", "reshard_after_forward": "HYBRID_SHARD"}
+    else:
+        os.environ.update(
+            ACCELERATE_USE_PARALLELISM_CONFIG="true",
+            PARALLELISM_CONFIG_DP_REPLICATE_SIZE=str(rig.world() // shards),
+            PARALLELISM_CONFIG_DP_SHARD_SIZE=str(shards),
+        )
+    launch(fsdp, **settings)
+
+
 def prepare(model: Any, lr: float = 0.1, **options: Any) -> tuple[Any, Any, Any]:
     """A plain accelerate loop's accelerator, model and SGD optimizer."""
     from accelerate import Accelerator

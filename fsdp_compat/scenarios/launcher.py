@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -48,7 +48,8 @@ class Outcome:
 class Launcher(contextlib.AbstractContextManager["Launcher"]):
     """Use as a context manager: leaving it, or the death of this process, ends the server and its ranks."""
 
-    def __init__(self, cpu: bool = False) -> None:
+    def __init__(self, cpu: bool = False, preload: Sequence[str] = ()) -> None:
+        """`preload` names more modules to import once for all jobs."""
         env = {key: value for key, value in os.environ.items() if not key.startswith(("FSDP_", "ACCELERATE_"))}
         env |= {
             settings.DISABLE: "all",  # each rank applies what its job asks for
@@ -64,7 +65,7 @@ class Launcher(contextlib.AbstractContextManager["Launcher"]):
             env["CUDA_VISIBLE_DEVICES"] = ""
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115 (closed in `close`)
         self._server = subprocess.Popen(
-            [sys.executable, "-m", "fsdp_compat.scenarios.fork_server"],
+            [sys.executable, "-m", "fsdp_compat.scenarios.fork_server", *preload],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,

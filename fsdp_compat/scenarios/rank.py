@@ -67,8 +67,8 @@ def set_environment(job: Job, number: int) -> None:
 
 def attempt(job: Job) -> dict[str, Any]:
     try:
-        fsdp_compat.apply()
         switches.apply()
+        fsdp_compat.apply()
         module, _, name = str(job.function).partition(":")
         value = getattr(importlib.import_module(module), name)(*job.args)
     except BaseException as error:
