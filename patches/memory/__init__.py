@@ -1,0 +1,1 @@
+"""Faults that keep whole weights or gradients on every rank."""

@@ -1,0 +1,57 @@
+"""FSDP1 frees a frozen unit when the gradients of its inputs are complete.
+
+The gradient of an input that many units share, such as an encoder's output, is complete only after the last of them, so
+all stay gathered until then. The patch hands each frozen unit views of its inputs, whose gradients depend on that unit
+alone. Delete it when FSDP1 is no longer supported.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+
+
+def pre_forward(
+    original: Original, state: Any, handle: Any, unshard: Any, module: Any, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    if handle and not handle.flat_param.requires_grad and will_wait_for_inputs(handle):
+        views: dict[int, Any] = {}
+        args = own_view(args, views)
+        kwargs = {name: own_view(value, views) for name, value in kwargs.items()}
+        if views:
+            note(PATCH.id, "each frozen unit is freed after its own backward pass")
+    return original(state, handle, unshard, module, args, kwargs)
+
+
+def will_wait_for_inputs(handle: Any) -> bool:
+    import torch
+
+    # A unit that runs several times waits for the inputs of its first run, whose backward pass is the last.
+    first_run = not hasattr(handle.flat_param, "_post_backward_hook_state")
+    return first_run and handle.uses_sharded_strategy and torch.is_grad_enabled()
+
+
+def own_view(value: Any, views: dict[int, Any]) -> Any:
+    """Lists and dicts stay as they are, since the unit may fill them for its caller."""
+    import torch
+
+    if type(value) is tuple:
+        return tuple(own_view(item, views) for item in value)
+    if not isinstance(value, torch.Tensor) or not value.requires_grad:
+        return value
+    if value.layout is not torch.strided or value.is_nested or vars(value):  # a view would lose its attributes
+        return value
+    if id(value) not in views:  # attention modules test `query is key`
+        views[id(value)] = value.view_as(value)
+    return views[id(value)]
+
+
+PATCH = Patch(
+    id="frozen-unit-memory",
+    fixes="FSDP1 frees a frozen unit after its own backward pass, even if it shares an input with others",
+    symptom="LoRA on T5, Whisper or another encoder-decoder runs out of memory in backward under FSDP1",
+    signatures=(r"CUDA out of memory",),
+    harm=Harm.MEMORY,
+    affects={"torch": Range()},
+    targets=(Wrap("torch.distributed.fsdp._runtime_utils", "_pre_forward", pre_forward),),
+)
