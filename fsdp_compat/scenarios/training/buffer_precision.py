@@ -1,0 +1,42 @@
+"""accelerate's mixed precision leaves FSDP1's buffers as one process has them, and batch norm still runs."""
+
+import torch
+from torch import nn
+
+from fsdp_compat.scenarios import jobs, rig, toys
+from fsdp_compat.scenarios.case import Case
+from fsdp_compat.toolkit.units import plain_name
+
+
+def rotary_frequencies() -> str:
+    jobs.launch(1)
+    model = toys.llama()
+    want = {name: buffer.clone() for name, buffer in model.named_buffers() if "inv_freq" in name}
+    accelerator, model, _ = jobs.prepare(model, mixed_precision="bf16")
+    accelerator.backward(model(**toys.mine(toys.lm_batch(2))).loss)
+    got = {plain_name(name): buffer.cpu() for name, buffer in model.named_buffers()}
+    drift = 4096 * max((got[name] - want[name]).abs().max().item() for name in want)
+    return rig.expect(drift == 0, f"the angles at position 4096 are off by up to {drift:.2f}")
+
+
+class Scaled(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+        self.register_buffer("codebook", torch.full((2, 4), 1.001))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (super().forward(x) @ self.codebook.T).sum()
+
+
+def saved_buffer_and_batch_norm() -> str:
+    jobs.launch(1, auto_wrap_policy="NO_WRAP")
+    accelerator, model, _ = jobs.prepare(Scaled(), mixed_precision="bf16")
+    accelerator.backward(model(torch.randn(3, 4, device=rig.device())))
+    drift = (accelerator.get_state_dict(model).get("codebook", model.codebook).float() - 1.001).abs().max().item()
+    return rig.expect(drift == 0, f"the buffer is off by {drift:.0e}")
+
+
+CASES = [
+    Case(rotary_frequencies, fails_with="angles", proven_on=("latest", "v4.57", "v4.44")),
+    Case(saved_buffer_and_batch_norm, fails_with="buffer is off", proven_on=("latest",)),
+]

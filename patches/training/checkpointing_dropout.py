@@ -1,0 +1,70 @@
+"""accelerate checkpoints FSDP2's layers with `preserve_rng_state=False`.
+
+The recomputed forward pass then draws other dropout masks, and the gradients belong to no loss. On a GPU the same
+happens to a layer that gets only keyword arguments, under FSDP1 too, because torch looks among the positional ones for
+the devices whose random state it must keep. Delete this patch when both are fixed.
+"""
+
+import functools
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.units import is_fsdp1
+
+
+def apply_checkpointing(original: Original, accelerator: Any, model: Any) -> Any:
+    by_the_user = checkpoint_wrappers(model)
+    model = original(accelerator, model)
+    keep_random_state(checkpoint_wrappers(model) - by_the_user)
+    return model
+
+
+def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not getattr(getattr(accelerator.state, "fsdp_plugin", None), "activation_checkpointing", False):
+        return original(accelerator, model, *args, **kwargs)
+    by_the_user = checkpoint_wrappers(model)
+    model = original(accelerator, model, *args, **kwargs)
+    if is_fsdp1(getattr(model, "_orig_mod", model)):
+        keep_random_state(checkpoint_wrappers(model) - by_the_user)
+    return model
+
+
+def checkpoint_wrappers(model: Any) -> set[Any]:
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+
+    return {module for module in model.modules() if isinstance(module, CheckpointWrapper)}
+
+
+def keep_random_state(wrappers: set[Any]) -> None:
+    for wrapper in wrappers:
+        note(PATCH.id, "activation checkpointing repeats each dropout mask")
+        wrapper.checkpoint_fn = functools.partial(checkpoint_with_random_state, wrapper.checkpoint_fn)
+
+
+def checkpoint_with_random_state(checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    if not any(isinstance(value, torch.Tensor) for value in args):
+        for value in kwargs.values():
+            if isinstance(value, torch.Tensor) and value.device.type != "cpu":
+                layer, args = functools.partial(call_without_first, layer), (value, *args)
+                break
+    return checkpoint(layer, *args, preserve_rng_state=True, **kwargs)
+
+
+def call_without_first(layer: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return layer(*args, **kwargs)
+
+
+PATCH = Patch(
+    id="checkpointing-dropout",
+    fixes="Activation checkpointing recomputes a layer with the dropout masks of its first run",
+    symptom="With activation_checkpointing under FSDP2, a model with dropout or lora_dropout trains worse",
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range()},
+    targets=(
+        Wrap("accelerate.utils.fsdp_utils", "fsdp2_apply_ac", apply_checkpointing, when={"accelerate": Range("1.8.0")}),
+        Wrap("accelerate.accelerator", "Accelerator.prepare_model", prepare_model),
+    ),
+)

@@ -1,0 +1,81 @@
+"""FSDP's activation checkpointing wraps layers without the model's knowledge, so the model still builds a KV cache.
+
+The recomputed forward pass appends to that cache a second time and attends to twice the keys. Here it gets a copy of
+the cache as the first run found it, so a prefilled cache works too, and the one that comes back is one process's.
+Delete this patch when transformers' caches survive recomputation.
+"""
+
+from types import SimpleNamespace
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.units import is_managed
+
+
+def forward(original: Original, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    caches = [value for value in (*args, *kwargs.values()) if is_cache(type(value))]
+    if caches and torch.is_grad_enabled() and is_managed(layer := wrapper._checkpoint_wrapped_module):
+        note(PATCH.id, "activation checkpointing recomputes each layer on the KV cache of its first run")
+        wrapper = SimpleNamespace(**vars(wrapper), _checkpoint_wrapped_module=replaying(layer, caches))
+    return original(wrapper, *args, **kwargs)
+
+
+def replaying(layer: Any, caches: list[Any]) -> Any:
+    before: dict[int, Any] = {}
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not before:
+            before.update({id(cache): snapshot(cache) for cache in caches})
+            return layer(*args, **kwargs)
+        return layer(*map(rewound, args), **{name: rewound(value) for name, value in kwargs.items()})
+
+    def rewound(value: Any) -> Any:
+        return snapshot(before[id(value)]) if id(value) in before else value  # backward may run more than once
+
+    return run
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of a cache that shares its tensors."""
+    kind = type(value)
+    if kind is list:
+        return [snapshot(item) for item in value]
+    if kind is dict:
+        return {key: snapshot(item) for key, item in value.items()}
+    if not is_cache(kind):
+        return value
+    twin = object.__new__(kind)
+    vars(twin).update(snapshot(vars(value)))
+    return twin
+
+
+_verdicts: dict[type, bool] = {}
+
+
+def is_cache(kind: type) -> bool:
+    """Caches and their layers. Some models define a cache that inherits from nothing."""
+    if kind not in _verdicts:
+        homes = [base.__module__ for base in kind.__mro__]
+        by_name = kind.__name__.endswith("Cache") and homes[0].startswith("transformers")
+        _verdicts[kind] = by_name or "transformers.cache_utils" in homes
+    return _verdicts[kind]
+
+
+PATCH = Patch(
+    id="checkpointing-use-cache",
+    fixes="Activation checkpointing works on a model with use_cache=True",
+    symptom="CheckpointError: Recomputed values for the following tensors have different metadata",
+    signatures=(
+        r"Recomputed values for the following tensors have different metadata",
+        r"The (expanded )?size of (the )?tensor (a )?\(\d+\) must match the (existing )?size",
+    ),
+    harm=Harm.CRASH,
+    affects={"transformers": Range()},
+    upstream="https://github.com/huggingface/transformers/issues/34928",
+    targets=(
+        Wrap("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "CheckpointWrapper.forward", forward),
+    ),
+)

@@ -1,0 +1,50 @@
+"""Trainer gives the model the token count of all ranks, and multiplies the loss by their number to make up for it.
+
+A mixture of experts adds its router loss after the division, so that term ends up too heavy by the number of ranks. For
+such a model the patch passes the mean count of a rank instead, and nothing needs multiplying. Delete it when Trainer
+does the same.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.overriding import overriding
+from fsdp_compat.toolkit.token_counts import shards_data_only
+
+
+def compute_loss(
+    original: Original,
+    trainer: Any,
+    model: Any,
+    inputs: Any,
+    return_outputs: bool = False,
+    num_items_in_batch: Any = None,
+) -> Any:
+    spans_ranks = num_items_in_batch is not None and trainer.args.average_tokens_across_devices
+    if not (spans_ranks and adds_router_loss(trainer, inputs) and shards_data_only(trainer)):
+        return original(trainer, model, inputs, return_outputs, num_items_in_batch)
+    note(PATCH.id, "the router loss keeps its weight on any number of ranks")
+    # A number, since mixed precision would round a tensor.
+    mean_count = float(num_items_in_batch) / trainer.accelerator.num_processes
+    with overriding(trainer.args, {"average_tokens_across_devices": False}):
+        return original(trainer, model, inputs, return_outputs, mean_count)
+
+
+def adds_router_loss(trainer: Any, inputs: Any) -> bool:
+    if trainer.compute_loss_func or trainer.label_smoother:
+        return False
+    config = getattr(trainer.model, "config", None)
+    configs = (config, getattr(config, "text_config", None))
+    asked = inputs.get("output_router_logits")
+    return any(getattr(each, "output_router_logits", False) for each in configs) if asked is None else bool(asked)
+
+
+PATCH = Patch(
+    id="router-loss-times-ranks",
+    fixes="Trainer does not multiply a mixture of experts' router loss by the number of ranks",
+    symptom="With output_router_logits=True, the loss under Trainer grows with the number of GPUs",
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range("4.46.1")},
+    targets=(Wrap("transformers.trainer", "Trainer.compute_loss", compute_loss),),
+)

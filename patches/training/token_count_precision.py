@@ -1,0 +1,33 @@
+"""Since transformers 5.23, Trainer hands the model `num_items_in_batch` as a float.
+
+FSDP's mixed precision casts every float input, so the loss's divisor is rounded to bf16, and in fp16 it is infinite
+above 65,504 tokens, which makes the loss zero. The patch turns the count back into an integer. Delete it when Trainer
+keeps the count out of that cast.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.token_counts import shards_data_only
+
+
+def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    count = original(trainer, *args, **kwargs)
+    # Where ranks share a batch, the count can be a fraction.
+    if torch.is_tensor(count) and count.is_floating_point() and shards_data_only(trainer):
+        note(PATCH.id, "the token count stays exact under mixed precision")
+        return count.long()
+    return count
+
+
+PATCH = Patch(
+    id="token-count-precision",
+    fixes="Mixed precision does not round the token count that Trainer divides the loss by",
+    symptom="With fp16=True under FSDP the loss is 0 for large batches; with bf16=True it is off by up to 0.4%",
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range("5.23.0")},
+    targets=(Wrap("transformers.trainer", "Trainer._get_num_items_in_batch", count_items),),
+)
