@@ -1,0 +1,83 @@
+"""`python -m fsdp_compat run` behaves as `python` does, with the patches on."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import stacks
+
+ENV = os.environ | {"PYTHONPATH": str(stacks.ROOT)}
+SELF_PORTRAIT = """
+import json, pickle, sys
+class Mine: pass
+pickle.loads(pickle.dumps(Mine()))
+main = sys.modules["__main__"]
+print(json.dumps([sys.argv, sys.path[0], __name__, __file__, __package__, vars(main) is globals()]))
+"""
+
+
+def python(folder, *words):
+    done = subprocess.run([sys.executable, *words], cwd=folder, env=ENV, capture_output=True, text=True, timeout=300)
+    return done.returncode, done.stdout, done.stderr
+
+
+def run(folder, *words):
+    return python(folder, "-m", "fsdp_compat", "run", *words)
+
+
+@pytest.mark.parametrize("target", [["job/train.py"], ["-m", "job.train"], ["job"], ["link.py"]])
+def test_the_script_sees_what_python_would_show_it(tmp_path, target):
+    (tmp_path / "job").mkdir()
+    for name in ("train.py", "__main__.py"):
+        (tmp_path / "job" / name).write_text(SELF_PORTRAIT)
+    (tmp_path / "link.py").symlink_to("job/train.py")
+    words = [*target, "--help", "--", "-m", "run", "--version", "two words", ""]
+    want = python(tmp_path, *words)
+    assert want[0] == 0
+    assert run(tmp_path, *words) == want
+
+
+@pytest.mark.parametrize(
+    "code", ["raise SystemExit(7)", "exit('why')", "1 / 0", "def (", "raise BrokenPipeError", "import os; os.abort()"]
+)
+def test_it_ends_as_python_would(tmp_path, code):
+    (tmp_path / "train.py").write_text(code)
+    assert run(tmp_path, "train.py") == python(tmp_path, "train.py")
+
+
+@pytest.mark.parametrize(("words", "complaint"), [([], "name a script"), (["absent.py"], "no such script: absent.py")])
+def test_bad_usage_is_explained(tmp_path, words, complaint):
+    status, _, errors = run(tmp_path, *words)
+    assert status == 2 and complaint in errors
+
+
+def test_spawned_processes_are_patched_too(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import multiprocessing, sys\n"
+        "def child(): print('fsdp_compat' in sys.modules)\n"
+        "if __name__ == '__main__': multiprocessing.get_context('spawn').Process(target=child).start()\n"
+    )
+    assert run(tmp_path, "train.py") == (0, "True\n", "")
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        ["torch.distributed.run", "--standalone", "--nproc-per-node", "2"],
+        ["accelerate.commands.launch", "--cpu", "--num_processes", "1"],
+    ],
+    ids=["torchrun", "accelerate"],
+)
+def test_under_a_launcher(tmp_path, launch):
+    (tmp_path / "train.py").write_text(
+        "import json, os, sys\n"
+        "states = [status.state.value for status in sys.modules['fsdp_compat'].status('tied-meta-init')]\n"
+        "json.dump([sys.argv, states], open(os.environ.get('RANK', '0') + '.json', 'w'))\n"
+    )
+    status, _, errors = python(tmp_path, "-m", *launch, "-m", "fsdp_compat", "run", "train.py", "--rate", "3")
+    assert status == 0, errors
+    seen = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
+    assert seen == [[["train.py", "--rate", "3"], ["pending"]]] * int(launch[-1])
