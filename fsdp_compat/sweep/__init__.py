@@ -1,0 +1,1 @@
+"""Trains tiny transformers models under FSDP, and compares each with one process."""
