@@ -43,9 +43,11 @@ def embedding_or_none(getter: Any) -> Any:
 
 
 def fully_shard(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
-    wrap = _wrap.get()
-    allowed = module if wrap is None else wrap.offer(module, kwargs.get("ignored_params") or ())
-    return module if allowed is None else original(allowed, *args, **kwargs)
+    if (wrap := _wrap.get()) is None:
+        return original(module, *args, **kwargs)
+    for allowed in wrap.offer(module, kwargs.get("ignored_params") or ()):
+        original(allowed, *args, **kwargs)
+    return module
 
 
 def get_managed_states(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -32,7 +32,7 @@ def raw(model_name: str, policy_name: str, *flags: str) -> str:
     model = FSDP(model, auto_wrap_policy=policy(policy_name), **options)
     tricky.train(model)
     saved = reference.max_diff(model.state_dict(), reference.weights(want))
-    figure = tricky.expect_sharded_and_right(model, want, tricky.BLOCKS - (model_name == "bypass"))
+    figure = tricky.expect_sharded_and_right(model, want)
     rig.expect(saved < 1e-4, f"the state dict differs from one process by {saved:.1e}")
     return figure
 

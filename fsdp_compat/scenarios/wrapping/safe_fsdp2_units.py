@@ -12,7 +12,7 @@ def plain(model_name: str, policy: str) -> str:
     want = reference.sgd(model, tricky.batch(), steps=2)
     _, model, optimizer = jobs.prepare(model)
     tricky.train(model, optimizer)
-    return tricky.expect_sharded_and_right(model, want, tricky.BLOCKS - (model_name == "bypass"))
+    return tricky.expect_sharded_and_right(model, want)
 
 
 def t5() -> str:

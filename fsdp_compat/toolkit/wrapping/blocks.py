@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from fsdp_compat.toolkit.wrapping.module_tree import CONTAINERS, ModuleTree, bare, has_forward
 
@@ -17,8 +18,12 @@ def block_classes(model: nn.Module) -> list[type[nn.Module]]:
     covered = {inner for module in named for inner in module.modules()}
     around_named = {outer for module in named for outer in tree.around(module)}
     finder = _Finder(tree, covered, around_named)
-    found = named + finder.blocks(bare(model))
-    return list(dict.fromkeys(map(type, found or finder.repeated_layers())))
+    sizes = Counter[type[nn.Module]]()
+    for block in finder.blocks(bare(model)) or ([] if named else finder.repeated_layers()):
+        sizes[type(block)] += finder.size[block]
+    # The model's own list is added to only where that saves memory.
+    missed = [cls for cls, size in sizes.items() if not named or 50 * size > finder.size[model]]
+    return list(dict.fromkeys([*map(type, named), *missed]))
 
 
 def _declared(module: nn.Module) -> list[str]:
@@ -48,6 +53,7 @@ class _Finder:
     def _is_block(self, module: nn.Module) -> bool:
         is_adapted_layer = "base_layer" in module._modules or "original_module" in module._modules  # peft's
         is_one_layer = is_adapted_layer or module._modules.keys() <= {"parametrizations"}
+        is_one_layer |= isinstance(module, ParametrizationList)
         return has_forward(module) and not is_one_layer and module not in self.around_named
 
     def _is_stage(self, module: nn.Module, inner: list[nn.Module]) -> bool:

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from types import FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -24,6 +25,7 @@ from fsdp_compat.toolkit.wrapping.module_tree import ModuleTree, Weight, bare
 _MAX_DEPTH = 16
 _SAME_WHEN_SHARDED = {"dtype", "device", "requires_grad", "is_cuda", "is_meta", "is_floating_point", "element_size"}
 _ITERATING = {"enumerate", "zip", "reversed", "list", "tuple", "iter", "sorted", "islice", "chain", "zip_longest"}
+_OPAQUE = (nn.Module, functools.partial, BuiltinFunctionType, MethodType)
 _LOOKING = {"hasattr", "len", "callable", "id", "print", "str", "repr", "range"}
 
 
@@ -43,7 +45,7 @@ def find_uses(tree: ModuleTree, *, forward_is_call: bool = False) -> Uses:
     for module in tree.bottom_up:
         if module._modules or not type(module).__module__.startswith("torch."):
             for function in (type(module).forward, vars(module).get("forward")):
-                instances[_plain_function(function)].add(_Ref(module, module))
+                instances[syntax.plain_function(function)].add(_Ref(module, module))
     for function, refs in instances.items():
         reader.follow(function, [frozenset(refs)], {}, depth=0)
     return reader.uses
@@ -68,23 +70,6 @@ def _box(value: _Value, boxed: bool = True) -> _Value:
     return frozenset(_Ref(ref.runner, ref.module, boxed) for ref in value)
 
 
-def _plain_function(function: Any) -> FunctionType | None:
-    """The Python function under decorators, unless it is torch's own plumbing."""
-    for _ in range(_MAX_DEPTH):
-        if isinstance(function, (MethodType, staticmethod)):
-            function = function.__func__
-        elif callable(function) and "__wrapped__" in getattr(function, "__dict__", ()):
-            function = function.__wrapped__
-    if not isinstance(function, FunctionType):
-        return None
-    home = function.__globals__.get("__name__", "")
-    is_layer = home.startswith(("torch.nn.", "torch.ao.")) and home != "torch.nn.modules.module"
-    # TransformerEncoder lists its first layer's weights only to look at their devices.
-    if home.startswith("torch.") and (not is_layer or function.__qualname__ == "TransformerEncoder.forward"):
-        return None
-    return function
-
-
 class _Reader:
     def __init__(self, tree: ModuleTree, forward_is_call: bool) -> None:
         self.tree = tree
@@ -94,7 +79,7 @@ class _Reader:
 
     def follow(self, function: Any, args: list[_Value], kwargs: dict[str, _Value], depth: int) -> _Value:
         """Read a function that is handed these modules, and return the modules that it may return."""
-        function = _plain_function(function)
+        function = syntax.plain_function(function)
         if function is None or depth > _MAX_DEPTH:
             return _NOTHING
         code = function.__code__
@@ -117,6 +102,7 @@ class _Frame:
     def __init__(self, reader: _Reader, function: FunctionType, scope: dict[str, _Value], depth: int):
         self.reader, self.uses, self.function, self.scope = reader, reader.uses, function, scope
         self.depth, self.returned = depth, _NOTHING
+        self.sources: dict[str, list[ast.expr]] = defaultdict(list)  # what each local name was set to
 
     def visit(self, node: ast.AST, peek: bool = False) -> _Value:
         """With `peek`, a parameter is only looked at, in a way that its shard can answer."""
@@ -149,10 +135,14 @@ class _Frame:
                 value = self.visit(source)
                 for target in targets:
                     self.assign(target, value)
+                    if isinstance(target, ast.Name):
+                        self.sources[target.id].append(source)
             case ast.AnnAssign(target=target, value=ast.AST() as source) | ast.NamedExpr(target=target, value=source):
                 return self.assign(target, self.visit(source))
             case ast.Return(value=ast.AST() as source):
                 self.returned |= self.visit(source)
+                if self.depth == 0:
+                    self.hand_out(source)
             case ast.For(target=target, iter=source):
                 self.assign(target, self.members(self.visit(source)))
                 for statement in node.body + node.orelse:
@@ -171,11 +161,28 @@ class _Frame:
             case ast.Tuple(elts=parts) | ast.List(elts=parts):
                 for part in parts:
                     self.assign(part, _box(value, False))
+            case ast.Attribute(value=ast.Name(id="self")):  # a method gets the module itself, never a wrapper
+                pass
             case ast.Attribute(value=owner):
                 self.handle(self.visit(owner))
             case ast.Subscript():
                 self.visit(target)
         return value
+
+    def hand_out(self, result: ast.expr) -> None:
+        """A parameter that `forward` returns, such as a bias to be added later, is read by the caller."""
+        match result:
+            case ast.Tuple(elts=parts) | ast.List(elts=parts) | ast.Dict(values=parts):
+                for part in parts:
+                    self.hand_out(part)
+            case ast.IfExp(body=first, orelse=second):
+                self.hand_out(ast.Tuple([first, second]))
+            case ast.Name(id=name) if name in self.sources:
+                self.hand_out(ast.Tuple(self.sources.pop(name)))
+            case ast.Attribute(value=owner, attr=name):
+                for runner, module, _ in self.visit(owner):
+                    if weight := self.reader.tree.weight_of(_look_up(module, name)):
+                        self.uses.reads.update((parent, weight) for parent, _ in self.reader.tree.places[runner])
 
     def handle(self, refs: Iterable[_Ref]) -> None:
         self.uses.handled.update(ref.module for ref in refs if ref.module is not ref.runner and not ref.boxed)
@@ -292,10 +299,14 @@ class _Frame:
                 if callee := self.visit(node.func):
                     self.call_modules(callee, node)
                     return result
-        if function := _plain_function(self.static(node.func)):
+        if function := syntax.plain_function(self.static(node.func)):
             return self.follow(function, None, node)
         args, kwargs = self.arguments_of(node)
-        self.record_calls(_union([*args, *kwargs.values()]))  # as `checkpoint(layer, x)` does
+        handed = _union([*args, *kwargs.values()])
+        self.record_calls(handed)  # as `checkpoint(layer, x)` does
+        for runner, module, boxed in handed:  # code that cannot be read may want a single layer for its weights
+            if not boxed and not module._modules and isinstance(self.static(node.func), _OPAQUE):
+                self.uses.reads.update((runner, weight) for weight in self.reader.tree.weights_in(module))
         return result
 
     def call_super(self, name: str, node: ast.Call) -> _Value:

@@ -40,17 +40,10 @@ class Picks:
 
     def recorder(self) -> type:
         def record(cls: type, module: nn.Module, **options: Any) -> nn.Module:
-            self._offer(module, options)
+            self.options.update(dict.fromkeys(self.plan.offer_or_parts(module), options))
             return module
 
         return type("Recorder", (), {"__new__": record})
-
-    def _offer(self, module: nn.Module, options: Options) -> None:
-        if self.plan.offer(module):
-            self.options[module] = options
-        elif module in self.plan.handled:
-            for child in self.plan.stand_ins(module):
-                self._offer(child, options)
 
     def units(self) -> list[Unit]:
         """Children first, without the root."""

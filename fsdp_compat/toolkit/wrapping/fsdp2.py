@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -20,24 +20,29 @@ class Fsdp2Wrap:
         self._left: list[Weight] = []
         self._adopted: list[Weight] = []
 
-    def offer(self, target: Any, ignored: Iterable[nn.Parameter]) -> Any:
-        """What to shard in place of this module or list of modules, or None."""
+    def offer(self, target: Any, ignored: Iterable[nn.Parameter]) -> Iterator[Any]:
+        """What to shard in place of this module or list of modules. Shard each before asking for the next."""
         plan = self.plan = self.plan or self._make_plan(ignored)
-        self._left, self._adopted = [], []
         if not isinstance(target, nn.Module):
-            modules = plan.offer_together(target)
+            if group := plan.offer_together(target):
+                self._begin(plan, group)
+                yield group
         elif target is self.root:
             plan.take(target, plan.split(target)[0])
-            modules = [target]
+            self._begin(plan, [target])
+            yield target
         elif target in plan.tree.names:
-            modules = [target] if plan.offer(target) else []
+            for module in plan.offer_or_parts(target):
+                self._begin(plan, [module])
+                yield module
         else:
-            return target
-        for module in modules:
-            self._left += plan.split(module)[1]
-            self._adopted += [weight for weight in plan.units[module] if weight in self._waiting]
+            self._begin(plan, [])
+            yield target
+
+    def _begin(self, plan: WrapPlan, unit: list[nn.Module]) -> None:
+        self._left = [weight for module in unit for weight in plan.split(module)[1]]
+        self._adopted = [weight for module in unit for weight in plan.units[module] if weight in self._waiting]
         self._waiting.update(self._left)
-        return (target if isinstance(target, nn.Module) else modules) if modules else None
 
     def adjust(self, found: list[nn.Parameter]) -> list[nn.Parameter]:
         """The parameters of the unit that was offered last, given those that `fully_shard` found in it."""

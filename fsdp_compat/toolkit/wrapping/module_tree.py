@@ -98,7 +98,7 @@ class ModuleTree:
                 return True
         return False
 
-    def weight_of(self, parameter: nn.Parameter) -> Weight | None:
+    def weight_of(self, parameter: object) -> Weight | None:
         """Only until the first unit is sharded."""
         return self.weights.get(id(parameter))
 

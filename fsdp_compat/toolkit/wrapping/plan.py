@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from fsdp_compat.toolkit.wrapping.forward_uses import find_uses
 from fsdp_compat.toolkit.wrapping.module_tree import ModuleTree, Weight, has_forward, numel
@@ -71,6 +72,8 @@ class WrapPlan:
         """Why the module cannot be a unit, whatever it holds."""
         if not has_forward(module):
             return "it has no forward"
+        if isinstance(module, ParametrizationList):
+            return "it stands for a weight"
         if module in self.handled:
             return "the model tests its class or sets its attributes"
         return None
@@ -123,10 +126,16 @@ class WrapPlan:
         self.units[module] = weights
         self._taken.update(weights)
 
-    def stand_ins(self, module: nn.Module) -> Iterator[nn.Module]:
-        """The large children of a module that FSDP1 may not hide behind a wrapper."""
-        total = numel(self.tree.weights_in(module))
-        return (child for child in module.children() if 20 * numel(self.tree.weights_in(child)) > total)
+    def offer_or_parts(self, module: nn.Module, is_part: bool = False) -> Iterator[nn.Module]:
+        """The module if it becomes a unit. A block that the rules refuse gives way to its large children."""
+        if self.offer(module):
+            yield module
+        elif self.units.keys().isdisjoint(self.tree.always_around(module)):
+            is_block = has_forward(module) and (module in self.handled or self.tree.is_member(module))
+            total = numel(self.tree.weights_in(module))
+            for child in module.children() if is_block or is_part else ():
+                if 20 * numel(self.split(child)[0]) > total:
+                    yield from self.offer_or_parts(child, is_part=True)
 
     def summary(self) -> str:
         module, reason = next(iter(self.changes.items()))

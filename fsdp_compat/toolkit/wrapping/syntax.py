@@ -1,12 +1,49 @@
-"""A function's syntax tree, from its source or, failing that, from its bytecode."""
+"""The function under a callable, and its syntax tree, from its source or, failing that, from its bytecode."""
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import dis
 import functools
 import inspect
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+_MAX_DECORATORS = 16
+
+
+def plain_function(function: Any) -> FunctionType | None:
+    """The Python function under decorators, unless it is torch's own plumbing."""
+    if isinstance(function, nn.Module):  # a function that the kernels library made a module of
+        function = _passed_on_to(type(function).forward)
+    for _ in range(_MAX_DECORATORS):
+        if isinstance(function, (MethodType, staticmethod)):
+            function = function.__func__
+        elif callable(function) and "__wrapped__" in getattr(function, "__dict__", ()):
+            function = function.__wrapped__
+        else:
+            function = _passed_on_to(function) or function
+    if not isinstance(function, FunctionType):
+        return None
+    home = function.__globals__.get("__name__", "")
+    is_layer = home.startswith(("torch.nn.", "torch.ao.")) and home != "torch.nn.modules.module"
+    # TransformerEncoder lists its first layer's weights only to look at their devices.
+    if home.startswith("torch.") and (not is_layer or function.__qualname__ == "TransformerEncoder.forward"):
+        return None
+    return function
+
+
+def _passed_on_to(function: Any) -> FunctionType | None:
+    """The function inside a decorator that takes `*args` and does not use `functools.wraps`."""
+    enclosed = []
+    if isinstance(function, FunctionType) and function.__code__.co_flags & inspect.CO_VARARGS:
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # an empty cell
+                enclosed += [cell.cell_contents] if isinstance(cell.cell_contents, FunctionType) else []
+    return enclosed[0] if len(enclosed) == 1 else None
 
 
 @functools.lru_cache(maxsize=4096)
