@@ -15,7 +15,8 @@ def _spec(name: str) -> ModuleSpec | None:
     parent, _, leaf = name.rpartition(".")
     if parent:
         folders = getattr(_spec(parent), "submodule_search_locations", None)
-        return PathFinder.find_spec(leaf, list(folders)) if folders else None
+        # transformers re-imports itself with a Path here, which the finder would skip.
+        return PathFinder.find_spec(leaf, list(map(str, folders))) if folders else None
     try:
         spec = importlib.util.find_spec(name)
     except ValueError:  # in sys.modules, with no spec

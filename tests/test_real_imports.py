@@ -29,7 +29,9 @@ def test_the_import_loads_no_patched_library():
 
 ORDERS = """
 import sys
-if sys.argv[1] == "first":
+if sys.argv[1] == "between":
+    from transformers import Trainer
+if sys.argv[1] != "last":
     import fsdp_compat
 import transformers.trainer_seq2seq, torch.distributed.fsdp, accelerate, peft
 import fsdp_compat
@@ -52,10 +54,10 @@ print(sorted(wrapped_places()))
 
 @pytest.mark.stacks("latest", "v4.45")
 def test_import_order_makes_no_difference_and_undo_leaves_no_wrapper():
-    first, last = (python("-c", ORDERS, order, FSDP_COMPAT_STRICT="1") for order in ("first", "last"))
-    assert first.returncode == last.returncode == 0, first.stderr + last.stderr
-    assert first.stdout == last.stdout
-    _, patched, undone = first.stdout.splitlines()
+    runs = [python("-c", ORDERS, order, FSDP_COMPAT_STRICT="1") for order in ("first", "between", "last")]
+    assert [run.stderr for run in runs if run.returncode] == []
+    assert runs[0].stdout == runs[1].stdout == runs[2].stdout
+    _, patched, undone = runs[0].stdout.splitlines()
     assert "_materialize_meta_module" in patched
     assert undone == "[]"
 
