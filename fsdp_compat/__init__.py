@@ -6,7 +6,7 @@ The import loads none of torch, transformers or accelerate: each patch goes in w
 import importlib
 from typing import Any
 
-from fsdp_compat import switches
+from fsdp_compat import switches, untraced
 from fsdp_compat.problems import FsdpCompatError, FsdpCompatWarning
 from fsdp_compat.record import Harm, Patch
 from fsdp_compat.registry import Registry, discover
@@ -43,5 +43,6 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+untraced.install()
 switches.apply()  # first, so that the guard lies under the patches and sees the collectives that they run
 apply()
