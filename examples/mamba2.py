@@ -47,7 +47,7 @@ def main(folder: str) -> None:
     arguments = TrainingArguments(
         output_dir=folder,
         fsdp="full_shard auto_wrap",
-        fsdp_config={"min_num_params": 100_000},
+        fsdp_config={"min_num_params": 300_000},
         use_cpu=on_cpu,
         max_steps=3,
         per_device_train_batch_size=2,

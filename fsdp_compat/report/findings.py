@@ -50,8 +50,8 @@ def _large_unit(job: Job, layout: Layout) -> Iterator[Finding]:
         problem = f"{where} It is gathered at once, so sharding saves little."
     if job.plugin:
         fix = (
-            'Ask for auto wrap, and name the block class in fsdp_config ("transformer_layer_cls_to_wrap") '
-            'or set "min_num_params" below the size of one block.'
+            'Turn auto wrap on, and name the block class in fsdp_config ("transformer_layer_cls_to_wrap"). '
+            'Or use SIZE_BASED_WRAP, with "min_num_params" below the size of one block.'
         )
     elif layout.units[0].fsdp == 1:
         fix = "Make each block a unit: FSDP(model, auto_wrap_policy=ModuleWrapPolicy({YourBlock}))."
