@@ -73,3 +73,12 @@ def edges(session: nox.Session) -> None:
 def compatibility(session: nox.Session) -> None:
     """Write COMPATIBILITY.md from the patch records and the matrix's results."""
     session.run(environment(session, "lint", LINT_TOOLS), "-m", "matrix.render")
+
+
+@nox.session
+def cost(session: nox.Session) -> None:
+    """Measure what the patches cost, or only the benchmarks named after `--`."""
+    names = session.posargs or ["cache", "t5", "peak", "import", "step", "wrap"]
+    for stack, chosen in {"v4.54": {"cache"}, "latest": set(names) - {"cache"}}.items():
+        if here := [name for name in names if name in chosen]:
+            session.run(stack_python(session, stack), "-m", "benchmarks.cost", *here)

@@ -1,0 +1,1 @@
+"""Speed and memory, measured as ratios from one run. docs/cost.md has the figures."""
