@@ -63,6 +63,10 @@ def llava() -> Any:
     return tf.LlavaForConditionalGeneration(config)
 
 
+def layers_of(model: nn.Module) -> set[type]:
+    return {type(module) for module in model.modules() if type(module).__name__.endswith("coderLayer")}
+
+
 def llava_inputs(number: int, rank: int) -> dict[str, Any]:
     """Text alone for long enough to look healthy, then an image on some ranks, on none, and on all."""
     ids = toys.tokens(1, seed=10 * number + rank)
@@ -114,7 +118,9 @@ def train(fsdp: int, model: Any, blocks: set[type], inputs: Inputs, batches: int
             if loss.requires_grad:
                 (loss / rig.world()).backward()
         with _no_sync(fsdp, model) if "no-sync" in flags and not steps_now else contextlib.nullcontext():
-            model(**toys.on_device(inputs(number, rig.rank())))["loss"].backward()
+            loss = model(**toys.on_device(inputs(number, rig.rank())))["loss"]
+            if loss.requires_grad:
+                loss.backward()
         for optimizer in optimizers if steps_now else ():
             optimizer.step()
             optimizer.zero_grad()

@@ -6,11 +6,6 @@ _FILLED = "_fsdp_compat_filled"
 _OWED = "_fsdp_compat_owed"
 
 
-def param_groups(state: Any) -> list[Any]:
-    groups = getattr(state, "_fsdp_param_groups", None)
-    return [group for group in [state._fsdp_param_group] if group] if groups is None else groups
-
-
 def modules_of(owner: Any) -> tuple[Any, ...]:
     """The modules of a state or of a parameter group. Before torch 2.5 each had a single one."""
     notes = vars(owner)

@@ -7,7 +7,7 @@ import transformers as tf
 from fsdp_compat.scenarios import jobs, reference, rig, toys
 from fsdp_compat.scenarios.case import FSDP2_ACCELERATE, FSDP2_TRAINER, Case
 from fsdp_compat.toolkit import units
-from fsdp_compat.toolkit.param_groups import param_groups
+from fsdp_compat.toolkit.owners import param_groups
 
 
 def gradients_held(model: Any) -> int:

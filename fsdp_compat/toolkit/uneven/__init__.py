@@ -1,0 +1,1 @@
+"""Keeps ranks together that use different parameters or run different units."""

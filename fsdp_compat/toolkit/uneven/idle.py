@@ -1,0 +1,92 @@
+"""Finds the parameters that no rank used in a backward pass, at no cost to a rank that used all of its own.
+
+A rank with an idle parameter counts itself in the process group's store before it joins the reduction. No reduction
+ends before all ranks have joined it, so afterwards the count is final. If it is short of all ranks, one of them used
+everything. Otherwise every rank reads the same full count, and they compare their idle parameters in one all-reduce.
+"""
+
+import secrets
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from fsdp_compat.toolkit.uneven.peers import Peers
+
+Drop = Callable[[Any, set[int]], None]
+_LEDGERS = "_fsdp_compat_ledgers"
+
+
+class _Entry(NamedTuple):
+    unit: Any
+    order: Any  # the same on every rank
+    size: int
+    idle: set[int]  # positions of the parameters that this rank has not used
+    empty: set[int]  # of those, the ones with no gradient from an earlier backward pass
+
+
+class Ledger:
+    """The reductions that one set of peers has run since gradients were last complete."""
+
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
+        self.entries: dict[int, _Entry] = {}
+        self.partial = False  # the last reduction left out the replicas
+        self.ask_directly = True  # skip the store: at first, and while every rank keeps having idle parameters
+        self.name = 0  # sets this ledger's keys apart from those of other models and of restarted jobs
+        self.round = 0
+        self.key: str | None = None  # where this rank has counted itself in this round
+        self.old_key: str | None = None
+
+    def record(self, unit: Any, order: Any, size: int, idle: set[int], empty: set[int]) -> None:
+        """Call before each reduction of a unit's gradients."""
+        if id(unit) in self.entries:
+            self.entries[id(unit)].idle.intersection_update(idle)
+        else:
+            self.entries[id(unit)] = _Entry(unit, order, size, idle, empty)
+        if idle and not self.ask_directly and self.key is None:
+            self.key = f"fsdp_compat/idle/{self.name}/{self.round}"
+            _store().add(self.key, 1)
+
+    def settle(self, drop: Drop) -> None:
+        """Call at the end of a backward pass. Hands `drop` each unit with the positions that got no gradient."""
+        if not self.entries or self.partial:
+            return
+        entries, self.entries = self.entries, {}
+        self.round += 1
+        if (self.ask_directly and self.peers.can_talk()) or self._all_ranks_counted():
+            self._compare(sorted(entries.values(), key=lambda entry: entry.order), drop)
+
+    def _all_ranks_counted(self) -> bool:
+        key, self.key = self.key, None
+        if key is None:
+            return False
+        self.peers.wait_for_device()
+        if self.old_key:  # a rank that still had to read it would find a short count, which was the answer
+            _store().delete_key(self.old_key)
+        self.old_key = key
+        return _store().add(key, 0) == self.peers.size
+
+    def _compare(self, entries: list[_Entry], drop: Drop) -> None:
+        used = [int(position not in entry.idle) for entry in entries for position in range(entry.size)]
+        self.name, one_used_all, *used = self.peers.largest([self.name or secrets.randbits(62), all(used), *used])
+        self.ask_directly = not one_used_all or _store() is None
+        start = 0
+        for entry in entries:
+            if unused := {position for position in entry.empty if not used[start + position]}:
+                drop(entry.unit, unused)
+            start += entry.size
+
+
+def ledgers(shared: Any) -> dict[Peers, Ledger]:
+    """The ledgers kept on an object that all units of one model share."""
+    return vars(shared).setdefault(_LEDGERS, {})
+
+
+def ledger_for(shared: Any, peers: Peers) -> Ledger:
+    known = ledgers(shared)
+    return known.get(peers) or known.setdefault(peers, Ledger(peers))
+
+
+def _store() -> Any:
+    from torch.distributed.distributed_c10d import _get_default_store
+
+    return _get_default_store()
