@@ -7,11 +7,11 @@ import pickle
 import pytest
 import torch
 import transformers as tf
-from torch.distributed.fsdp import CPUOffload
+from torch.distributed.fsdp import CPUOffload, ShardingStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import fsdp_compat
-from fsdp_compat import FsdpCompatError
+from fsdp_compat import FsdpCompatError, FsdpCompatWarning, versions
 from fsdp_compat.scenarios import jobs, reference, rig, sampling, toys
 
 both = pytest.mark.parametrize("fsdp", [1, 2])
@@ -159,6 +159,98 @@ def in_summon(nested):
 @pytest.mark.parametrize("nested", [True, False])
 def test_generate_inside_summon_full_params(on_ranks, nested):
     on_ranks(in_summon, nested)
+
+
+def trains_in_summon(strategy, writeback):
+    rig.start()
+    batch = toys.lm_batch(4)
+    model = jobs.shard(1, toys.llama(), use_orig_params=True, sharding_strategy=ShardingStrategy[strategy])
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with FSDP.summon_full_params(model, writeback=writeback):
+        loss = model(**toys.mine(batch)).loss
+    if strategy == "FULL_SHARD" and writeback:
+        with pytest.raises(FsdpCompatError, match="gradients cannot reach the shards"):
+            loss.backward()
+        loss = model(**toys.mine(batch)).loss
+    loss.backward()
+    optimizer.step()
+    return reference.expect_weights(model, reference.sgd(toys.llama(), batch))
+
+
+@pytest.mark.parametrize(("strategy", "writeback"), [("FULL_SHARD", False), ("NO_SHARD", True), ("FULL_SHARD", True)])
+def test_a_backward_pass_from_a_summon_is_refused_only_where_torch_corrupts(on_ranks, strategy, writeback):
+    on_ranks(trains_in_summon, strategy, writeback)
+
+
+class Teacher(torch.nn.Module):
+    """Generates inside its forward pass: with transformers' method, and with a method that it trains through."""
+
+    def __init__(self):
+        super().__init__()
+        self.lm = sampling.build("llama")
+
+    def generate(self, **batch):
+        return self.lm(**batch)
+
+    def forward(self, **batch):
+        self.tokens = self.lm.generate(**sampling.prompt())
+        return self.generate(**batch)
+
+
+def inside_forward(fsdp):
+    rig.start()
+    batch, model = toys.lm_batch(4), jobs.shard(fsdp, Teacher())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(**toys.mine(batch)).loss.backward()
+    optimizer.step()
+    alone = reference.sgd(Teacher(), batch)
+    assert torch.equal(model.tokens, alone.tokens)
+    return reference.expect_weights(model, alone)
+
+
+@both
+def test_generate_inside_a_training_forward_pass(on_ranks, fsdp):
+    on_ranks(inside_forward, fsdp)
+
+
+def other_searches():
+    rig.start()
+    alone, model = sampling.build("llama"), jobs.shard(1, sampling.build("llama"))
+    ids = toys.tokens(1, 3, seed=rig.rank()).repeat(1, 2).to(rig.device())
+    searches = [{"prompt_lookup_num_tokens": 2}, {"assistant_model": toys.llama(layers=1).to(rig.device()).eval()}]
+    if versions.matches(transformers=versions.Range(fixed="4.56")):  # later, its code is on the Hub
+        searches.append({"penalty_alpha": 0.5, "top_k": 3})
+    with pytest.warns(FsdpCompatWarning, match="synced_gpus=True"):
+        for search in searches:
+            options = search | {"max_new_tokens": 3 + 4 * rig.rank()}
+            want = alone.generate(ids, **options)
+            for synced in (None, True):
+                assert torch.equal(model.generate(ids, synced_gpus=synced, **options), want), (search, synced)
+
+
+@pytest.mark.stacks("latest", "v4.54", "v4.45", "oldest")
+def test_assisted_and_contrastive_search_with_a_rank_that_finishes_early(on_ranks):
+    on_ranks(other_searches)
+
+
+def tensor_parallel():
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    rig.start()
+    mesh, model, team = rig.mesh(2, 2), sampling.build("llama"), rig.rank() // 2
+    options = {"input_ids": toys.tokens(2, 4, seed=team).to(rig.device()), "max_new_tokens": 2 + team}
+    want = model.generate(**options)
+    plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+    for block in model.model.layers:
+        parallelize_module(block.mlp, mesh["shard"], plan)
+    jobs.shard(2, model, mesh=mesh["replicate"])
+    with fsdp_compat.gathered(model):
+        assert torch.equal(model.generate(**options), want)
+    assert torch.equal(model.generate(**options), want)
+
+
+def test_tensor_parallel_ranks_keep_in_step(on_ranks):
+    on_ranks(tensor_parallel, ranks=4)
 
 
 def offloaded(fsdp):

@@ -99,4 +99,5 @@ PATCH = Patch(
         Supply("transformers.integrations", "fsdp", integration),
     ),
     collective="one all-reduce of a flag for each generated token, as in transformers 4.46",
+    upstream="https://github.com/huggingface/transformers/pull/33483",
 )

@@ -85,7 +85,10 @@ PATCH = Patch(
     fixes="trainer.evaluate() and predict() work before train()",
     symptom='train() after evaluate() fails with "\'weight\' must be 2-D", or evaluate() with "When using FSDP2, a '
     'model and optimizer must be passed together"',
-    signatures=(r"When using FSDP2, a model and optimizer must be passed together",),
+    signatures=(
+        r"When using FSDP2, a model and optimizer must be passed together",
+        r"'NoneType' object has no attribute 'param_groups'",
+    ),
     harm=Harm.CRASH,
     affects={"transformers": Range()},
     targets=(
@@ -94,4 +97,5 @@ PATCH = Patch(
         Wrap("transformers.trainer", "Trainer._inner_training_loop", inner_training_loop),
         Wrap("transformers.modeling_utils", "unwrap_model", unwrap_model),
     ),
+    upstream="https://github.com/huggingface/transformers/issues/39961",
 )

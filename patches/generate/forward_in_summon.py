@@ -9,11 +9,21 @@ from typing import Any
 from fsdp_compat.problems import note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.owners import is_lent
-from fsdp_compat.toolkit.units import units
+from fsdp_compat.toolkit.units import is_fsdp1, units
+
+WRITES_BACK = "_fsdp_compat_writes_back"
+
+
+def unshard_params(original: Original, module: Any, state: Any, writeback: bool, *args: Any, **kwargs: Any) -> Any:
+    if state.training_state.name != "SUMMON_FULL_PARAMS":  # torch ignores a summon inside another
+        vars(state)[WRITES_BACK] = writeback
+    return original(module, state, writeback, *args, **kwargs)
 
 
 def forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
     if unit.training_state is not type(unit.training_state).SUMMON_FULL_PARAMS or is_lent(unit):
+        return original(unit, *args, **kwargs)
+    if _trains_safely(unit):
         return original(unit, *args, **kwargs)
 
     from fsdp_compat.toolkit.lending.loan import Loan
@@ -22,6 +32,21 @@ def forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
     mixed_precision = unit._is_root or not _fed_full_precision(unit, [*args, *kwargs.values()])
     with Loan(units(unit), apart=False, mixed_precision=mixed_precision).open():
         return original(unit, *args, **kwargs)
+
+
+def _trains_safely(unit: Any) -> bool:
+    """Is a backward pass possible, and torch's own forward harmless here? A loan would refuse that backward pass."""
+    import torch
+
+    def is_harmless(found: Any) -> bool:
+        handle = found._handle
+        # Under mixed precision torch would keep the summoned copy, and a later save would read it.
+        at_risk = vars(found).get(WRITES_BACK, True) or handle._uses_param_mixed_precision
+        return handle._use_orig_params and not (handle.uses_sharded_strategy and at_risk)
+
+    return torch.is_grad_enabled() and all(
+        is_harmless(found) for found in units(unit) if is_fsdp1(found) and found._handle
+    )
 
 
 def _fed_full_precision(unit: Any, inputs: list[Any]) -> bool:
@@ -36,7 +61,12 @@ PATCH = Patch(
     id="forward-in-summon",
     fixes="a forward pass inside summon_full_params does not overwrite the weights",
     symptom="The loss jumps, or the model writes nonsense, after it was run inside summon_full_params",
+    signatures=(r"Expects tensor to be unsharded with size",),
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
-    targets=(Wrap("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.forward", forward),),
+    targets=(
+        Wrap("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.forward", forward),
+        Wrap("torch.distributed.fsdp._unshard_param_utils", "_unshard_fsdp_state_params", unshard_params),
+    ),
+    upstream="https://github.com/huggingface/transformers/issues/34530",
 )

@@ -40,4 +40,5 @@ PATCH = Patch(
             for name in ("unshard", "wait_for_unshard")
         ),
     ),
+    upstream="https://github.com/pytorch/pytorch/issues/113203",
 )

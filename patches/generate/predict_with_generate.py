@@ -33,4 +33,5 @@ PATCH = Patch(
     affects={"transformers": Range()},
     collective="in each prediction step, an all-reduce of a few integers before each gather",
     targets=(Wrap("transformers.trainer_seq2seq", "Seq2SeqTrainer.prediction_step", prediction_step),),
+    upstream="https://github.com/huggingface/transformers/issues/21667",
 )

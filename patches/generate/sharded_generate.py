@@ -66,7 +66,12 @@ PATCH = Patch(
     fixes="model.generate works on a sharded model and returns one process's tokens",
     symptom='In generate: "\'weight\' must be 2-D", "got mixed torch.Tensor and DTensor", or a hang when ranks stop '
     "at different lengths",
-    signatures=(r"'weight' must be 2-D", r"aten\.embedding\.default:? got mixed torch\.Tensor and DTensor"),
+    signatures=(
+        r"'weight' must be 2-D",
+        r"got mixed torch\.Tensor and DTensor",
+        r"setStorage: sizes .* out of bounds for storage of size 0",
+        r"its data is not allocated yet",
+    ),
     harm=Harm.CRASH,
     affects={"torch": Range(), "transformers": Range()},
     collective="in generate, an all-reduce of a few integers before each gather, unless synced_gpus is given",
@@ -82,4 +87,5 @@ PATCH = Patch(
             when=_FSDP2,
         ),
     ),
+    upstream="https://github.com/pytorch/pytorch/issues/100069",
 )

@@ -109,4 +109,5 @@ PATCH = Patch(
         Wrap(fsdp2_module("_fsdp_state"), "FSDPState._root_pre_forward", fsdp2_root_pre_forward, when=_FSDP2),
         Wrap(_API, "FSDPModule.unshard", fsdp2_unshard, when=_FSDP2),
     ),
+    upstream="https://github.com/pytorch/pytorch/issues/149029",
 )

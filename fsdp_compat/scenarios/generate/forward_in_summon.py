@@ -1,5 +1,7 @@
 """A forward pass inside summon_full_params must be right, keep the weights, and let an edit through."""
 
+from typing import Any
+
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
@@ -30,8 +32,20 @@ def forward_and_edit(layout: str, precision: str) -> str:
     return reference.expect_weights(model, reference.sgd(alone, batch))
 
 
+def read_only() -> str:
+    """Under mixed precision, even a read-only summon leaves a copy that a later save takes for the weights."""
+
+    def evaluate(model: Any) -> None:
+        with FSDP.summon_full_params(model, writeback=False):
+            model(**toys.mine(toys.lm_batch(4)))
+
+    rig.start()
+    return sampling.expect_training_unchanged(1, evaluate, use_orig_params=True, **sampling.bf16(1))
+
+
 CASES = [
     Case(forward_and_edit, ("nested", "fp32"), fails_with="wrong|crash", proven_on=("latest", "v4.57", "oldest")),
     Case(forward_and_edit, ("flat", "fp32"), fails_with="wrong|crash", proven_on=("latest", "v4.44")),
     Case(forward_and_edit, ("nested", "bf16"), fails_with="wrong|crash", proven_on=("latest",), ranks=3),
+    Case(read_only, fails_with="differ from an undisturbed run", proven_on=("latest", "v4.45")),
 ]

@@ -1,0 +1,33 @@
+"""trl shards the reference model of GRPO, RLOO and DPO by itself, and not as accelerate shards the trained model.
+
+Before 0.29 it hands FSDP2's settings to FSDP1. Since then it makes the whole model one FSDP2 unit and skips the
+broadcast that RAM-efficient loading counts on, so ranks that loaded nothing keep empty shards. This patch has
+accelerate shard it. Delete it when trl's `prepare_fsdp` does.
+"""
+
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.units import is_sharded
+
+
+def prepare_fsdp(original: Original, model: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(accelerator, "is_fsdp2", False) and not is_sharded(model):
+        from accelerate.utils import fsdp_utils
+
+        note(PATCH.id, "the reference model is sharded as the trained model is")
+        model = fsdp_utils.fsdp2_prepare_model(accelerator, model)
+    return original(model, accelerator, *args, **kwargs)
+
+
+PATCH = Patch(
+    id="trl-reference-model",
+    fixes="trl's reference model works under FSDP2",
+    symptom="KeyError: True in trl's prepare_fsdp, or a reference model that fills the memory or is wrong from the start",
+    signatures=(r"KeyError: (True|False)$",),
+    harm=Harm.SILENTLY_WRONG,
+    affects={"trl": Range(), "accelerate": Range()},
+    targets=(Wrap("trl.models.utils", "prepare_fsdp", prepare_fsdp, optional=True),),
+    upstream="https://github.com/huggingface/trl/issues/4854",
+)
