@@ -1,25 +1,31 @@
 """With RAM-efficient loading under FSDP2, a model must keep the ties that it had, and gain none."""
 
-from fsdp_compat.scenarios import jobs, reference, toys, tricky
+from accelerate import init_empty_weights
+
+from fsdp_compat.scenarios import jobs, reference, rig, toys, tricky
 from fsdp_compat.scenarios.case import FSDP2_ACCELERATE, PEFT, Case
 from fsdp_compat.versions import Range
 
 
-def load(model_name: str) -> str:
+def load(model_name: str, *flags: str) -> str:
     jobs.launch(2, cpu_ram_efficient_loading=True)
     if model_name == "peft":
         model = toys.lora(toys.llama(tied=True, layers=3), modules_to_save=["lm_head", "embed_tokens"])
     else:
         model = tricky.build(model_name)
     want = reference.sgd(model, tricky.batch(), steps=2)
+    if "empty" in flags and rig.rank():
+        with init_empty_weights():
+            model = tricky.build(model_name)
     _, model, optimizer = jobs.prepare(model)
     tricky.train(model, optimizer)
     return tricky.expect_sharded_and_right(model, want)
 
 
 NEEDS = FSDP2_ACCELERATE | {"accelerate": Range("1.7")}
+SINCE_1_8 = NEEDS | {"accelerate": Range("1.8")}
 CASES = [
     Case(load, ("tied-head",), fails_with="weights differ", proven_on=("latest", "v4.57"), needs=NEEDS),
-    Case(load, ("tied-blocks",), fails_with="weights differ", proven_on=("latest",), needs=NEEDS),
+    Case(load, ("tied-blocks", "empty"), fails_with="crash|differ", proven_on=("latest",), needs=SINCE_1_8, hangs=True),
     Case(load, ("peft",), fails_with="already exists", proven_on=("v4.57",), needs=NEEDS | PEFT),
 ]
