@@ -35,6 +35,12 @@ def auto_wrap(
         note(PATCH.id, plan.summary())
 
 
+def validate_frozen_params(original: Original, root: Any, picked: Any, ignored: Any, use_orig_params: bool) -> None:
+    """Where torch would refuse a unit of frozen and trainable weights, the rules split it."""
+    if use_orig_params and not hasattr(root, "peft_config"):
+        original(root, picked, ignored, use_orig_params)
+
+
 def build(fsdp_class: type, unit: Any) -> Any:
     left = dict.fromkeys(unit.left)
     token = _left.set(left)
@@ -80,6 +86,7 @@ PATCH = Patch(
     affects={"torch": Range()},
     targets=(
         Wrap("torch.distributed.fsdp._wrap_utils", "_auto_wrap", auto_wrap),
+        Wrap("torch.distributed.fsdp._wrap_utils", "_validate_frozen_params", validate_frozen_params),
         Wrap("torch.distributed.fsdp._init_utils", "_init_param_handle_from_params", init_param_handle_from_params),
     ),
 )

@@ -11,7 +11,7 @@ import ast
 import contextlib
 import functools
 import inspect
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -102,6 +102,8 @@ class _Frame:
     def __init__(self, reader: _Reader, function: FunctionType, scope: dict[str, _Value], depth: int):
         self.reader, self.uses, self.function, self.scope = reader, reader.uses, function, scope
         self.depth, self.returned = depth, _NOTHING
+        self.local_functions: dict[str, ast.FunctionDef] = {}
+        self.imported: set[str] = set()
         self.sources: dict[str, list[ast.expr]] = defaultdict(list)  # what each local name was set to
 
     def visit(self, node: ast.AST, peek: bool = False) -> _Value:
@@ -143,6 +145,11 @@ class _Frame:
                 self.returned |= self.visit(source)
                 if self.depth == 0:
                     self.hand_out(source)
+            case ast.FunctionDef(name=name):
+                self.local_functions[name] = node
+                self.visit_children(node)
+            case ast.ImportFrom(names=aliases):
+                self.imported.update(alias.asname or alias.name for alias in aliases)
             case ast.For(target=target, iter=source):
                 self.assign(target, self.members(self.visit(source)))
                 for statement in node.body + node.orelse:
@@ -195,9 +202,9 @@ class _Frame:
         elif isinstance(found, nn.Parameter):
             if not peek and (weight := self.reader.tree.weight_of(found)):
                 self.uses.reads.add((runner, weight))
-        elif type(found) in (list, tuple, dict) and found:
-            items = list(found.values()) if isinstance(found, dict) else found
-            if isinstance(items[0], (nn.Module, nn.Parameter)):
+        elif type(found) in (list, tuple, dict, OrderedDict):
+            items = found.values() if isinstance(found, dict) else found
+            if isinstance(next((item for item in items if item is not None), None), (nn.Module, nn.Parameter)):
                 yield from (ref._replace(boxed=True) for item in items for ref in self.refs(runner, item, peek))
 
     def members(self, value: _Value, index: ast.expr | None = None, peek: bool = False) -> _Value:
@@ -234,8 +241,9 @@ class _Frame:
             if name in ("children", "named_children") or (name in ("values", "items") and _is_dict(module)):
                 items = [*bare(module)._modules.values(), *(module._parameters.values() if _is_dict(module) else ())]
                 found.update(_box(frozenset(r for item in items for r in self.refs(runner, item, peek))))
-            elif name in ("parameters", "named_parameters") and not module._modules:
-                self.uses.reads.update((runner, weight) for weight in self.reader.tree.weights_in(module))
+            elif name in ("parameters", "named_parameters", "state_dict"):
+                if module is not runner and not (peek and module._modules):
+                    self.uses.reads.update((runner, weight) for weight in self.reader.tree.weights_in(module))
             elif isinstance(item := _look_up(module, name), property):
                 if not peek:
                     methods[item.fget].add(ref)
@@ -270,6 +278,13 @@ class _Frame:
                 return frozenset(
                     ref for runner, of in items for item in of.values() for ref in self.refs(runner, item, peek)
                 )
+            case ast.Call(
+                func=ast.Attribute(value=owner, attr="get_submodule" | "get_parameter"), args=[ast.Constant(str(path))]
+            ):
+                value = self.visit(owner)
+                for part in path.split("."):
+                    value = self.attribute(value, part, peek)
+                return value
             case ast.Call(func=ast.Name(id="isinstance"), args=[subject, classes]):
                 names = self.class_names(classes)
                 refs = self.visit(subject, peek=True)
@@ -278,11 +293,19 @@ class _Frame:
             case ast.Call(func=ast.Name(id="type" | "setattr"), args=[subject, *_]):
                 self.handle(self.visit(subject, peek=True))
                 return _NOTHING
+            case ast.Call(func=ast.Lambda() as local):
+                return self.call_local(local, node)
+            case ast.Call(func=ast.Name(id=name)) if name in self.local_functions:
+                local_function = self.local_functions.pop(name)  # ends recursion
+                self.call_local(local_function, node)
+                self.local_functions[name] = local_function
+                return _NOTHING
             case ast.Call(func=ast.Name(id=name)) if name in _LOOKING:
                 self.visit_children(node, peek=name == "hasattr")
                 return _NOTHING
             case ast.Call(func=ast.Name(id="next"), args=[source, *_]):
-                return self.members(self.visit(source, peek))
+                # A model's first parameter is fetched to learn its dtype or device.
+                return self.members(self.visit(source, peek=True))
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=sources) if name in _ITERATING:
                 self.visit(node.func)
                 return _box(_union(self.members(self.visit(source)) for source in sources))
@@ -304,10 +327,19 @@ class _Frame:
         args, kwargs = self.arguments_of(node)
         handed = _union([*args, *kwargs.values()])
         self.record_calls(handed)  # as `checkpoint(layer, x)` does
+        opaque = isinstance(self.static(node.func), _OPAQUE) or getattr(node.func, "id", None) in self.imported
         for runner, module, boxed in handed:  # code that cannot be read may want a single layer for its weights
-            if not boxed and not module._modules and isinstance(self.static(node.func), _OPAQUE):
+            if opaque and not boxed and not module._modules:
                 self.uses.reads.update((runner, weight) for weight in self.reader.tree.weights_in(module))
         return result
+
+    def call_local(self, function: ast.FunctionDef | ast.Lambda, node: ast.Call) -> _Value:
+        args, kwargs = self.arguments_of(node)
+        for name, value in (dict(zip((arg.arg for arg in function.args.args), args, strict=False)) | kwargs).items():
+            self.assign(ast.Name(name), value)
+        self.record_calls(_union([*args, *kwargs.values()]))
+        self.visit_children(function)
+        return _NOTHING
 
     def call_super(self, name: str, node: ast.Call) -> _Value:
         self.arguments_of(node)

@@ -36,11 +36,11 @@ class WrapPlan:
 
         uses = find_uses(tree, forward_is_call=wrappers)
         self.handled = uses.handled if wrappers else set()
-        for weight in tree.weights.values():
-            self._bar_tie(weight, [holder for holder, _ in weight.holders])
+        readers = defaultdict(set)
         for runner, weight in uses.reads:
-            for holder, _ in weight.holders:
-                self._bar(tree.around(holder) - tree.around(runner), [weight], READ)
+            readers[weight].add(runner)
+        for weight in tree.weights.values():
+            self._bar_weight(weight, {holder for holder, _ in weight.holders}, readers[weight])
         for runner, callee in uses.calls:
             self._bar_bypass(runner, callee, tree.around(callee) - {callee})
         self._bar_generation_routes()
@@ -49,10 +49,11 @@ class WrapPlan:
         for module in modules:
             self._barred[module].update(dict.fromkeys(weights, reason))
 
-    def _bar_tie(self, weight: Weight, holders: list[nn.Module]) -> None:
+    def _bar_weight(self, weight: Weight, holders: set[nn.Module], readers: set[nn.Module]) -> None:
         around_any = frozenset().union(*map(self.tree.around, holders))
-        around_all = frozenset.intersection(*map(self.tree.always_around, holders))
-        self._bar(around_any - around_all, [weight], TIED)
+        self._bar(around_any - frozenset.intersection(*map(self.tree.always_around, holders)), [weight], TIED)
+        if others := readers - holders:
+            self._bar(around_any - frozenset.intersection(*map(self.tree.around, others)), [weight], READ)
 
     def _bar_bypass(self, runner: nn.Module, callee: nn.Module, around: frozenset[nn.Module]) -> None:
         if skipped := [module for module in around - self.tree.around(runner) if has_forward(module)]:

@@ -24,7 +24,7 @@ def plain_function(function: Any) -> FunctionType | None:
             function = function.__func__
         elif callable(function) and "__wrapped__" in getattr(function, "__dict__", ()):
             function = function.__wrapped__
-        else:
+        elif getattr(function, "__name__", None) != "forward":
             function = _passed_on_to(function) or function
     if not isinstance(function, FunctionType):
         return None
