@@ -140,6 +140,20 @@ def test_a_weight_that_the_parent_reads_stays_with_it(way):
     assert "0.read.weight" in [weight.name for weight in plan.units[parent]]
 
 
+def test_asking_a_tower_for_its_dtype_leaves_its_blocks_free():
+    class Tower(nn.Sequential):
+        def first_dtype(self):
+            return [parameter.dtype for parameter in self.parameters()][0]  # noqa: RUF015
+
+    class Net(nn.Module):
+        def forward(self, x):
+            return self.tower(x.to(self.tower.first_dtype()))
+
+    model = Net()
+    model.tower = Tower(nn.ModuleList([nn.Linear(4, 4)]))
+    assert WrapPlan(model, wrappers=True).offer(model.tower[0][0])
+
+
 def test_a_returned_bias_stays_with_the_caller():
     class LateBias(nn.Linear):
         def forward(self, x):

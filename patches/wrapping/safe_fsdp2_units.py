@@ -69,6 +69,7 @@ PATCH = Patch(
         r"fully_shard does not support containers that do not implement forward",
         r"is shared with a parameter already managed by another FSDP group",
         r"`get_input_embeddings` not auto.handled",
+        r"got mixed torch\.Tensor and DTensor",
         r"Cannot concatenate overlapping meshes",
     ),
     harm=Harm.SILENTLY_WRONG,

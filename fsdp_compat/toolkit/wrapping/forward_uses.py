@@ -242,10 +242,10 @@ class _Frame:
                 items = [*bare(module)._modules.values(), *(module._parameters.values() if _is_dict(module) else ())]
                 found.update(_box(frozenset(r for item in items for r in self.refs(runner, item, peek))))
             elif name in ("parameters", "named_parameters", "state_dict"):
-                if module is not runner and not (peek and module._modules):
+                if module is not runner and not (module._modules and (peek or _holds_blocks(module))):
                     self.uses.reads.update((runner, weight) for weight in self.reader.tree.weights_in(module))
             elif isinstance(item := _look_up(module, name), property):
-                if not peek:
+                if not peek and name not in _SAME_WHEN_SHARDED:
                     methods[item.fget].add(ref)
             elif isinstance(item, MethodType) and isinstance(item.__self__, nn.Module):
                 methods[item.__func__].add(_Ref(runner, item.__self__))
@@ -388,6 +388,11 @@ class _Frame:
                     c.__name__ for c in (found if isinstance(found, tuple) else [found]) if isinstance(c, type)
                 )
         return names - {"Module", "object"}
+
+
+def _holds_blocks(module: nn.Module) -> bool:
+    """The parameters of a whole tower are listed to learn its dtype or device, not to compute with."""
+    return any(isinstance(inner, nn.ModuleList) for inner in module.modules())
 
 
 def _is_dict(module: nn.Module) -> bool:
