@@ -1,6 +1,7 @@
 """Models, runs and checks for jobs that save and resume. A job's variants are named by flags, joined with "+"."""
 
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,9 @@ class Scaled(tf.LlamaForCausalLM):
 
 def launch(fsdp: int, flags: str, **settings: object) -> None:
     chosen = flags.split("+")
-    jobs.launch(
+    if "bf16" in chosen:
+        os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+    (jobs.launch_hybrid if "hybrid" in chosen else jobs.launch)(
         fsdp,
         state_dict_type="SHARDED_STATE_DICT" if "sharded" in chosen else "FULL_STATE_DICT",
         activation_checkpointing="checkpointing" in chosen,
@@ -48,7 +51,7 @@ def launch(fsdp: int, flags: str, **settings: object) -> None:
 
 def base(flags: str) -> Any:
     chosen = flags.split("+")
-    model = toys.llama(tied="tied" in chosen, use_cache=False)
+    model = toys.llama(tied="tied" in chosen, use_cache=False, attention_dropout=0.2 * ("dropout" in chosen))
     if "classifier" in chosen:
         model = tf.LlamaForSequenceClassification(model.config)
     if "scalar" in chosen:
@@ -79,7 +82,7 @@ def trainer(flags: str, **options: Any) -> Any:
         options |= {"torch_compile": True, "torch_compile_backend": "eager"}
     if hasattr(tf.TrainingArguments, "average_tokens_across_devices") and "classifier" in flags:
         options["average_tokens_across_devices"] = False
-    return jobs.trainer(build(flags), batch(flags), **options)
+    return jobs.trainer(build(flags), batch(flags), bf16="bf16" in flags, **options)
 
 
 def checkpointed(flags: str, **options: Any) -> Path:
@@ -133,15 +136,15 @@ def tensors_in(folder: Path) -> reference.Weights:
     return {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
 
 
-def expect_saved(folder: Path, want: Any, **options: Any) -> str:
+def expect_saved(folder: Path, want: Any, tolerance: float = 1e-4) -> str:
     """Raise Wrong unless the folder holds what `save_pretrained` writes for the unsharded model `want`."""
     dist.barrier()
     if rig.rank():
         return ""
-    want.save_pretrained(rig.scratch() / "alone", **options)
+    want.save_pretrained(rig.scratch() / "alone")
     got, expected = tensors_in(folder), tensors_in(rig.scratch() / "alone")
     rig.expect(got, "nothing was written")
-    wrong = [name for name in expected if reference.max_diff(got, {name: expected[name]}) > 1e-4]
+    wrong = [name for name in expected if reference.max_diff(got, {name: expected[name]}) > tolerance]
     rig.expect(not wrong, f"{len(wrong)} of {len(expected)} saved tensors missing or wrong {wrong[:2]}")
     rig.expect(set(got) == set(expected), f"the file has extra tensors {sorted(set(got) - set(expected))[:2]}")
     for file in (rig.scratch() / "alone").glob("*config.json"):

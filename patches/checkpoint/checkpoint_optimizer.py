@@ -31,5 +31,6 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     targets=(Wrap("accelerate.utils.fsdp_utils", "save_fsdp_optimizer", save_fsdp_optimizer),),
+    upstream="https://github.com/pytorch/pytorch/issues/164929",
     collective="one gather for each state tensor in place of FSDP's own, and an exchange of errors, in each checkpoint",
 )

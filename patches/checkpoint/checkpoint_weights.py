@@ -32,5 +32,6 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     targets=(Wrap("accelerate.utils.fsdp_utils", "save_fsdp_model", save_fsdp_model),),
+    upstream="https://github.com/huggingface/accelerate/pull/4206",
     collective="one gather for each tensor in place of FSDP's own, and an exchange of errors, in each checkpoint",
 )

@@ -5,6 +5,7 @@ folder file by file, which leaves new weights beside an old optimizer. Trainer's
 knowing whether the other ranks wrote theirs. Delete this patch when they replace nothing until every rank has finished.
 """
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
@@ -40,12 +41,18 @@ def save_state(original: Original, accelerator: Any, output_dir: Any = None, *ar
 def save_model(original: Original, accelerator: Any, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
     if accelerator.distributed_type != "FSDP" or not is_sharded(model) or os.path.isfile(save_directory):
         return original(accelerator, model, save_directory, *args, **kwargs)
+    import tempfile
+
     from fsdp_compat.toolkit.checkpoints.roll_call import roll_call
     from fsdp_compat.toolkit.checkpoints.staging import staged_together
 
     roll_call("accelerator.save_model", "Call it on every rank; only rank 0 writes.")
+    each_node = accelerator.project_configuration.save_on_each_node
+    writes = accelerator.is_local_main_process if each_node else accelerator.is_main_process
     with staged_together(Path(save_directory)) as target, failing_together(f"saving to {save_directory} failed"):
-        original(accelerator, model, str(target), *args, **kwargs)
+        # A rank that writes nothing still clears out "old" pieces, which may be the ones that rank 0 has just written.
+        with contextlib.nullcontext(target) if writes else tempfile.TemporaryDirectory() as folder:
+            original(accelerator, model, str(folder), *args, **kwargs)
     return None
 
 

@@ -41,14 +41,32 @@ def load_from_checkpoint(original: Original, trainer: Any, resume_from_checkpoin
     if trains_with_fsdp(trainer):
         from accelerate.utils import load_fsdp_model
 
-        from fsdp_compat.toolkit.checkpoints.files import MODEL
+        from fsdp_compat.toolkit.checkpoints.files import MODEL, plain_layout
 
         # Only rank 0 needs the weights file, but Trainer would send the ranks that lack it down other paths.
-        if not all(from_every_rank(any(Path(resume_from_checkpoint).glob(f"{MODEL}*")))):
-            plugin, loaded = trainer.accelerator.state.fsdp_plugin, trainer.model if model is None else model
+        seen = from_every_rank(any(Path(resume_from_checkpoint).glob(f"{MODEL}*")))
+        plugin, loaded = trainer.accelerator.state.fsdp_plugin, trainer.model if model is None else model
+        if not all(seen) and plain_layout(plugin, loaded):
             load_fsdp_model(plugin, trainer.accelerator, loaded, resume_from_checkpoint, adapter_only=True)
             return None
     return original(trainer, resume_from_checkpoint, model)
+
+
+def load_optimizer(original: Original, trainer: Any, checkpoint: Any) -> Any:
+    if checkpoint is not None and trains_with_fsdp(trainer):
+        import torch
+        from accelerate.utils import load_fsdp_optimizer
+
+        # Likewise: Trainer would skip the optimizer on a machine without rank 0's file, and the others would wait.
+        seen = from_every_rank(any(Path(checkpoint).glob("optimizer*")))
+        if seen[0] and not all(seen):
+            accelerator = trainer.accelerator
+            load_fsdp_optimizer(
+                accelerator.state.fsdp_plugin, accelerator, trainer.optimizer, trainer.model, checkpoint
+            )
+            trainer.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, "scheduler.pt"), weights_only=True))
+            return None
+    return original(trainer, checkpoint)
 
 
 def load_state(original: Original, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +87,9 @@ PATCH = Patch(
     targets=(
         Wrap("transformers.trainer", "Trainer.train", train),
         Wrap("transformers.trainer", "Trainer._load_from_checkpoint", load_from_checkpoint),
+        Wrap("transformers.trainer", "Trainer._load_optimizer_and_scheduler", load_optimizer),
         Wrap("accelerate.accelerator", "Accelerator.load_state", load_state),
     ),
+    upstream="https://github.com/huggingface/transformers/pull/39599",
     collective="a few exchanges of errors before a checkpoint is loaded",
 )

@@ -15,6 +15,7 @@ from fsdp_compat.toolkit.units import is_sharded
 def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_sharded(model):
         return original(model, *args, **kwargs)
+    from fsdp_compat.toolkit.checkpoints.adapters import weights_peft_may_save
     from fsdp_compat.toolkit.checkpoints.layout import Layout
     from fsdp_compat.toolkit.checkpoints.pretrained import keyword_arguments, save_twin
 
@@ -23,20 +24,7 @@ def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -
         return original(model, *args, **kwargs)
     note(PATCH.id, "save_pretrained gathers the adapter and writes it as one process would")
     converts = options.get("path_initial_model_for_weight_conversion") or options.get("convert_pissa_to_lora")
-    return save_twin(original, layout, options, None if converts else _may_be_saved(layout, model))
-
-
-def _may_be_saved(layout: Any, model: Any) -> list[Any]:
-    """Everything but the frozen matrices that no adapter stores."""
-    from fsdp_compat.toolkit.checkpoints.adapters import adapter_keys, embedding_weights
-
-    adapters = set(model.peft_config)
-    stored = {weight for name in adapters for weight in adapter_keys(layout, name).values()} | embedding_weights(layout)
-    return [
-        weight
-        for weight in layout.weights
-        if weight in stored or weight.trainable or len(weight.shape) < 2 or adapters & set(weight.name.split("."))
-    ]
+    return save_twin(original, layout, options, None if converts else weights_peft_may_save(layout))
 
 
 PATCH = Patch(

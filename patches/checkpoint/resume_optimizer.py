@@ -39,5 +39,6 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     targets=(Wrap("accelerate.utils.fsdp_utils", "load_fsdp_optimizer", load_fsdp_optimizer),),
+    upstream="https://github.com/huggingface/accelerate/issues/3971",
     collective="one broadcast for each tensor of a full checkpoint, and an exchange of errors, in each load",
 )

@@ -31,5 +31,6 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     targets=(Wrap("accelerate.utils.fsdp_utils", "load_fsdp_model", load_fsdp_model),),
+    upstream="https://github.com/huggingface/accelerate/pull/4206",
     collective="one broadcast for each tensor of a full checkpoint, and an exchange of errors, in each load",
 )

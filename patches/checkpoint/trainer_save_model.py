@@ -32,16 +32,25 @@ def save_model(original: Original, trainer: Any, output_dir: Any = None, _intern
     folder = Path(trainer.args.output_dir if output_dir is None else output_dir)
     if layout.is_sharded and not layout.is_summoned:
         roll_call("trainer.save_model", "Call it on every rank; only rank 0 writes.")
-        values = gather_weights(layout.weights, trainer.args.should_save)
+        values = gather_weights(_needed(trainer, layout), trainer.args.should_save)
         with failing_together(f"saving the model to {folder} failed"):
             if trainer.args.should_save:
                 _write(trainer, layout, values, folder)
     elif trainer.args.should_save:  # nothing to gather, so one rank may call it alone
-        _write(trainer, layout, gather_weights(layout.weights, True), folder)
+        _write(trainer, layout, gather_weights(_needed(trainer, layout), True), folder)
     if trainer.args.push_to_hub and not _internal_call:
         revision = {"revision": trainer.args.hub_revision} if hasattr(trainer.args, "hub_revision") else {}
         trainer.push_to_hub(commit_message="Model save", **revision)
     return None
+
+
+def _needed(trainer: Any, layout: Any) -> Any:
+    """Trainer saves only a peft model's adapter. A subclass may want more."""
+    from transformers import Trainer
+
+    from fsdp_compat.toolkit.checkpoints.adapters import weights_peft_may_save
+
+    return weights_peft_may_save(layout) if type(trainer)._save is Trainer._save else layout.weights
 
 
 def _write(trainer: Any, layout: Any, values: Any, folder: Path) -> None:
@@ -65,5 +74,6 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range()},
     targets=(Wrap("transformers.trainer", "Trainer.save_model", save_model),),
+    upstream="https://github.com/huggingface/transformers/issues/30491",
     collective="one gather for each tensor, and an exchange of errors, in save_model",
 )

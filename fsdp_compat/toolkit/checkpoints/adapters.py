@@ -30,9 +30,22 @@ def adapter_keys(layout: Layout, adapter: str | None = None, embeddings: bool | 
     return {key: weight for key, value in picked.items() if (weight := twin.weight_of(value))}
 
 
-def embedding_weights(layout: Layout) -> set[Weight]:
-    """The input and output embeddings, which peft stores too if they were resized or have an adapter."""
+def weights_peft_may_save(layout: Layout) -> list[Weight]:
+    """Everything but the frozen matrices that no adapter stores."""
     twin = Twin(layout)
+    if not is_peft(twin.model):
+        return layout.weights
+    adapters = set(twin.model.peft_config)
+    stored = _embedding_weights(twin).union(*(adapter_keys(layout, name).values() for name in adapters))
+    return [
+        weight
+        for weight in layout.weights
+        if weight in stored or weight.trainable or len(weight.shape) < 2 or adapters & set(weight.name.split("."))
+    ]
+
+
+def _embedding_weights(twin: Twin) -> set[Weight]:
+    """The input and output embeddings, which peft stores too if they were resized or have an adapter."""
     layers = []
     for getter in ("get_input_embeddings", "get_output_embeddings"):
         try:

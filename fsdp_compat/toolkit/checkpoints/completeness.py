@@ -20,11 +20,7 @@ def check_trainer_files(trainer: Any, folder: Path) -> None:
     if not as_rank_0_sees(lambda: any(any(folder.glob(f"{stem}*")) for stem in (MODEL, OPTIMIZER, "scheduler"))):
         warn_once(f"{folder} holds only a model, so the optimizer and the learning rate schedule start afresh")
         return
-    _check_optimizer(Place.of(plugin, folder, OPTIMIZER))
-    if not has_per_rank_files(plugin):
-        # Trainer skips the optimizer on a rank that does not see it, and the others would wait for that rank.
-        seen = any(folder.glob(f"{OPTIMIZER}*"))
-        raise_together(None if seen else f"{folder} has no optimizer on this machine. Copy it to every machine.")
+    _check_optimizer(plugin, folder, 0)
     rng = folder / (f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth")
     scaler = [folder / "scaler.pt"] if (folder / "scaler.pt").exists() else []
     _check_files([folder / "scheduler.pt", *scaler], rng)
@@ -39,13 +35,16 @@ def check_accelerate_files(accelerator: Any, input_dir: Any) -> None:
     if not as_rank_0_sees(folder.is_dir):
         return
     for index in range(len(accelerator._optimizers)):
-        _check_optimizer(Place.of(accelerator.state.fsdp_plugin, folder, OPTIMIZER, index))
+        _check_optimizer(accelerator.state.fsdp_plugin, folder, index)
     files = [folder / f"scheduler{f'_{at}' if at else ''}.bin" for at in range(len(accelerator._schedulers))]
     files += [folder / "scaler.pt"] * (accelerator.scaler is not None)
     _check_files(files, folder / f"random_states_{accelerator.process_index}.pkl")
 
 
-def _check_optimizer(place: Place) -> None:
+def _check_optimizer(plugin: Any, folder: Path, index: int) -> None:
+    if has_per_rank_files(plugin):
+        return  # their names vary with accelerate's version
+    place = Place.of(plugin, folder, OPTIMIZER, index)
     path = as_rank_0_sees(lambda: next((path for path in place.paths if path.exists()), None))
     if path is None:
         raise FsdpCompatError(

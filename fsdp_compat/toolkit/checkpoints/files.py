@@ -78,11 +78,15 @@ class Call:
         )
 
     def layout(self, model: Any) -> Layout | None:
-        """The model's layout, or None where accelerate's own code must do the work. The same on every rank."""
-        if not is_sharded(model) or has_per_rank_files(self.plugin, self._named.get("use_dcp", True)):
-            return None
-        layout = Layout(model)
-        return layout if layout.is_sharded and layout.group is None and not layout.is_extended else None
+        return plain_layout(self.plugin, model, self._named.get("use_dcp", True))
+
+
+def plain_layout(plugin: Any, model: Any, use_dcp: bool = True) -> Layout | None:
+    """The model's layout, or None where accelerate's own code must do the work. The same on every rank."""
+    if not is_sharded(model) or has_per_rank_files(plugin, use_dcp):
+        return None
+    layout = Layout(model)
+    return layout if layout.is_sharded and layout.group is None and not layout.is_extended else None
 
 
 def has_per_rank_files(plugin: Any, use_dcp: bool = True) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_compat.toolkit.checkpoints.parts import FlatPart
+from fsdp_compat.toolkit.owners import units_around
 from fsdp_compat.toolkit.units import is_fsdp1, is_fsdp2
 
 
@@ -22,7 +23,9 @@ def fsdp1_units(model: Any) -> list[Any]:
     inner = getattr(model, "_orig_mod", model)
     if not getattr(inner, "_is_fsdp_managed_module", False):
         return inside
-    # Nothing leads from a module to its wrapper. One pass over the heap is small beside a save.
+    if around := units_around(inner):
+        return around + inside
+    # It was wrapped before anything kept a record. One pass over the heap is small beside a save.
     alive = [found for found in gc.get_objects() if issubclass(type(found), FSDP) and "_handle" in vars(found)]
     return [unit for unit in alive if any(module is inner for module in unit.modules())] + inside
 

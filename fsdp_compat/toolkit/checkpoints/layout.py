@@ -12,6 +12,7 @@ from fsdp_compat.problems import FsdpCompatError
 from fsdp_compat.toolkit.checkpoints import flat_units
 from fsdp_compat.toolkit.checkpoints.flat_units import FlatSlot
 from fsdp_compat.toolkit.checkpoints.parts import Part, is_dtensor, part_of
+from fsdp_compat.toolkit.owners import param_groups, state_of, units_around
 from fsdp_compat.toolkit.units import is_fsdp2, plain_name
 
 
@@ -49,8 +50,7 @@ class Layout:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.fsdp1_units = flat_units.fsdp1_units(model)
-        for module in filter(is_fsdp2, model.modules()):
-            module.reshard()  # a forward without a backward leaves gathered copies in the shards' place
+        self._fsdp2_units = list(filter(is_fsdp2, (*units_around(model), *model.modules())))
         self.weights = self._list_weights()
         self.group, self.device = self._find_ranks()
         if self.device.type != "cpu":  # FSDP's side streams may still be using the shards
@@ -78,6 +78,8 @@ class Layout:
         return by_transformers or tensor_parallel or any(getattr(u, "_fsdp_extension", None) for u in self.fsdp1_units)
 
     def prepare_to_load(self) -> None:
+        for unit in self._fsdp2_units:
+            unit.reshard()
         for unit in self.fsdp1_units:
             if unit._handle is not None and not flat_units.is_summoned(unit):
                 flat_units.keep_only_shard(unit)
@@ -94,6 +96,7 @@ class Layout:
                     flattened.setdefault(id(module), {})[attribute] = weight
         flats = {id(unit._handle.flat_param) for unit in self.fsdp1_units if unit._handle is not None}
 
+        shards = _shards_behind_copies(self._fsdp2_units)
         others: dict[int, Weight] = {}
         found: dict[Weight, None] = {}
         for path, module in self.model.named_modules(remove_duplicate=False):
@@ -107,6 +110,7 @@ class Layout:
                         f"{plain_name(f'{path}.{name}').lstrip('.')} is a shard whose FSDP wrapper cannot be found. "
                         "Keep a reference to the wrapped model, and save that."
                     )
+                tensor = shards.get(id(tensor), tensor)
                 dtype = buffer_dtypes.get(id(tensor), tensor.dtype)
                 held[name] = others.setdefault(id(tensor), Weight(tensor, dtype, is_buffer=name in module._buffers))
             for name, weight in held.items():
@@ -141,6 +145,19 @@ def outside_autograd() -> Iterator[None]:
     """Tensors made inside stay usable even if the caller is in inference mode."""
     with torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def _shards_behind_copies(units: list[Any]) -> dict[int, Any]:
+    """A forward without a backward leaves FSDP2's gathered copies, perhaps in lower precision, in the shards' place.
+
+    Resharding here would put one rank out of step with the others, if it is the only one that saves.
+    """
+    params = (param for unit in units for group in param_groups(state_of(unit)) for param in group.fsdp_params)
+    return {
+        id(getattr(param._module_info.module, param._module_info.param_name)): param.sharded_param
+        for param in params
+        if param.sharded_state.name != "SHARDED"
+    }
 
 
 def _dtypes_before_mixed_precision(unit: Any) -> dict[int, Any]:

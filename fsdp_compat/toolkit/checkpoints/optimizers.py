@@ -1,7 +1,6 @@
 """Saves and loads an optimizer's state by parameter name and whole shape, as accelerate stores it."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,7 +8,7 @@ from fsdp_compat import versions
 from fsdp_compat.problems import FsdpCompatError, warn_once
 from fsdp_compat.toolkit.checkpoints.files import Call, Place
 from fsdp_compat.toolkit.checkpoints.layout import Layout, Weight, outside_autograd
-from fsdp_compat.toolkit.checkpoints.parts import is_dtensor, on_cpu, part_of
+from fsdp_compat.toolkit.checkpoints.parts import is_dtensor, part_of
 from fsdp_compat.toolkit.checkpoints.reading import WAY_OUT, Request, Source, Stored, listed
 from fsdp_compat.toolkit.ranks import from_every_rank
 from fsdp_compat.toolkit.units import plain_name
@@ -20,8 +19,14 @@ _ADAM = (torch.optim.Adam, torch.optim.AdamW)
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
-@dataclass(frozen=True)
-class _Spread:
+class _Scalar(NamedTuple):
+    """A tensor without dimensions. Every rank reports these to every other, and real tensors are slow to unpickle."""
+
+    value: float
+    dtype: Any
+
+
+class _Spread(NamedTuple):
     """Stands for a state tensor that has to be gathered."""
 
     dtype: Any
@@ -198,13 +203,15 @@ def _describe(weight: Weight, state: dict[str, Any]) -> dict[str, Any]:
         if not torch.is_tensor(value):
             return value
         if not value.dim() and not is_dtensor(value):
-            return on_cpu(value)
+            return _Scalar(value.item(), value.dtype)
         return _Spread(value.dtype, not weight.slot or value.shape == weight.tensor.shape)
 
     return {key: describe(value) for key, value in state.items()}
 
 
 def _to_save(weight: Weight, own: Any, described: Any) -> Any:
+    if isinstance(described, _Scalar):
+        return torch.tensor(described.value, dtype=described.dtype, device="cpu")
     if not isinstance(described, _Spread):
         return described
     if own is None:

@@ -42,12 +42,13 @@ def save_twin(
     if given is not None and not any(map(is_dtensor, given.values())):
         state = _checked(layout, given)
         # An empty dict is what gathering leaves on the other ranks.
-        return _write(original, layout, options, _values(layout, state), state) if is_main and state else None
+        writes = is_main and (bool(state) or layout.is_leader)
+        return _write(original, layout, options, _values(layout, state), state) if writes else None
     if given is None and layout.is_summoned:
         has_data = not any(weight.part().local.is_meta for weight in weights)
         return _write(original, layout, options, gather_weights(weights, True)) if is_main and has_data else None
 
-    roll_call("save_pretrained", WAY_OUT, layout.group)
+    roll_call("save_pretrained", WAY_OUT, layout.group, often_alone=True)
     # is_main_process is true by default, so it picks the writers only if the ranks differ in it.
     writes = layout.is_leader if all(from_every_rank(is_main, layout.group)) else is_main
     gathered: State | None = None
@@ -112,7 +113,10 @@ def ready_to_save(layout: Layout, values: dict[Weight, Any], state: State | None
     from transformers.modeling_utils import _get_tied_weight_keys
 
     model = Twin(layout, values).model
-    state = model.state_dict() if state is None else state
+    if state is None:
+        state = model.state_dict()
+        # This rank was chosen to write, and transformers 5 would let only global rank 0.
+        vars(model)["should_save_on_this_rank"] = bool
     ties = [weight.names for weight in layout.weights if len(weight.names) > 1 and not is_peft(model)]
     patterns = _get_tied_weight_keys(model) if ties and hasattr(model, "_tied_weights_keys") else []
     for names in ties:

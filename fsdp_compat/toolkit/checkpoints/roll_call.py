@@ -18,19 +18,23 @@ WARN_AFTER_SECONDS = 20.0
 _completed: collections.Counter[tuple[Any, str]] = collections.Counter()
 
 
-def roll_call(call: str, way_out: str, group: Any = None) -> None:
-    """Return once every rank of the group is here. Otherwise withdraw, so that a later try works, and raise."""
+def roll_call(call: str, way_out: str, group: Any = None, *, often_alone: bool = False) -> None:
+    """Return once every rank of the group is here. Otherwise withdraw, so that a later try works, and raise.
+
+    `often_alone` marks a call that is no collective without this package, so a lone rank 0 gives up sooner.
+    """
     if not dist.is_initialized() or (size := dist.get_world_size(group)) == 1:
         return
     store = dist.distributed_c10d._get_default_store()
     group = group or dist.group.WORLD
-    key = f"fsdp_compat/{call}/{dist.get_global_rank(group, 0)}+{size}/{_completed[store, call]}"
+    meeting = f"fsdp_compat/{call}/{dist.get_global_rank(group, 0)}-{dist.get_global_rank(group, size - 1)}/{size}"
+    key = f"{meeting}/{_completed[store, meeting]}"
     limit, lone_limit = _limits(group)
     began, warned = time.monotonic(), False
     count = store.add(key, 1)
     while count < size:
         waited = time.monotonic() - began
-        lone = count == 1 and dist.get_rank(group) == 0
+        lone = often_alone and count == 1 and dist.get_rank(group) == 0
         # The swap fails, and the wait goes on, if another rank has just arrived.
         if waited > (lone_limit if lone else limit) and _withdraw(store, key, count):
             raise FsdpCompatError(
@@ -43,7 +47,7 @@ def roll_call(call: str, way_out: str, group: Any = None) -> None:
             logger.warning("fsdp_compat: %s must be called on every rank; %d of %d are here", call, count, size)
         time.sleep(min(0.001 + waited / 10, 1.0))
         count = store.add(key, 0)
-    _completed[store, call] += 1
+    _completed[store, meeting] += 1
 
 
 def _withdraw(store: Any, key: str, count: int) -> bool:

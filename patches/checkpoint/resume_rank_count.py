@@ -1,0 +1,63 @@
+"""Two counters are restored in a way that is right only on the same number of ranks.
+
+Before transformers 5.2, Trainer replaces the per-device batch size with the checkpoint's, which changes the global
+batch and the place in the data. accelerate keeps its gradient accumulation count in each rank's file of random states,
+so ranks that are new start at zero and step at other times. Delete this patch when neither depends on the rank count.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.ranks import from_every_rank
+from fsdp_compat.toolkit.saving_trainers import trains_with_fsdp
+
+_OLD_TRAINER = {"transformers": Range(fixed="5.2")}
+
+
+def training_loop(original: Original, trainer: Any, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
+    checkpoint, chosen = kwargs.get("resume_from_checkpoint"), trainer.args.train_batch_size
+    if checkpoint and batch_size != chosen and _has_fixed_batch(trainer) and _rank_count_differs(trainer, checkpoint):
+        note(PATCH.id, f"the number of ranks has changed, so the batch size per device is {chosen}, not {batch_size}")
+        batch_size = chosen
+    return original(trainer, batch_size, *args, **kwargs)
+
+
+def _has_fixed_batch(trainer: Any) -> bool:
+    return trains_with_fsdp(trainer) and not trainer.args.auto_find_batch_size
+
+
+def _rank_count_differs(trainer: Any, checkpoint: str) -> bool:
+    """Each rank leaves one file of random states, perhaps on its own machine only."""
+    seen = from_every_rank({file.name for file in Path(checkpoint).glob("rng_state*.pth")})
+    return len(set().union(*seen)) not in (0, trainer.args.world_size)
+
+
+def save_checkpoint(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if _has_fixed_batch(trainer):
+        trainer.state.train_batch_size = trainer._train_batch_size  # or the next resume brings the old size back
+    return original(trainer, *args, **kwargs)
+
+
+def load_state(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(accelerator, *args, **kwargs)
+    if accelerator.distributed_type == "FSDP":
+        accelerator.step = from_every_rank(accelerator.step)[0]
+    return result
+
+
+PATCH = Patch(
+    id="resume-rank-count",
+    fixes="a run resumed on another number of ranks keeps its chosen batch size, and its ranks stay in step",
+    symptom="After resuming on more or fewer GPUs, per_device_train_batch_size is ignored, or the ranks hang",
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range()},
+    targets=(
+        Wrap("transformers.trainer", "Trainer._inner_training_loop", training_loop, when=_OLD_TRAINER),
+        Wrap("transformers.trainer", "Trainer._save_checkpoint", save_checkpoint, when=_OLD_TRAINER),
+        Wrap("accelerate.accelerator", "Accelerator.load_state", load_state),
+    ),
+    upstream="https://github.com/huggingface/transformers/pull/43718",
+    collective="one small exchange in each load",
+)
