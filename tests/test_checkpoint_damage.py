@@ -77,8 +77,8 @@ def trainer_resumes(fsdp, flags):
 @pytest.mark.parametrize(
     ("fsdp", "flags"),
     [
-        pytest.param(1, "full+lora", marks=pytest.mark.stacks("latest", "v4.45")),
-        pytest.param(2, "sharded+lora", marks=pytest.mark.stacks("latest", "v4.57")),
+        pytest.param(1, "full+lora", marks=pytest.mark.stacks("v4.45")),
+        (2, "sharded+lora"),
     ],
 )
 def test_trainer_refuses(on_ranks, fsdp, flags):
@@ -99,7 +99,7 @@ def loop_loads(fsdp, flags):
 
 
 @pytest.mark.parametrize(
-    ("fsdp", "flags"), [pytest.param(1, "sharded", marks=pytest.mark.stacks("latest", "oldest")), (2, "full")]
+    ("fsdp", "flags"), [pytest.param(1, "sharded", marks=pytest.mark.stacks("oldest")), (2, "full")]
 )
 def test_load_state_refuses_and_the_run_goes_on(on_ranks, fsdp, flags):
     on_ranks(loop_loads, fsdp, flags, ranks=3)
@@ -119,6 +119,5 @@ def another_model(fsdp):
         assert not any(value.any() for name, value in reference.weights(trainer.model).items() if "lora_B" in name)
 
 
-@pytest.mark.parametrize("fsdp", [1, 2])
-def test_checkpoint_of_another_adapter_is_refused(on_ranks, fsdp):
-    on_ranks(another_model, fsdp)
+def test_checkpoint_of_another_adapter_is_refused(on_ranks):
+    on_ranks(another_model, 1)

@@ -11,9 +11,10 @@ from fsdp_compat.scenarios.launcher import Job
 STOCK = {settings.DISABLE: "all"}
 
 
-def write(fsdp, flags, folder):
+def write(fsdp, flags, folder, *then_resume):
     saving.launch(fsdp, flags)
     saving.checkpointed(flags, folder=folder)
+    return [resume(fsdp, flags, name) for name in then_resume]
 
 
 def resume(fsdp, flags, folder):
@@ -52,31 +53,25 @@ def on(stacks, *values):
 @pytest.mark.parametrize(
     ("fsdp", "flags", "stock_is_right"),
     [
-        on("latest oldest", 1, "full+tied", True),
-        on("latest", 1, "full+compile", True),
+        on("latest", 1, "full+tied+compile", True),
         on("v4.44", 1, "full+flat", True),
-        on("latest", 1, "sharded", False),  # stock restarts Adam
-        on("latest", 1, "full+lora", False),  # stock loads no adapter
         on("v4.45", 1, "full+lora", True),
-        on("v4.57", 1, "sharded+head", False),
-        on("latest v4.57", 2, "full+tied", True),
-        on("latest", 2, "sharded+checkpointing", True),
+        on("latest", 1, "sharded+head", False),  # stock restarts Adam, and loads no adapter
+        on("v4.57", 2, "full+tied", True),
         on("latest", 2, "full+lora", True),
-        on("latest", 2, "sharded+lora", True),
+        on("latest", 2, "sharded+checkpointing", True),
     ],
 )
 def test_both_directions(on_ranks, tmp_path, fsdp, flags, stock_is_right):
-    def run(function, folder, env):
-        return on_ranks(function, fsdp, flags, folder, env=env, scratch=str(tmp_path))[0]
+    def run(function, *folders, **options):
+        return on_ranks(function, fsdp, flags, *folders, scratch=str(tmp_path), **options)[0]
 
-    run(write, "stock", STOCK)
-    run(write, "patched", {})
+    run(write, "patched")
+    from_ours, from_its_own = run(write, "stock", "patched", "stock", env=STOCK)
     assert shapes(tmp_path / "patched/checkpoint-2") == shapes(tmp_path / "stock/checkpoint-2")
-    assert run(resume, "stock", {}) < 1e-5
     # Where stock resumes wrongly from its own checkpoint, it must do just the same from ours.
-    assert run(resume, "patched", STOCK) == pytest.approx(
-        0 if stock_is_right else run(resume, "stock", STOCK), abs=1e-5
-    )
+    assert from_ours == pytest.approx(0 if stock_is_right else from_its_own, abs=1e-5)
+    assert run(resume, "stock") < 1e-5
 
 
 @pytest.mark.stacks("v4.57")

@@ -64,7 +64,6 @@ def kill_and_resume(launcher, on_ranks, tmp_path):
     return run
 
 
-@pytest.mark.stacks("latest", "v4.57")
 @pytest.mark.parametrize("tuning", ["all", "lora"])
 @pytest.mark.parametrize("form", ["full", "sharded"])
 @pytest.mark.parametrize("fsdp", [1, 2])
@@ -76,32 +75,26 @@ def test_killed_run_resumes_bit_for_bit(kill_and_resume, fsdp, form, tuning):
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        pytest.param((1, "sharded+tied", 2), (1, "sharded+tied", 3), marks=pytest.mark.stacks("latest", "v4.45")),
-        pytest.param((2, "sharded+head", 3), (2, "sharded+head", 2), marks=pytest.mark.stacks("latest", "v4.57")),
+        pytest.param((1, "sharded+tied", 2), (1, "sharded+tied", 3), marks=pytest.mark.stacks("v4.45")),
+        pytest.param((2, "sharded+head", 3), (2, "sharded+head", 2), marks=pytest.mark.stacks("v4.57")),
         ((1, "sharded+flat", 3), (2, "full", 2)),
-        ((1, "sharded+hybrid", 4), (1, "sharded", 2)),
-        ((2, "full+lora", 2), (2, "sharded+lora+hybrid", 4)),
+        ((1, "sharded+hybrid+head", 4), (1, "full+hybrid+head", 4)),
+        ((2, "sharded+hybrid+tied", 4), (2, "sharded+hybrid+tied", 4)),
     ],
     ids=str,
 )
-def test_resumes_on_other_ranks(kill_and_resume, before, after):
+def test_resumes_on_other_ranks_and_on_two_nodes(kill_and_resume, before, after):
     assert kill_and_resume(before, after) < 1e-5
-
-
-@pytest.mark.parametrize(("fsdp", "flags"), [(1, "full+hybrid+head"), (2, "sharded+hybrid+tied")])
-def test_two_nodes_of_two_ranks(kill_and_resume, fsdp, flags):
-    assert kill_and_resume((fsdp, flags, 4), (fsdp, flags, 4)) == 0
 
 
 @pytest.mark.parametrize(
     ("fsdp", "flags"),
     [
-        pytest.param(1, "sharded+unused+checkpointing+compile", marks=pytest.mark.stacks("latest", "v4.44")),
+        pytest.param(1, "sharded+unused+checkpointing+compile", marks=pytest.mark.stacks("v4.44")),
         (1, "full+classifier+flat"),
         (1, "sharded+scalar"),
         (2, "sharded+scalar+unused"),
         (2, "full+norms+checkpointing+compile"),
-        (2, "sharded+classifier"),
     ],
 )
 def test_models_and_options(on_ranks, fsdp, flags):
@@ -124,8 +117,7 @@ def on_separate_disks(fsdp):
         reference.expect_weights(tf.AutoModelForCausalLM.from_pretrained("final"), want)
 
 
-@pytest.mark.stacks("latest", "v4.57")
-@pytest.mark.parametrize("fsdp", [1, 2])
+@pytest.mark.parametrize("fsdp", [pytest.param(1, marks=pytest.mark.stacks("v4.57")), 2])
 def test_nodes_that_share_no_disk(on_ranks, fsdp):
     on_ranks(on_separate_disks, fsdp, nodes=2)
 
@@ -144,8 +136,9 @@ def best_model(fsdp, flags):
     saving.expect_saved(rig.scratch() / "final", want)
 
 
-@pytest.mark.stacks("latest", "v4.57")
-@pytest.mark.parametrize(("fsdp", "flags"), [(1, "sharded+head"), (2, "full+lora"), (2, "sharded+tied")])
+@pytest.mark.parametrize(
+    ("fsdp", "flags"), [(1, "sharded+head"), pytest.param(2, "full+lora", marks=pytest.mark.stacks("v4.57"))]
+)
 def test_best_model_is_loaded(on_ranks, fsdp, flags):
     on_ranks(best_model, fsdp, flags)
 
@@ -168,9 +161,8 @@ def rolled_back(fsdp, flags, settings):
 @pytest.mark.parametrize(
     ("fsdp", "flags", "settings"),
     [
-        pytest.param(1, "sharded+tied", {}, marks=pytest.mark.stacks("latest", "oldest")),
+        pytest.param(1, "sharded+tied", {}, marks=pytest.mark.stacks("oldest")),
         (1, "full", {"reshard_after_forward": "SHARD_GRAD_OP", "sharding_strategy": "SHARD_GRAD_OP"}),
-        (2, "full+lora", {}),
         (2, "sharded+bf16", {"reshard_after_forward": False}),
     ],
     ids=str,

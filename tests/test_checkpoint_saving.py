@@ -49,10 +49,10 @@ def every_way(fsdp, flags):
 @pytest.mark.parametrize(
     ("fsdp", "flags", "ranks"),
     [
-        pytest.param(1, "sharded+tied", 3, marks=pytest.mark.stacks("latest", "v4.44", "oldest")),
-        pytest.param(2, "sharded+tied", 3, marks=pytest.mark.stacks("latest", "v4.54")),
-        pytest.param(1, "full+head+checkpointing+compile", 2, marks=pytest.mark.stacks("latest", "v4.57")),
-        pytest.param(2, "full+classifier+checkpointing+compile", 2, marks=pytest.mark.stacks("latest", "v4.57")),
+        pytest.param(1, "sharded+tied", 3, marks=pytest.mark.stacks("oldest")),
+        pytest.param(2, "sharded+tied", 3, marks=pytest.mark.stacks("v4.54")),
+        (1, "full+head+checkpointing+compile", 2),
+        pytest.param(2, "full+classifier+checkpointing+compile", 2, marks=pytest.mark.stacks("v4.57")),
         (1, "full+flat+bf16", 2),
         (2, "full+bf16", 2),
         (1, "full+hybrid+embedding", 4),

@@ -34,12 +34,12 @@ def before_the_first_step(flags: str) -> str:
 
 
 CASES = [
-    Case(part_of_a_unit, fails_with="is not in the optimizer state", proven_on=("latest", "v4.45")),
+    Case(part_of_a_unit, fails_with="is not in the optimizer state", proven_on=("v4.45",)),
     Case(
         before_the_first_step,
         ("sharded",),
         fails_with="differ from one process",
-        proven_on=("latest", "v4.57"),
+        proven_on=("latest",),
         needs=FSDP2_ACCELERATE | {"accelerate": Range("1.7")},
     ),
 ]

@@ -15,6 +15,6 @@ def adapter_file(fsdp: int) -> str:
 
 
 CASES = [
-    Case(saving.resume, (1, "unfrozen"), fails_with="lacks 1 of", proven_on=("latest", "v4.45"), needs=PEFT),
+    Case(saving.resume, (1, "unfrozen"), fails_with="lacks 1 of", proven_on=("v4.45",), needs=PEFT),
     Case(adapter_file, (2,), fails_with="the file has", proven_on=("v4.57",), needs=PEFT | FSDP2_TRAINER),
 ]

@@ -61,7 +61,7 @@ def rotation() -> str:
 
 
 CASES = [
-    Case(save_state, ("same-folder",), fails_with="has changed", proven_on=("latest", "oldest")),
-    Case(save_state, ("numbered",), fails_with="has changed", proven_on=("latest", "v4.57")),
+    Case(save_state, ("same-folder",), fails_with="has changed", proven_on=("oldest",)),
+    Case(save_state, ("numbered",), fails_with="has changed", proven_on=("latest",)),
     Case(rotation, fails_with="without an error|has changed|hang|No such file", proven_on=("latest",), hangs=True),
 ]

@@ -21,7 +21,7 @@ def from_state_dict(flags: str) -> str:
 
 
 CASES = [
-    Case(every_rank, (1, "head"), fails_with="missing or wrong", proven_on=("latest", "v4.44"), needs=PEFT),
+    Case(every_rank, (1, "head"), fails_with="missing or wrong", proven_on=("v4.44",), needs=PEFT),
     Case(every_rank, (2, "lora"), fails_with="invalid python storage", proven_on=("v4.57",), needs=PEFT | FSDP2),
     Case(from_state_dict, ("head",), fails_with="hang", proven_on=("latest",), needs=PEFT, hangs=True),
 ]

@@ -5,7 +5,7 @@ from fsdp_compat.scenarios.saving import resume
 
 RESTARTED = "differ from one process"
 CASES = [
-    Case(resume, (1, "sharded"), fails_with=RESTARTED, proven_on=("latest", "v4.57")),
+    Case(resume, (1, "sharded"), fails_with=RESTARTED, proven_on=("latest",)),
     Case(resume, (2, "sharded"), fails_with=RESTARTED, proven_on=("v4.57",), needs=FSDP2_TRAINER),
     Case(resume, (2, "unused"), fails_with="Missing optimizer state", proven_on=("latest",), needs=FSDP2_TRAINER),
 ]

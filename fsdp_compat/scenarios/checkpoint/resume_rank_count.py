@@ -35,5 +35,5 @@ def accumulation() -> str:
 
 CASES = [
     Case(accumulation, fails_with="count is 0", proven_on=("latest",), needs={"accelerate": Range("0.34")}, ranks=3),
-    Case(batch_size, fails_with="differ from one process", proven_on=("v4.57", "oldest"), ranks=3),
+    Case(batch_size, fails_with="differ from one process", proven_on=("v4.57",), ranks=3),
 ]

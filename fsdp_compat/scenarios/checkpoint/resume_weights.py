@@ -19,7 +19,7 @@ def lost_tensor(fsdp: int) -> str:
 
 BOTH = PEFT | FSDP2_TRAINER
 CASES = [
-    Case(lost_tensor, (1,), fails_with="not named", proven_on=("latest", "v4.45", "oldest"), needs=PEFT),
+    Case(lost_tensor, (1,), fails_with="not named", proven_on=("v4.45",), needs=PEFT),
     Case(resume, (1, "lora"), fails_with="differ from one process", proven_on=("latest",), needs=PEFT),
     Case(resume, (2, "lora"), fails_with="DTensor", proven_on=("v4.57",), needs=BOTH),
     Case(resume, (2, "sharded+lora+checkpointing"), fails_with="loading state_dict", proven_on=("latest",), needs=BOTH),

@@ -25,7 +25,7 @@ def one_rank(fsdp: int) -> str:
 
 WRONG, STORAGE = "missing or wrong|shared tensors", "invalid python storage"
 CASES = [
-    Case(every_rank, (1, "wrapped"), fails_with=WRONG, proven_on=("latest", "v4.45", "oldest")),
+    Case(every_rank, (1, "wrapped"), fails_with=WRONG, proven_on=("latest", "oldest")),
     Case(every_rank, (1, "unwrapped"), fails_with=WRONG, proven_on=("latest",)),
     Case(every_rank, (2, "wrapped"), fails_with=STORAGE, proven_on=("latest",), needs=FSDP2),
     Case(one_rank, (2,), fails_with=STORAGE, proven_on=("latest",), needs=FSDP2, env={"FSDP_COMPAT_SAVE_WAIT": "2"}),

@@ -14,7 +14,7 @@ def save_model(fsdp: int, flags: str) -> str:
 
 NOTHING = "nothing was written"
 CASES = [
-    Case(save_model, (1, "sharded+tied"), fails_with=NOTHING, proven_on=("latest", "v4.45", "oldest")),
+    Case(save_model, (1, "sharded+tied"), fails_with=NOTHING, proven_on=("v4.45",)),
     Case(save_model, (1, "sharded+tied+compile"), fails_with=NOTHING, proven_on=("latest",)),
-    Case(save_model, (2, "sharded+tied"), fails_with=NOTHING, proven_on=("latest", "v4.57"), needs=FSDP2_TRAINER),
+    Case(save_model, (2, "sharded+tied"), fails_with=NOTHING, proven_on=("v4.57",), needs=FSDP2_TRAINER),
 ]

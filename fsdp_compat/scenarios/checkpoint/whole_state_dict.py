@@ -17,7 +17,7 @@ def state_dict(fsdp: int, flags: str) -> str:
 
 
 CASES = [
-    Case(state_dict, (1, "tied"), fails_with="stored twice", proven_on=("latest", "oldest")),
+    Case(state_dict, (1, "tied"), fails_with="stored twice", proven_on=("latest",)),
     Case(state_dict, (1, "tied+flat"), fails_with="stored twice", proven_on=("v4.45",)),
-    Case(state_dict, (2, "tied"), fails_with="stored twice", proven_on=("latest", "v4.57"), needs=FSDP2_ACCELERATE),
+    Case(state_dict, (2, "tied"), fails_with="stored twice", proven_on=("latest",), needs=FSDP2_ACCELERATE),
 ]
