@@ -25,6 +25,7 @@ def graphs_and_loss():
     for _ in range(2):
         compiled(x).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
         with torch.no_grad():
             loss = compiled(x).sum().item()
     return len(graphs), loss

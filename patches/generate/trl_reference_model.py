@@ -24,7 +24,7 @@ def prepare_fsdp(original: Original, model: Any, accelerator: Any, *args: Any, *
 PATCH = Patch(
     id="trl-reference-model",
     fixes="trl's reference model works under FSDP2",
-    symptom="KeyError: True in trl's prepare_fsdp, or a reference model that fills the memory or is wrong from the start",
+    symptom="KeyError: True in trl's prepare_fsdp, or a reference model that is wrong or fills the memory",
     signatures=(r"KeyError: (True|False)$",),
     harm=Harm.SILENTLY_WRONG,
     affects={"trl": Range(), "accelerate": Range()},
