@@ -39,6 +39,7 @@ def _gather(model: Any, stack: contextlib.ExitStack) -> None:
     loan = Loan(units_of(model), apart=True, keeps_all=True)
     if not loan.lenders:
         return
+    loan.wait_for_peers("gathered", "Enter the block on every rank, and test the rank inside it.")
     _reserve_on_every_rank(loan)
     stack.enter_context(loan.open())
     loan.gather_all()

@@ -1,8 +1,10 @@
 import contextlib
 import gc
+import os
 import resource
 import warnings
 import weakref
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,6 +18,7 @@ import fsdp_compat
 from fsdp_compat import FsdpCompatError, FsdpCompatWarning, versions
 from fsdp_compat.scenarios import jobs, reference, rig, sampling, toys
 from fsdp_compat.scenarios.case import FSDP2
+from fsdp_compat.toolkit.checkpoints import roll_call
 
 both = pytest.mark.parametrize("fsdp", [1, 2] if versions.matches(**FSDP2) else [1])
 
@@ -154,6 +157,24 @@ def misuse(fsdp):
 @both
 def test_misuse_is_reported_and_harms_nothing(on_ranks, fsdp):
     on_ranks(misuse, fsdp)
+
+
+def on_rank_zero_only(fsdp):
+    rig.start()
+    model = jobs.shard(fsdp, sampling.build("llama"))
+    if rig.rank() == 0:
+        with mock.patch.dict(os.environ, {roll_call.WAIT: "0.2"}):
+            with pytest.raises(FsdpCompatError, match=r"generate was called on 1 of 2 ranks.*fsdp_compat.gathered"):
+                model.generate(**sampling.prompt())
+            with pytest.raises(FsdpCompatError, match="Enter the block on every rank"), fsdp_compat.gathered(model):
+                pass
+    dist.barrier()
+    assert torch.equal(model.generate(**sampling.prompt()), sampling.build("llama").generate(**sampling.prompt()))
+
+
+@both
+def test_a_rank_that_is_alone_gets_an_error_and_no_hang(on_ranks, fsdp):
+    on_ranks(on_rank_zero_only, fsdp)
 
 
 def test_an_unsharded_model_is_left_alone():

@@ -12,7 +12,7 @@ class Block(torch.nn.Module):
         self.linear = torch.nn.Linear(4, 4)
 
     def forward(self, x):
-        return self.linear(x).relu()
+        return self.linear(x).tanh()
 
 
 def graphs_and_loss():

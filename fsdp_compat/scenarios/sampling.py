@@ -9,9 +9,11 @@ import transformers as tf
 
 from fsdp_compat.scenarios import jobs, reference, rig, toys
 from fsdp_compat.toolkit import units
+from fsdp_compat.versions import Range
 
 MODES: list[dict[str, Any]] = [{}, {"num_beams": 3}, {"do_sample": True}]
 IMAGE_TOKEN = 2
+BF16 = {"torch": Range("2.2")}  # for `Case.needs`: gloo could not gather bf16 before
 
 
 def llava() -> Any:

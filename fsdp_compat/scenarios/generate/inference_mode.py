@@ -11,7 +11,8 @@ from fsdp_compat.scenarios.case import FSDP2, Case
 def evaluate_between(fsdp: int, variant: str) -> str:
     def evaluate(model: Any) -> None:
         with torch.inference_mode():
-            model(**toys.mine(toys.lm_batch(4)))
+            model.eval()(**toys.mine(toys.lm_batch(4)))
+        model.train()
 
     rig.start()
     options = {"flat": {}, "nested": {"use_orig_params": True}}.get(variant)
@@ -21,6 +22,6 @@ def evaluate_between(fsdp: int, variant: str) -> str:
 FAULT = "[Ii]nference"
 CASES = [
     Case(evaluate_between, (1, "nested"), fails_with=FAULT, proven_on=("latest", "v4.57", "oldest")),
-    Case(evaluate_between, (1, "bf16"), fails_with=FAULT, proven_on=("latest", "v4.44")),
+    Case(evaluate_between, (1, "bf16"), fails_with=FAULT, proven_on=("latest", "v4.44"), needs=sampling.BF16),
     Case(evaluate_between, (2, "bf16"), fails_with=FAULT, proven_on=("latest", "v4.57"), needs=FSDP2),
 ]

@@ -18,7 +18,7 @@ def caught(fsdp: int) -> str:
             model(**toys.mine(toys.lm_batch(4)))
 
     rig.start()
-    return sampling.expect_training_unchanged(fsdp, evaluate, **sampling.bf16(fsdp))
+    return sampling.expect_training_unchanged(fsdp, evaluate, **sampling.bf16(2) if fsdp == 2 else {})
 
 
 CASES = [

@@ -99,6 +99,6 @@ CASES = [
     Case(in_callback, (1,), fails_with=FLAT, proven_on=("latest",), needs={"transformers": Range("4.45")}),
     Case(last_position, (2,), fails_with="IndexError", proven_on=("latest",), needs=FSDP2),
     Case(long_audio, (2,), fails_with=FLAT, proven_on=("latest", "v4.57"), needs=FSDP2),
-    Case(interrupted, (1,), fails_with="crash|hang", proven_on=("latest", "oldest"), hangs=True),
+    Case(interrupted, (1,), fails_with="crash|hang", proven_on=("latest", "v4.44"), needs=sampling.BF16, hangs=True),
     Case(interrupted, (2,), fails_with="crash|hang", proven_on=("latest", "v4.57"), needs=FSDP2, hangs=True),
 ]

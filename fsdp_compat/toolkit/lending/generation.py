@@ -50,8 +50,10 @@ def generating(model: Any, options: dict[str, Any]) -> Iterator[Any]:
     from fsdp_compat.toolkit.lending.loan import Loan, loan_of, units_of
 
     models = [found for found in (model, options.get("assistant_model")) if isinstance(found, torch.nn.Module)]
+    loan = Loan(units_of(*models), apart=_may_run_apart(model, options))
+    loan.wait_for_peers("generate", "Call it on every rank, or inside fsdp_compat.gathered(model), which all enter.")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(Loan(units_of(*models), apart=_may_run_apart(model, options)).open())
+        stack.enter_context(loan.open())
         for found in models:
             # generate calls other methods than forward, on the model and on its base model.
             base = getattr(found, "base_model", None)

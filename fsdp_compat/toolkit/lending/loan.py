@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.utils import _apply_to_tensors
 
+from fsdp_compat.toolkit.checkpoints.roll_call import roll_call
 from fsdp_compat.toolkit.lending.fsdp1 import Fsdp1Lender
 from fsdp_compat.toolkit.lending.fsdp2 import Fsdp2Lender
 from fsdp_compat.toolkit.lending.lender import Lender, refuse_backward
@@ -52,6 +53,7 @@ class Loan:
         self.keeps_all = keeps_all
 
         groups = list({id(group): group for lender in self.lenders for group in lender.shard_groups}.values())
+        self._groups = groups
         teams = {frozenset(dist.get_process_group_ranks(group)) for group in groups}
         self.entangled = len(teams) > 1 or any(lender.entangled for lender in self.lenders)
         self.apart = apart and not self.entangled
@@ -60,6 +62,11 @@ class Loan:
 
     def lender(self, unit: Any) -> Lender:
         return self.lenders[self._numbers[id(state_of(unit))]]
+
+    def wait_for_peers(self, call: str, way_out: str) -> None:
+        """Raise if a rank whose shards are needed never comes. Its next collective could be taken for one of these."""
+        for group in self._groups:
+            roll_call(call, way_out, group)
 
     def start(self) -> None:
         with ordinary_tensors(), torch.no_grad():
