@@ -11,7 +11,7 @@ from typing import Any
 from fsdp_compat.problems import note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 
-# The weights that the unit being built leaves to an outer one, each with its tensor once that is hidden.
+# The weights that the unit being built leaves to an outer one, by module and name.
 _left: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("left", default=None)
 
 
@@ -42,27 +42,25 @@ def validate_frozen_params(original: Original, root: Any, picked: Any, ignored: 
 
 
 def build(fsdp_class: type, unit: Any) -> Any:
-    left = dict.fromkeys(unit.left)
-    token = _left.set(left)
+    held = {slot: slot[0]._parameters[slot[1]] for slot in unit.left}
+    hidden = dict(held)
+    token = _left.set(hidden)
     try:
         return fsdp_class(unit.module, **unit.options)
     finally:
         _left.reset(token)
-        for weight, tensor in left.items():
-            if tensor is not None:  # it may have been materialized, so every holder gets it
-                for holder, name in weight.holders:
-                    holder._parameters[name] = tensor
+        for slot, tensor in hidden.items():
+            # If it was materialized meanwhile, every holder gets the new tensor.
+            for holder, name in [slot] if tensor is held[slot] else unit.left[slot].holders:
+                holder._parameters[name] = tensor
 
 
 def init_param_handle_from_params(original: Original, state: Any, params: Any, module: Any) -> Any:
     """By now the unit's weights are materialized and synced. Hide those that it must not flatten."""
     if left := _left.get():
-        inside, hidden = set(module.modules()), set()
-        for weight in left:
-            for holder, name in weight.holders:
-                if holder in inside:
-                    left[weight], holder._parameters[name] = holder._parameters[name], None
-                    hidden.add(left[weight])
+        for holder, name in left:
+            left[holder, name], holder._parameters[name] = holder._parameters[name], None
+        hidden = set(left.values())
         params = [parameter for parameter in params if parameter not in hidden]
     return original(state, params, module)
 

@@ -30,7 +30,7 @@ BOTH = ("latest", "v4.57")
 CASES = [
     Case(plain, ("tied-head", "size"), fails_with="does not support containers", proven_on=BOTH, needs=NEEDS),
     Case(plain, ("fused", "Linear"), fails_with="mixed torch.Tensor and DTensor", proven_on=BOTH, needs=NEEDS),
-    Case(plain, ("tied-blocks", "Block"), fails_with="shared|Tie|tied", proven_on=BOTH, needs=NEEDS, ranks=3),
+    Case(plain, ("tied-blocks", "Block"), fails_with="one trainable parameter", proven_on=BOTH, needs=NEEDS, ranks=3),
     Case(plain, ("bypass", "Block"), fails_with="mixed torch.Tensor and DTensor", proven_on=("latest",), needs=NEEDS),
-    Case(t5, fails_with="shared|tied", proven_on=("latest",), needs=FSDP2_ACCELERATE),
+    Case(t5, fails_with="one trainable parameter|is shared with", proven_on=("latest",), needs=FSDP2_ACCELERATE),
 ]

@@ -9,6 +9,7 @@ from torch.distributed.fsdp import StateDictType
 
 from fsdp_compat.scenarios import jobs, reference, tricky
 from fsdp_compat.scenarios.case import Case
+from fsdp_compat.versions import Range
 
 
 def resume(layout: str, state_dict: str) -> str:
@@ -27,8 +28,9 @@ def resume(layout: str, state_dict: str) -> str:
     return tricky.expect_sharded_and_right(model, reference.adam(tricky.build("scalar"), tricky.batch()))
 
 
+NESTED = {"torch": Range("2.2")}  # torch 2.1 gathers this optimizer state in a way that gloo cannot
 CASES = [
-    Case(resume, ("nested", "full"), fails_with="crash", proven_on=("latest", "v4.57", "v4.45", "v4.44")),
+    Case(resume, ("nested", "full"), fails_with="crash", proven_on=("latest", "v4.57", "v4.45", "v4.44"), needs=NESTED),
     Case(resume, ("flat", "full"), fails_with="crash", proven_on=("latest", "v4.44")),
-    Case(resume, ("nested", "sharded"), fails_with="crash", proven_on=("latest", "v4.57")),
+    Case(resume, ("nested", "sharded"), fails_with="crash", proven_on=("latest", "v4.57"), needs=NESTED),
 ]

@@ -4,6 +4,7 @@ import torch
 
 from fsdp_compat.scenarios import jobs, reference, rig, toys, tricky
 from fsdp_compat.scenarios.case import FSDP2, Case
+from fsdp_compat.versions import Range
 
 
 def adam(kernel: str, replicas: int = 1) -> str:
@@ -25,8 +26,9 @@ def adam(kernel: str, replicas: int = 1) -> str:
     return tricky.expect_sharded_and_right(model, want)
 
 
+HYBRID = {"torch": Range("2.16")}  # older gloo cannot average across replicas
 CASES = [
     Case(adam, ("foreach",), fails_with="crash", proven_on=("latest", "v4.57", "v4.45"), needs=FSDP2),
     Case(adam, ("fused",), fails_with="scalar parameters", proven_on=("latest", "v4.57"), needs=FSDP2),
-    Case(adam, ("foreach", 2), fails_with="scalar parameters", proven_on=("latest",), needs=FSDP2, ranks=4),
+    Case(adam, ("foreach", 2), fails_with="scalar parameters", proven_on=("latest",), needs=HYBRID, ranks=4),
 ]

@@ -10,8 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdp_compat.problems import FsdpCompatError
 from fsdp_compat.toolkit.units import is_unit, plain_name
+from fsdp_compat.toolkit.wrapping.module_tree import Slot
 
-Slot = tuple[nn.Module, str]
 _WeakSlot = tuple["weakref.ref[nn.Module]", str]
 
 _claims = WeakIdKeyDictionary()  # a parameter -> the slots in which a unit took it

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fsdp_compat.toolkit.wrapping.module_tree import Weight
+from fsdp_compat.toolkit.wrapping.module_tree import Slot, Weight
 from fsdp_compat.toolkit.wrapping.plan import WrapPlan
 from fsdp_compat.toolkit.wrapping.uniform_units import MixedUnitError, Units, uniform_units
 
@@ -17,7 +17,7 @@ Options = dict[str, Any]
 class Unit(NamedTuple):
     module: nn.Module
     options: Options  # for FSDP's constructor
-    left: list[Weight]  # held inside the unit, and taken by one around it
+    left: dict[Slot, Weight]  # held inside the unit, and taken by one around it
 
 
 class Picks:
@@ -57,9 +57,8 @@ class Picks:
                     self.plan.changes[module] = "its weights differ in dtype or requires_grad from those around it"
                 options = next((self.options[m] for m in tree.upwards(module) if m in self.options), self.defaults)
                 done.update(taken_by[module])
-                units.append(
-                    Unit(module, options, [w for w in tree.weights_in(module) if w in owned and w not in done])
-                )
+                left = {slot: w for slot, w in tree.slots_in(module) if w in owned and w not in done}
+                units.append(Unit(module, options, left))
         return units
 
     def _uniform(self) -> Units:

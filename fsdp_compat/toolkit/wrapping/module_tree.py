@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from torch import nn
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+Slot = tuple[nn.Module, str]  # where a parameter is registered
 
 
 def bare(module: nn.Module) -> nn.Module:
@@ -27,7 +28,7 @@ class Weight:
     """A parameter, known by where it is held. Keeping the tensor itself would keep it whole after it is sharded."""
 
     def __init__(self, parameter: nn.Parameter, name: str) -> None:
-        self.name, self.holders = name, list[tuple[nn.Module, str]]()
+        self.name, self.holders = name, list[Slot]()
         self.numel, self.dtype, self.requires_grad = parameter.numel(), parameter.dtype, parameter.requires_grad
 
     @property
@@ -48,7 +49,7 @@ class ModuleTree:
         self.names: dict[nn.Module, str] = {}
         self.places: dict[nn.Module, list[tuple[nn.Module, str]]] = defaultdict(list)
         self.weights: dict[int, Weight] = {}  # by the id that the parameter had during the walk
-        self._own: dict[nn.Module, list[Weight]] = defaultdict(list)
+        self._own: dict[nn.Module, dict[str, Weight]] = defaultdict(dict)
         self.bottom_up: list[nn.Module] = []
         self._around: dict[nn.Module, frozenset[nn.Module]] = {}
         self._always_around: dict[nn.Module, frozenset[nn.Module]] = {}
@@ -61,7 +62,7 @@ class ModuleTree:
             if parameter is not None:
                 weight = self.weights.setdefault(id(parameter), Weight(parameter, f"{path}.{name}".lstrip(".")))
                 weight.holders.append((module, name))
-                self._own[module].append(weight)
+                self._own[module][name] = weight
         for name, child in module._modules.items():
             if child is not None and child not in stack:
                 self.places[child].append((module, name))
@@ -102,5 +103,9 @@ class ModuleTree:
         """Only until the first unit is sharded."""
         return self.weights.get(id(parameter))
 
+    def slots_in(self, module: nn.Module) -> Iterator[tuple[Slot, Weight]]:
+        for inner in module.modules():
+            yield from (((inner, name), weight) for name, weight in self._own.get(inner, {}).items())
+
     def weights_in(self, module: nn.Module) -> list[Weight]:
-        return list(dict.fromkeys(weight for inner in module.modules() for weight in self._own.get(inner, ())))
+        return list(dict.fromkeys(weight for _, weight in self.slots_in(module)))
