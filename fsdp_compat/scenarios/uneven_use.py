@@ -70,7 +70,7 @@ def layers_of(model: nn.Module) -> set[type]:
 def llava_inputs(number: int, rank: int) -> dict[str, Any]:
     """Text alone for long enough to look healthy, then an image on some ranks, on none, and on all."""
     ids = toys.tokens(1, seed=10 * number + rank)
-    batch = {"input_ids": ids, "labels": ids.clone(), "use_cache": False}
+    batch = {"input_ids": ids, "labels": ids.clone(), "attention_mask": torch.ones_like(ids), "use_cache": False}
     if {4: rank == 0, 6: rank > 0, 7: True, 8: rank == 1}.get(number):
         ids[:, :4] = 1
         batch["pixel_values"] = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(number))

@@ -77,7 +77,7 @@ PATCH = Patch(
     fixes="Trainer does not multiply a loss that is already a mean by the number of ranks",
     symptom="The loss and grad_norm of T5 or BERT under Trainer grow with the number of GPUs",
     harm=Harm.SILENTLY_WRONG,
-    affects={"transformers": Range("4.46.1")},
+    affects={"transformers": Range("4.46.0")},
     collective="one exchange of a flag, at a Trainer's first loss",
     targets=(Wrap("transformers.trainer", "Trainer.compute_loss", compute_loss),),
 )

@@ -21,7 +21,7 @@ def compute_loss(
     return_outputs: bool = False,
     num_items_in_batch: Any = None,
 ) -> Any:
-    spans_ranks = num_items_in_batch is not None and trainer.args.average_tokens_across_devices
+    spans_ranks = num_items_in_batch is not None and getattr(trainer.args, "average_tokens_across_devices", False)
     if not (spans_ranks and adds_router_loss(trainer, inputs) and shards_data_only(trainer)):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch)
     note(PATCH.id, "the router loss keeps its weight on any number of ranks")
@@ -45,6 +45,6 @@ PATCH = Patch(
     fixes="Trainer does not multiply a mixture of experts' router loss by the number of ranks",
     symptom="With output_router_logits=True, the loss under Trainer grows with the number of GPUs",
     harm=Harm.SILENTLY_WRONG,
-    affects={"transformers": Range("4.46.1")},
+    affects={"transformers": Range("4.46.0")},
     targets=(Wrap("transformers.trainer", "Trainer.compute_loss", compute_loss),),
 )

@@ -6,6 +6,7 @@ from torch import nn
 from fsdp_compat.scenarios import jobs, rig, toys
 from fsdp_compat.scenarios.case import Case
 from fsdp_compat.toolkit.units import plain_name
+from fsdp_compat.versions import Range
 
 
 def rotary_frequencies() -> str:
@@ -36,7 +37,8 @@ def saved_buffer_and_batch_norm() -> str:
     return rig.expect(drift == 0, f"the buffer is off by {drift:.0e}")
 
 
+BF16 = {"torch": Range("2.2")}  # for gloo
 CASES = [
-    Case(rotary_frequencies, fails_with="angles", proven_on=("latest", "v4.57", "v4.44")),
-    Case(saved_buffer_and_batch_norm, fails_with="buffer is off", proven_on=("latest",)),
+    Case(rotary_frequencies, fails_with="angles", proven_on=("latest", "v4.57", "v4.44"), needs=BF16),
+    Case(saved_buffer_and_batch_norm, fails_with="buffer is off", proven_on=("latest",), needs=BF16),
 ]

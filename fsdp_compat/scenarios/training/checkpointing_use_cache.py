@@ -7,6 +7,7 @@ import torch
 
 from fsdp_compat.scenarios import jobs, reference, rig, toys
 from fsdp_compat.scenarios.case import FSDP2_ACCELERATE, Case
+from fsdp_compat.versions import Range
 
 
 def padded_step(fsdp: int, *flags: str) -> str:
@@ -33,8 +34,9 @@ def padded_step(fsdp: int, *flags: str) -> str:
 
 
 DOUBLED = "must match|different metadata|the cache holds"
+RETURNS_CACHE = {"transformers": Range("4.45")}  # while training
 CASES = [
-    Case(padded_step, (1,), fails_with=DOUBLED, proven_on=("latest", "v4.57", "v4.44")),
+    Case(padded_step, (1,), fails_with=DOUBLED, proven_on=("latest", "v4.57", "v4.45"), needs=RETURNS_CACHE),
     Case(padded_step, (2,), fails_with=DOUBLED, proven_on=("latest",), needs=FSDP2_ACCELERATE),
     Case(padded_step, (2, "prefilled"), fails_with=DOUBLED, proven_on=("latest", "v4.57"), needs=FSDP2_ACCELERATE),
 ]
