@@ -1,6 +1,6 @@
 import pytest
-import stacks
 
+import stacks
 from fsdp_compat.scenarios.launcher import Job, Launcher
 
 

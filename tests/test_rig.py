@@ -6,9 +6,9 @@ import time
 
 import psutil
 import pytest
-import stacks
 import torch.distributed as dist
 
+import stacks
 from fsdp_compat import versions
 from fsdp_compat.scenarios import jobs, reference, rig, toys
 from fsdp_compat.scenarios.case import FSDP2_TRAINER

@@ -3,9 +3,9 @@
 import re
 
 import pytest
-import stacks
 
 import fsdp_compat
+import stacks
 from fsdp_compat.scenarios.case import cases_of, scenario_modules
 
 CASES = [

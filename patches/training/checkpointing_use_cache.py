@@ -16,8 +16,12 @@ from fsdp_compat.toolkit.units import is_managed
 def forward(original: Original, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     import torch
 
-    caches = [value for value in (*args, *kwargs.values()) if is_cache(type(value))]
-    if caches and torch.is_grad_enabled() and is_managed(layer := wrapper._checkpoint_wrapped_module):
+    layer = wrapper._checkpoint_wrapped_module
+    if not (torch.is_grad_enabled() and is_managed(layer)):
+        return original(wrapper, *args, **kwargs)
+    ordinary = (torch.Tensor, tuple, list, dict, int, float, str)  # `is_cache` on these would break a compiled graph
+    values = [value for value in (*args, *kwargs.values()) if value is not None and not isinstance(value, ordinary)]
+    if caches := [value for value in values if is_cache(type(value))]:
         note(PATCH.id, "activation checkpointing recomputes each layer on the KV cache of its first run")
         wrapper = SimpleNamespace(**vars(wrapper), _checkpoint_wrapped_module=replaying(layer, caches))
     return original(wrapper, *args, **kwargs)
@@ -52,16 +56,11 @@ def snapshot(value: Any) -> Any:
     return twin
 
 
-_verdicts: dict[type, bool] = {}
-
-
 def is_cache(kind: type) -> bool:
     """Caches and their layers. Some models define a cache that inherits from nothing."""
-    if kind not in _verdicts:
-        homes = [base.__module__ for base in kind.__mro__]
-        by_name = kind.__name__.endswith("Cache") and homes[0].startswith("transformers")
-        _verdicts[kind] = by_name or "transformers.cache_utils" in homes
-    return _verdicts[kind]
+    if kind.__name__.endswith("Cache") and kind.__module__.startswith("transformers"):
+        return True
+    return any(base.__module__ == "transformers.cache_utils" for base in kind.__mro__)
 
 
 PATCH = Patch(
@@ -70,7 +69,7 @@ PATCH = Patch(
     symptom="CheckpointError: Recomputed values for the following tensors have different metadata",
     signatures=(
         r"Recomputed values for the following tensors have different metadata",
-        r"The (expanded )?size of (the )?tensor (a )?\(\d+\) must match the (existing )?size",
+        r"size of (the )?tensor (a )?\(\d*[02468]\) must match .* at non-singleton dimension 3",
     ),
     harm=Harm.CRASH,
     affects={"transformers": Range()},

@@ -74,6 +74,7 @@ PATCH = Patch(
     id="clip-grad-norm",
     fixes="Clipping uses and returns the norm over all ranks, for any list of parameters",
     symptom="grad_norm differs from rank to rank, or is smaller than on one GPU",
+    signatures=(r"if parameters == \[p for p in model\.parameters\(\)\]",),
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     collective="one all-reduce of a number in each call of torch's clip_grad_norm_ on sharded gradients",

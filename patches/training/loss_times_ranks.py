@@ -11,6 +11,7 @@ from typing import Any
 from fsdp_compat.problems import note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.ranks import from_every_rank
+from fsdp_compat.toolkit.token_counts import plainly_reads_the_count
 from fsdp_compat.toolkit.units import is_sharded
 
 _WATCHED = "_fsdp_compat_watched_model"
@@ -29,7 +30,8 @@ def compute_loss(
     if num_items_in_batch is None or vars(trainer).get(_WATCHED) == id(model):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch)
     vars(trainer)[_WATCHED] = id(model)
-    if not (relies_on_the_model(trainer) and is_sharded(model)):
+    # Watching costs a compiled model one more compilation, so the usual case is settled from the source.
+    if not (relies_on_the_model(trainer) and is_sharded(model)) or plainly_reads_the_count(trainer.model):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch)
     count, reads = watched(num_items_in_batch, trainer.args.device)
 
@@ -58,7 +60,8 @@ def watched(count: Any, device: Any) -> tuple[Any, list[str]]:
     @torch.compiler.disable
     def run(function: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(function, "__name__", "")
-        if name not in _MOVES | _LOOKS:
+        # torch.compile examines its inputs in many ways, and then runs whatever the model does with this one.
+        if name not in _MOVES | _LOOKS and torch._guards.CompileContext.try_get() is None:
             reads.append(name)
         with torch._C.DisableTorchFunctionSubclass():
             result = function(*args, **(kwargs or {}))
@@ -78,6 +81,6 @@ PATCH = Patch(
     symptom="The loss and grad_norm of T5 or BERT under Trainer grow with the number of GPUs",
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.46.0")},
-    collective="one exchange of a flag, at a Trainer's first loss",
+    collective="one exchange of a flag, at the first loss of a model that may ignore the count",
     targets=(Wrap("transformers.trainer", "Trainer.compute_loss", compute_loss),),
 )
