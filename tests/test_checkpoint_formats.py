@@ -55,7 +55,7 @@ def on(stacks, *values):
     [
         on("latest", 1, "full+tied+compile", True),
         on("v4.44", 1, "full+flat", True),
-        on("v4.45", 1, "full+lora", True),
+        on("v4.44", 1, "full+lora", True),
         on("latest", 1, "sharded+head", False),  # stock restarts Adam, and loads no adapter
         on("v4.57", 2, "full+tied", True),
         on("latest", 2, "full+lora", True),

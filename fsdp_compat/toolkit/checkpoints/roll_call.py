@@ -39,7 +39,7 @@ def roll_call(call: str, way_out: str, group: Any = None, *, often_alone: bool =
         if waited > (lone_limit if lone else limit) and _withdraw(store, key, count):
             raise FsdpCompatError(
                 f"{call} was called on {count} of {size} ranks, and the others did not join within {waited:.0f} s. "
-                f"The model is sharded, so nothing was written. {way_out} "
+                f"The model is sharded, so the call did nothing. {way_out} "
                 f"If the other ranks are only slow, set {WAIT} to more seconds."
             )
         if waited > WARN_AFTER_SECONDS and not warned:
