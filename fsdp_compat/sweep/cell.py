@@ -94,9 +94,10 @@ def sample(model: Any, architecture: zoo.Architecture) -> reference.Weights:
 
 
 def expect_blocks_sharded(model: Any, alone: Any) -> str:
-    """Each block must be a unit or hold one. A block is a member of a list whose class the model names."""
+    """Each block must be a unit or hold one. A block is a large member of a list whose class the model names."""
     declared = tuple(toys.blocks(alone))
-    blocks = [name for name, module in alone.named_modules() if isinstance(module, declared) and name[-1:].isdigit()]
+    large = {name: m for name, m in alone.named_modules() if sum(p.numel() for p in m.parameters()) > MIN_NUM_PARAMS}
+    blocks = [name for name, module in large.items() if isinstance(module, declared) and name[-1:].isdigit()]
     sharded = [units.plain_name(name) + "." for name, module in model.named_modules() if units.is_unit(module)]
     whole = [block for block in blocks if not any(name.startswith(f"{block}.") for name in sharded)]
     rig.expect(not whole and len(sharded) > 1, f"{len(sharded)} units, and none in {whole[:3] or 'any block'}")
