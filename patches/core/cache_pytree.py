@@ -10,27 +10,20 @@ from typing import Any
 
 from fsdp_compat.problems import note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap, fsdp2_module
+from fsdp_compat.toolkit import caches
 
 
 def is_cache(value: Any) -> bool:
-    if not isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())):
+    if not caches.is_cache(value):
         return False
     if type(value) in sys.modules["torch.utils._pytree"].SUPPORTED_NODES:
         note(PATCH.id, "FSDP treats the KV cache as one opaque value")
     return True
 
 
-def without_caches(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: without_caches(item) for key, item in value.items()}
-    if isinstance(value, (tuple, list)):
-        return [without_caches(item) for item in value]
-    return None if is_cache(value) else value
-
-
 def register_reshard_hook(original: Original, state: Any, handle: Any, args: Any, kwargs: Any) -> Any:
     if handle and not handle.flat_param.requires_grad:  # the inputs are read only to find tensors to wait for
-        args, kwargs = tuple(without_caches(args)), without_caches(kwargs)
+        args, kwargs = tuple(caches.without(args, is_cache)), caches.without(kwargs, is_cache)
     return original(state, handle, args, kwargs)
 
 
