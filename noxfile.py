@@ -63,10 +63,16 @@ def matrix(session: nox.Session, stack: str) -> None:
 def edges(session: nox.Session) -> None:
     """Measure the scenarios on the releases of matrix/edges.txt, or those of the patch ids after `--`."""
     session.notify("compatibility", [])
+    failed = []
     for edge in EDGES:
         if patch_ids := [name for name in edge.patch_ids if name in (session.posargs or edge.patch_ids)]:
-            python = environment(session, "edge", ["--exact", *edge.pins, *TEST_TOOLS])
-            session.run(python, "-m", "matrix.measure", edge.name, *patch_ids)
+            try:
+                python = environment(session, "edge", [*edge.pins, *TEST_TOOLS])
+                session.run(python, "-m", "matrix.measure", edge.name, *patch_ids)
+            except nox.command.CommandFailed:
+                failed.append(edge.name)
+    if failed:
+        session.error(f"broken, or not installable: {', '.join(failed)}")
 
 
 @nox.session

@@ -19,7 +19,8 @@ class Edge:
 
     @property
     def pins(self) -> list[str]:
-        return list({pin.partition("==")[0]: pin for pin in [*PINS[self.stack], *self.changes]}.values())
+        pins = {pin.partition("==")[0]: pin for pin in [*PINS[self.stack], *self.changes]}
+        return [pin for package, pin in pins.items() if package != "trl"]  # it demands recent releases of the others
 
     @property
     def release(self) -> tuple[str, str]:

@@ -62,13 +62,14 @@ def test_compatibility_md_is_not_stale():
 
 
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.id)
-def test_each_closed_end_of_a_range_has_a_release_on_both_sides(patch):
+def test_each_closed_end_of_a_range_is_listed_among_the_edges(patch):
     pins = [pin for edge in EDGES if patch.id in edge.patch_ids for pin in edge.changes[:1]]
     for package, affected in patch.affects.items():
         tried = [Version(pin.partition("==")[2]) for pin in pins if pin.startswith(f"{package}==")]
-        for end in map(Version, filter(None, (affected.introduced, affected.fixed))):
-            assert any(version < end for version in tried), f"matrix/edges.txt lacks {package} before {end}"
-            assert any(version >= end for version in tried), f"matrix/edges.txt lacks {package} {end}"
+        if affected.introduced or affected.fixed:
+            assert any(version in affected for version in tried), f"matrix/edges.txt lacks an affected {package}"
+        if affected.fixed:
+            assert Version(affected.fixed) in tried, f"matrix/edges.txt lacks {package} {affected.fixed}"
 
 
 def test_edges_name_known_patches_and_stacks():
