@@ -1,8 +1,10 @@
 """generate in set-ups beyond those of the patches' scenarios."""
 
 import copy
+import gc
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -274,6 +276,22 @@ def test_cpu_offload(on_ranks, fsdp):
     on_ranks(offloaded, fsdp)
 
 
+def freed_when_dropped():
+    rig.start()
+    model = jobs.shard(1, sampling.build("whisper").requires_grad_())
+    model.generate(**sampling.prompt("whisper"))
+    with fsdp_compat.gathered(model):
+        pass
+    modules = weakref.WeakSet(model.modules())
+    del model
+    gc.collect()
+    assert not modules
+
+
+def test_a_model_that_has_generated_can_be_freed(on_ranks):
+    on_ranks(freed_when_dropped)
+
+
 def own_generate_stays_ordinary():
     rig.start()
     signature = inspect.signature(toys.whisper().generate)
@@ -282,6 +300,7 @@ def own_generate_stays_ordinary():
     with FSDP.summon_full_params(wrapper):
         for twin in (copy.deepcopy(wrapper.module), pickle.loads(pickle.dumps(wrapper.module))):
             assert twin.generate.__wrapped__.__self__ is twin
+            assert twin._fsdp_compat_wrapper is None
     fsdp_compat.undo("sharded-generate")
     with pytest.raises(RuntimeError):
         wrapper.generate(**sampling.prompt("whisper"))

@@ -1,5 +1,6 @@
 """Finds the units around a module. torch links a unit to the modules inside it, and never the other way."""
 
+import operator
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -22,7 +23,19 @@ def own_modules(unit: Any) -> Iterator[Any]:
             waiting += fresh
 
 
+class _KeepAlive:
+    """Holds an object for as long as it lives itself. A copy or a pickle of it is None."""
+
+    def __init__(self, held: Any) -> None:
+        self.held = held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((None,), 0)
+
+
 def record_owner(unit: Any) -> None:
+    if is_fsdp1(unit):  # `FSDP(model).generate` is bound to the model, and nothing else holds the wrapper
+        vars(inner(unit))["_fsdp_compat_wrapper"] = _KeepAlive(unit)
     for module in own_modules(unit):
         if module is not unit:
             _owners[module] = weakref.ref(unit)

@@ -13,7 +13,8 @@ from fsdp_compat.versions import Range
 def raw(fsdp: int, kind: str) -> str:
     """Before any forward pass, with ranks that stop at different lengths."""
     rig.start()
-    model = jobs.shard(fsdp, sampling.build(kind).requires_grad_())
+    model = sampling.build(kind).requires_grad_()
+    jobs.shard(fsdp, model)  # FSDP1's wrapper is dropped, as in `FSDP(model).generate(...)`
     return sampling.expect_same(sampling.samples(model, kind), sampling.samples(sampling.build(kind), kind))
 
 
