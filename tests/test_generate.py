@@ -278,7 +278,7 @@ def test_cpu_offload(on_ranks, fsdp):
 
 def freed_when_dropped():
     rig.start()
-    model = jobs.shard(1, sampling.build("whisper").requires_grad_())
+    model = jobs.shard(2, sampling.build("whisper").requires_grad_())  # torch itself never frees all of an FSDP1 model
     model.generate(**sampling.prompt("whisper"))
     with fsdp_compat.gathered(model):
         pass
