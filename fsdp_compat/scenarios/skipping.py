@@ -5,6 +5,10 @@ import copy
 import torch
 
 from fsdp_compat.scenarios import jobs, reference, rig, toys, uneven_use
+from fsdp_compat.versions import Range
+
+LLAVA = {"transformers": Range("4.45")}  # takes one placeholder for each patch of an image
+APART = "^(crash|hang|wrong)"  # how ranks whose collectives differ end depends on the backend and on the sizes
 
 
 def text_only_ranks(fsdp: int, *flags: str) -> str:

@@ -33,7 +33,7 @@ def reduce_if_last(state: Any, handle: Any, position: int, *unused: Any) -> None
     import torch
     from torch.distributed.fsdp._runtime_utils import _post_backward_hook
 
-    first = getattr(handle.flat_param, "_post_backward_hook_state", None)
+    first: Any = getattr(handle.flat_param, "_post_backward_hook_state", None)
     earlier = [first, *vars(handle)[_NODES][:position]]
     if first and not any(torch._C._will_engine_execute_node(node) for node, _ in earlier):
         note(PATCH.id, "gradients are reduced although an earlier forward pass had no backward pass")

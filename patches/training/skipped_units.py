@@ -80,7 +80,8 @@ PATCH = Patch(
     affects={"torch": Range("2.4")},
     collective=(
         "none for a transformers model with one chain of blocks; one small all-reduce a step for a model with towers; "
-        "one before each of FSDP's own in other models' first three steps, and while ranks run different units"
+        "one before each of FSDP's own in other models' first three steps, while ranks run different units, and always "
+        "where the data picks the units"
     ),
     targets=(
         Wrap(STATE, "FSDPState._init_shared_state", init_shared_state),

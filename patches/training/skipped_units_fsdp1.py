@@ -92,7 +92,8 @@ PATCH = Patch(
     affects={"torch": Range()},
     collective=(
         "none for a transformers model with one chain of blocks; one small all-reduce a step for a model with towers; "
-        "one before each of FSDP's own in other models' first three steps, and while ranks run different units"
+        "one before each of FSDP's own in other models' first three steps, while ranks run different units, and always "
+        "where the data picks the units"
     ),
     targets=(
         Wrap(RUNTIME, "_share_state_and_init_handle_attrs", share_state),

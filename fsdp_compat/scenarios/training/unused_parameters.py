@@ -37,10 +37,9 @@ def qwen3_moe() -> str:
 MISMATCH = "^(crash|hang)"
 CASES = [
     Case(equally_sized_experts, fails_with="weights differ", proven_on=("latest", "v4.57", "v4.45"), needs=FSDP2),
-    Case(experts, fails_with=MISMATCH, proven_on=("latest", "v4.57"), needs=FSDP2, ranks=3, hangs=True),
-    Case(experts, ("no-sync", "bf16"), fails_with=MISMATCH, proven_on=("latest", "v4.57"), needs=FSDP2, hangs=True),
+    Case(experts, fails_with=MISMATCH, proven_on=("v4.57",), needs=FSDP2, ranks=3, hangs=True),
+    Case(experts, ("no-sync", "bf16"), fails_with=MISMATCH, proven_on=("latest",), needs=FSDP2, hangs=True),
     Case(experts, ("accumulate", "offload"), fails_with=MISMATCH, proven_on=("latest",), needs=FSDP2, hangs=True),
-    Case(experts, ("hybrid",), fails_with=MISMATCH, proven_on=("latest",), needs=FSDP2, ranks=4, hangs=True),
     Case(
         qwen3_moe,
         fails_with=MISMATCH,

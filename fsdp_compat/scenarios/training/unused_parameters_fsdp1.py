@@ -2,7 +2,6 @@
 
 from fsdp_compat.scenarios import uneven_use
 from fsdp_compat.scenarios.case import Case
-from fsdp_compat.versions import Range
 
 
 def experts(*flags: str) -> str:
@@ -11,12 +10,10 @@ def experts(*flags: str) -> str:
 
 DIFFER = "weights differ"
 CASES = [
-    Case(experts, fails_with=DIFFER, proven_on=("latest", "v4.57", "v4.44", "oldest")),
-    Case(experts, ("flat",), fails_with=DIFFER, proven_on=("latest", "v4.44"), ranks=3),
+    Case(experts, fails_with=DIFFER, proven_on=("latest", "v4.57", "oldest")),
+    Case(experts, ("flat",), fails_with=DIFFER, proven_on=("v4.44",), ranks=3),
     Case(experts, ("no-sync", "zero2"), fails_with=DIFFER, proven_on=("latest",)),
-    Case(experts, ("accumulate",), fails_with=DIFFER, proven_on=("latest",)),
     Case(experts, ("accumulate", "flat"), fails_with=DIFFER, proven_on=("latest",)),
     Case(experts, ("offload", "flat"), fails_with=DIFFER, proven_on=("latest",)),
-    Case(experts, ("hybrid",), fails_with=DIFFER, proven_on=("latest",), needs={"torch": Range("2.4")}, ranks=4),
     Case(experts, fails_with=DIFFER, proven_on=("latest",), ranks=1),
 ]

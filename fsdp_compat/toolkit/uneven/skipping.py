@@ -1,4 +1,4 @@
-"""Judges from a model's structure whether its ranks might run different units."""
+"""Judges from a model's structure and code whether its ranks might run different units."""
 
 import enum
 import re
@@ -10,6 +10,7 @@ from fsdp_compat.toolkit.units import plain_name
 
 _DEPTH = re.compile(r"layer|block|stage|resnet|attention|^h$|^net$", re.IGNORECASE)
 _TRUNK = re.compile(r"emb|norm|^ln|^w[tp]e$|^(lm_)?head$|^out", re.IGNORECASE)
+_LIBRARIES = ("torch.", "transformers.", "peft.")
 
 
 class Risk(enum.IntEnum):
@@ -27,7 +28,7 @@ class Layout(NamedTuple):
 def survey(root: Any, units: list[Any]) -> Layout:
     """`units` holds one module for each unit."""
     places = dict(_places(root))
-    mine = [places.get(id(unit), _Place("", (), None)) for unit in units]
+    mine = [places.get(unit, _Place("", (), None)) for unit in units]
     sizes: dict[str, int] = {}
     for unit, place in zip(units, mine, strict=True):
         if place.chain is not None:
@@ -35,7 +36,7 @@ def survey(root: Any, units: list[Any]) -> Layout:
     main = max(sizes, key=sizes.__getitem__, default="")
     side = [place.chain != main and not _holds(place.path, main) for place in mine]
     loose = [place.path for place, off in zip(mine, side, strict=True) if off and place.chain is None]
-    return Layout(_risk(root, mine, len(sizes), loose), side)
+    return Layout(max(_risk(root, mine, len(sizes), loose), _risk_in_code(places, mine)), side)
 
 
 def fingerprint(args: Any, kwargs: Any) -> int:
@@ -49,7 +50,7 @@ class _Place(NamedTuple):
     chain: str | None  # the path of the outermost list above
 
 
-def _places(root: Any) -> Iterator[tuple[int, _Place]]:
+def _places(root: Any) -> Iterator[tuple[Any, _Place]]:
     from torch import nn
 
     waiting, seen = [(root, _Place("", (), None))], set()
@@ -58,7 +59,7 @@ def _places(root: Any) -> Iterator[tuple[int, _Place]]:
         if id(module) in seen:
             continue
         seen.add(id(module))
-        yield id(module), place
+        yield module, place
         lists, chain, name = place.lists, place.chain, place.path.rpartition(".")[2]
         if isinstance(module, (nn.ModuleList, nn.ModuleDict)) and len(module) > 1:
             lists += (name,)
@@ -84,6 +85,21 @@ def _risk(root: Any, places: list[_Place], chains: int, loose: list[str]) -> Ris
     drops_layers = any("layerdrop" in key and value for key, value in settings.items())
     has_adapters = len(getattr(root, "peft_config", ())) > 1
     return Risk.UNKNOWN if drops_layers or has_adapters else Risk.NONE
+
+
+def _risk_in_code(places: dict[Any, _Place], units: list[_Place]) -> Risk:
+    """What the user's own modules do. transformers' have branches that no job takes, so their structure must tell."""
+    from fsdp_compat.toolkit.uneven.branches import Condition, condition_of_calls
+
+    holders: dict[str, set[str]] = {}  # a module's path -> its children that are or hold units
+    for path in (unit.path for unit in units if not _TRUNK.search(unit.path.rpartition(".")[2])):
+        while path:
+            path, _, child = path.rpartition(".")
+            holders.setdefault(path, set()).add(child)
+    callers = {(type(module), frozenset(holders[at.path])) for module, at in places.items() if at.path in holders}
+    own = [caller for caller in callers if not getattr(caller[0].forward, "__module__", "").startswith(_LIBRARIES)]
+    worst = max((condition_of_calls(*caller) for caller in own), default=Condition.NONE)
+    return {Condition.NONE: Risk.NONE, Condition.PRESENCE: Risk.BY_INPUT, Condition.DATA: Risk.ROUTED}[worst]
 
 
 def _says_it_skips(module: Any) -> bool:
