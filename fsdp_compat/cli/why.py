@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import fsdp_compat
 from fsdp_compat.cli.status import _fill
-from fsdp_compat.record import Patch
+from fsdp_compat.record import Harm, Patch
 from fsdp_compat.states import PatchStatus, State
 
 _CHUNK_BYTES = 1 << 20
@@ -172,8 +172,16 @@ def _as_text(statuses: list[PatchStatus], matches: dict[str, Match]) -> str:
     lines = []
     for status in statuses:
         match = matches[status.id]
-        rows = {"Matches": f"line {match.line}: {match.text}"} if match.line else {}
-        rows |= {"Symptom": status.patch.symptom, "Fixes": status.patch.fixes}
-        rows["Here"] = f"{status.state.value} ({status.reason}). {_ADVICE.get(status.state, '')}"
-        lines += [status.id, *(_fill(text, f"  {label:10}") for label, text in rows.items()), ""]
+        rows = {
+            "Matches": f"line {match.line}: {match.text}" if match.line else "",
+            "Symptom": status.patch.symptom,
+            "Fixes": status.patch.fixes,
+            "Here": f"{status.state.value}: {status.reason}\n{_ADVICE.get(status.state, '')}",
+        }
+        lines.append(status.id)
+        for label, text in rows.items():
+            lines += [_fill(part, f"  {'' if at else label:10}") for at, part in enumerate(text.splitlines())]
+        lines.append("")
+    if any(status.patch.harm is Harm.HANG for status in statuses):
+        lines.append("Many hangs look alike. FSDP_COMPAT_GUARD=1 names the rank and the module.")
     return "\n".join([*lines, "For the cause: python -m fsdp_compat status ID"])
