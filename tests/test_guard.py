@@ -111,7 +111,7 @@ def test_different_values_draw_a_warning(on_ranks, fsdp, own_seed):
 
 def swap_units(fsdp):
     model = sharded(fsdp)
-    model().backward()
+    model((0, 1, 2)).backward()
     return error_of(model, (0, 2, 1) if rig.rank() == 1 else (0, 1, 2))
 
 
