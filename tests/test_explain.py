@@ -217,6 +217,39 @@ def test_accumulation_is_a_finding_only_where_gradients_become_whole(on_ranks, f
     assert seen or each_batch or fsdp == 2
 
 
+@pytest.mark.parametrize("fsdp", TRAINERS)
+def test_the_suggested_patch_ends_the_accumulation_finding(on_ranks, fsdp):
+    assert on_ranks(accumulate, fsdp, False, env={"FSDP_COMPAT_ENABLE": "sharded-accumulation"})[0] == [False, False]
+
+
+def intact_tie(layout):
+    rig.start()
+    if layout == "saved by peft":
+        return found(jobs.shard(2, toys.lora(toys.llama(tied=True, layers=3), modules_to_save=["embed_tokens"])))
+    from torch.distributed.fsdp import fully_shard
+
+    model = Tied()
+    for modules in [[model.embedding, model.head], *model.blocks, model]:
+        fully_shard(modules, mesh=rig.mesh())
+    return found(model)
+
+
+@pytest.mark.parametrize("layout", ["saved by peft", "sharded as a list"])
+def test_an_intact_tie_is_no_finding(on_ranks, layout):
+    assert on_ranks(intact_tie, layout) == [{}, {}]
+
+
+def explain_inside_gathered():
+    model = jobs.shard(1, toys.llama())
+    with fsdp_compat.gathered(model), pytest.raises(fsdp_compat.FsdpCompatError, match="before or after"):
+        fsdp_compat.explain(model)
+    return found(model)
+
+
+def test_it_refuses_to_describe_borrowed_weights(on_ranks):
+    assert on_ranks(explain_inside_gathered) == [{}, {}]
+
+
 def test_without_ranks_and_with_bad_arguments():
     assert list(found(nn.Linear(2, 2))) == ["not-sharded", "one-rank"]
     with pytest.raises(TypeError, match="Module or a Trainer, not str"):

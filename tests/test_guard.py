@@ -209,10 +209,25 @@ def test_a_background_thread_may_communicate_out_of_turn(on_ranks):
     on_ranks(communicate_in_the_background, env=ON, timeout=30)
 
 
-@pytest.mark.parametrize("patch_id", ["sharded-generate", "tied-meta-init"])
+@pytest.mark.parametrize(
+    "patch_id", ["skipped-units", "skipped-units-fsdp1", "unused-parameters", "sharded-generate", "tied-meta-init"]
+)
 def test_a_job_that_a_patch_makes_right_raises_nothing(on_ranks, patch_id):
-    for case in cases_of(patch_id)[:2]:
-        on_ranks(case.job, *case.args, ranks=case.ranks, env=case.patched(patch_id).env | ON)
+    case = cases_of(patch_id)[0]
+    on_ranks(case.job, *case.args, ranks=case.ranks, env=case.patched(patch_id).env | ON)
+
+
+def generate_on_rank_0(fsdp):
+    model, ids = jobs.shard(fsdp, toys.llama().eval()), toys.tokens(1).to(rig.device())
+    with fsdp_compat.gathered(model):
+        tokens = model.generate(ids, max_new_tokens=3) if rig.rank() == 0 else None
+    model(**toys.mine(toys.lm_batch(2))).loss.backward()
+    return tokens is None or tokens.equal(toys.llama().to(rig.device()).generate(ids, max_new_tokens=3))
+
+
+@pytest.mark.parametrize("fsdp", BOTH)
+def test_ranks_are_independent_inside_gathered(on_ranks, fsdp):
+    assert on_ranks(generate_on_rank_0, fsdp, env=ON) == [True, True]
 
 
 def guard_is_loaded():

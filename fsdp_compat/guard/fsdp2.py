@@ -5,6 +5,7 @@ from typing import Any
 from fsdp_compat.guard import names, running, wrapping
 from fsdp_compat.guard.groups import channels
 from fsdp_compat.record import Original, Wrap, fsdp2_module
+from fsdp_compat.toolkit.param_groups import modules_of
 from fsdp_compat.toolkit.units import plain_name
 
 
@@ -25,7 +26,7 @@ def shard(original: Original, group: Any, params: list[Any], modules: Any, mesh:
 
 
 def name_units(original: Original, root: Any) -> Any:
-    names.learn(root._modules[0] if hasattr(root, "_modules") else root._module)
+    names.learn(modules_of(root)[0])
     return original(root)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from fsdp_compat.problems import warn_once
 from fsdp_compat.record import Original, Wrap, fsdp2_module
+from fsdp_compat.toolkit.param_groups import modules_of
 
 _optimizers: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _trainers: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -41,7 +42,7 @@ def _start_fsdp1(original: Original, root: Any, model: Any) -> None:
 
 def _start_fsdp2(original: Original, root: Any) -> None:
     original(root)
-    _print_report(root._modules[0] if hasattr(root, "_modules") else root._module)
+    _print_report(modules_of(root)[0])
 
 
 def _print_report(model: Any) -> None:

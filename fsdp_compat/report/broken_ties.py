@@ -5,27 +5,28 @@ from typing import Any
 
 import torch
 
-from fsdp_compat.report.layout import Layout, Slot, Weight, unwrapped
+from fsdp_compat.report.layout import Layout, Slot, Weight, unwrapped, with_parents
 
 _SAMPLE = 4096
 
 
 def broken_ties(layout: Layout) -> Iterator[tuple[Slot, Slot, str]]:
     """The two places, and what is wrong between them."""
-    for weight in layout.weights:
-        first, *others = weight.slots
-        for slot in others:
-            if not _gathered_for(layout, weight, slot):
-                yield first, slot, "are one parameter, but lie in different units"
-    declared = dict(_declared_pairs(layout))
-    for (embedding, head), tied in declared.items():
-        if tied and layout.by_slot[embedding] is not layout.by_slot[head]:
+    for unit in layout.units:
+        for weight in unit.weights:
+            inside = [slot for slot in weight.slots if unit in with_parents(layout.around.get(slot[0], unit))]
+            for slot in weight.slots:
+                if inside and slot not in inside:
+                    yield inside[0], slot, "are one parameter, but lie in different units"
+    declaring = [module for module in layout.paths if _declares_ties(module)]
+    for embedding, head in dict.fromkeys(filter(None, (_declared_tie(layout, module) for module in declaring))):
+        if layout.by_slot[embedding] is not layout.by_slot[head]:
             yield embedding, head, "are tied in the model's config, but are two parameters"
-    if not declared:
-        for table in vocabulary_weights(layout):
-            for other in layout.weights if isinstance(table.slots[0][0], torch.nn.Embedding) else ():
-                if isinstance(other.slots[0][0], torch.nn.Linear) and _are_copies(table, other):
-                    yield table.slots[0], other.slots[0], "hold the same values, but are two parameters"
+    lone = [] if declaring else [weight for weight in vocabulary_weights(layout) if len(weight.slots) == 1]
+    for table in (weight for weight in lone if isinstance(weight.slots[0][0], torch.nn.Embedding)):
+        for other in lone:
+            if isinstance(other.slots[0][0], torch.nn.Linear) and _are_copies(table, other):
+                yield table.slots[0], other.slots[0], "hold the same values, but are two parameters"
 
 
 def vocabulary_weights(layout: Layout) -> list[Weight]:
@@ -34,23 +35,22 @@ def vocabulary_weights(layout: Layout) -> list[Weight]:
     return [weight for weight in layout.weights if weight.shape in shapes]
 
 
-def _gathered_for(layout: Layout, weight: Weight, slot: Slot) -> bool:
-    return slot[0] not in layout.homes or layout.homes[slot[0]] is layout.homes.get(weight.slots[0][0])
+def _declares_ties(module: Any) -> bool:
+    return hasattr(type(module), "get_output_embeddings") and hasattr(module, "config")
 
 
-def _declared_pairs(layout: Layout) -> Iterator[tuple[tuple[Slot, Slot], bool]]:
-    """The embedding and head of each transformers model, and whether it says that they are tied."""
-    for module in layout.paths:
-        if hasattr(type(module), "get_output_embeddings") and hasattr(module, "config"):
-            try:
-                ends = module.get_input_embeddings(), module.get_output_embeddings()
-            except (NotImplementedError, AttributeError):
-                continue
-            embedding, head = ((_base_layer(end), "weight") for end in ends)
-            if embedding in layout.by_slot and head in layout.by_slot:
-                keys = getattr(module, "all_tied_weights_keys", getattr(module, "_tied_weights_keys", True))
-                fits = layout.by_slot[embedding].shape == layout.by_slot[head].shape
-                yield (embedding, head), bool(getattr(module.config, "tie_word_embeddings", False) and keys and fits)
+def _declared_tie(layout: Layout, model: Any) -> tuple[Slot, Slot] | None:
+    """A transformers model's embedding and head, if it says that they are tied."""
+    keys = getattr(model, "all_tied_weights_keys", getattr(model, "_tied_weights_keys", True))
+    if not (keys and getattr(model.config, "tie_word_embeddings", False)):
+        return None
+    try:
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+    except (NotImplementedError, AttributeError):
+        return None
+    embedding, head = ((_base_layer(end), "weight") for end in ends)
+    known = embedding in layout.by_slot and head in layout.by_slot
+    return (embedding, head) if known and layout.by_slot[embedding].shape == layout.by_slot[head].shape else None
 
 
 def _base_layer(module: Any) -> Any:

@@ -92,16 +92,20 @@ def _stale_optimizer(job: Job, layout: Layout) -> Iterator[Finding]:
 
 def _whole_gradients(job: Job, layout: Layout) -> Iterator[Finding]:
     units = [unit for unit in layout.units if unit.shards > 1 and unit.gradient_bytes]
-    now = any(unit.skips_reduction or unit.unreduced_bytes for unit in units)
-    if units and (now or job.will_skip_reduction(units[0].fsdp)):
-        whole = sum(unit.unreduced_bytes or unit.gathered_bytes for unit in units)
-        problem = (
-            f"During gradient accumulation each rank holds whole gradients: {size(whole)}, "
-            f"not {size(sum(unit.gradient_bytes for unit in units))}."
-        )
+    if not units:
+        return
+    patch_helps = units[0].fsdp == 2 or units[0].settings["cpu_offload"] == "False"
+    foreseen = job.will_skip_reduction(units[0].fsdp) and not (patch_helps and job.shards_accumulation)
+    if not foreseen and not any(unit.skips_reduction or unit.unreduced_bytes for unit in units):
+        return
+    whole = size(sum(unit.unreduced_bytes or unit.gathered_bytes for unit in units))
+    if not patch_helps:
+        fix = f"With CPU offload FSDP1 has no other way. Use FSDP2, with {settings.ENABLE}={ACCUMULATION_PATCH}."
+    elif job.plugin and not job.shards_accumulation:
         fix = f"Set {settings.ENABLE}={ACCUMULATION_PATCH}, which costs a reduction for every batch."
-        by_hand = "Accumulate without no_sync() and set_requires_gradient_sync(False); it costs more reductions."
-        yield Finding("whole-gradients", problem, fix if job.plugin else by_hand)
+    else:
+        fix = "Accumulate without no_sync() or set_requires_gradient_sync(False), at a reduction for every batch."
+    yield Finding("whole-gradients", f"During accumulation each rank holds whole gradients, {whole} of them.", fix)
 
 
 def _more(count: int) -> str:

@@ -38,10 +38,13 @@ class Job:
     def accumulation_steps(self) -> int:
         return self.trainer.args.gradient_accumulation_steps if self.trainer else _accumulation().get("num_steps", 1)
 
+    @property
+    def shards_accumulation(self) -> bool:
+        return fsdp_compat.status(ACCUMULATION_PATCH)[0].state is State.ACTIVE
+
     def will_skip_reduction(self, fsdp: int | None) -> bool:
-        """Do the batches of a step, but for the last, run in `no_sync`?"""
-        active = {status.id for status in fsdp_compat.status() if status.state is State.ACTIVE}
-        if self.accumulation_steps < 2 or not self.plugin or ACCUMULATION_PATCH in active:
+        """Do the batches of a step, but for the last, run in `no_sync`, unless the patch steps in?"""
+        if self.accumulation_steps < 2 or not self.plugin:
             return False
         if fsdp == 2 and not _mentions("accelerate.accelerator", "set_requires_gradient_sync"):
             return False

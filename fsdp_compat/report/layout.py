@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from fsdp_compat.toolkit.units import is_fsdp1, is_fsdp2, plain_name
+from fsdp_compat.problems import FsdpCompatError
+from fsdp_compat.toolkit.owners import is_lent, param_groups, state_of
+from fsdp_compat.toolkit.param_groups import modules_of
+from fsdp_compat.toolkit.units import is_fsdp1, is_unit, plain_name
 
 Slot = tuple[Any, str]  # a module, and a parameter's name in it
 
@@ -53,9 +56,9 @@ class Layout:
     def __init__(self, model: Any) -> None:
         self.paths: dict[Any, str] = {}
         self.units: list[Unit] = []  # children before their parent, as forward passes end
-        self.homes: dict[Any, Any] = {}  # module -> the FSDP state that gathers when it runs
-        self._read: set[int] = set()
-        self._visit(model, "", None, None)
+        self.around: dict[Any, Unit | None] = {}  # module -> the innermost unit that is gathered when it runs
+        self._by_state: dict[int, list[Unit]] = {}
+        self._visit(model, "", None, root=True)
         managed = [weight for unit in self.units for weight in unit.weights]
         self.outside = _unmanaged(self.paths, managed)
         self.weights = managed + self.outside.weights
@@ -64,23 +67,26 @@ class Layout:
     def name(self, slot: Slot) -> str:
         return f"{self.paths.get(slot[0], '')}.{slot[1]}".lstrip(".")
 
-    def _visit(self, module: Any, path: str, parent: Unit | None, home: Any) -> None:
-        self.paths[module] = plain_name(path)
-        units: list[Unit] = []
-        if is_fsdp1(module):
-            home, units = module, [_fsdp1_unit(module, self.paths[module], root=home is None)] if module._handle else []
-        elif is_fsdp2(module):
-            root, home = home is None, module._get_fsdp_state()
-            groups = [group for group in _param_groups(home) if id(group) not in self._read]
-            self._read.update(map(id, groups))
-            units = [_fsdp2_unit(home, group, module, self.paths[module], root) for group in groups]
-        self.homes[module] = home
-        for unit in units:
-            unit.parent, parent = parent, unit
+    def _visit(self, module: Any, path: str, around: Unit | None, root: bool) -> None:
+        self.paths[module], new = plain_name(path), []
+        if is_unit(module):
+            state = id(state_of(module))  # FSDP2 modules that were sharded as one list share it
+            if state not in self._by_state:
+                new = self._by_state[state] = _units_of(module, self.paths[module], root)
+            for unit in new:
+                unit.parent, around = around, unit
+            around, root = next(reversed(self._by_state[state]), around), False
+        self.around[module] = around
         for name, child in module.named_children():
             if child not in self.paths:
-                self._visit(child, f"{path}.{name}".lstrip("."), parent, home)
-        self.units += reversed(units)
+                self._visit(child, f"{path}.{name}".lstrip("."), around, root)
+        self.units += reversed(new)
+
+
+def with_parents(unit: Unit | None) -> Iterator[Unit]:
+    while unit:
+        yield unit
+        unit = unit.parent
 
 
 def unwrapped(module: Any) -> Any:
@@ -100,6 +106,15 @@ def local_part(tensor: Any) -> Any:
 
 def local_bytes(tensor: Any) -> int:
     return local_part(tensor).numel() * tensor.element_size()
+
+
+def _units_of(module: Any, path: str, root: bool) -> list[Unit]:
+    if is_lent(state_of(module)):
+        raise FsdpCompatError("explain cannot see the shards inside generate or gathered. Call it before or after.")
+    if is_fsdp1(module):
+        return [_fsdp1_unit(module, path, root)] if module._handle else []
+    state = state_of(module)
+    return [_fsdp2_unit(state, group, module, path, root) for group in param_groups(state) if group.fsdp_params]
 
 
 def _unmanaged(modules: dict[Any, str], managed: list[Weight]) -> Unit:
@@ -163,10 +178,6 @@ def _flat_weights(flat: Any, shard: Any) -> Iterator[Weight]:
         yield Weight(places, shape, tensor.requires_grad, local, part.intra_param_start_idx or 0, tensor)
 
 
-def _param_groups(state: Any) -> list[Any]:
-    return list(filter(None, vars(state).get("_fsdp_param_groups") or [vars(state).get("_fsdp_param_group")]))
-
-
 def _fsdp2_unit(state: Any, group: Any, module: Any, path: str, root: bool) -> Unit:
     weights, stored, gradients, gathered, unreduced = [], 0, 0, 0, 0
     shards, policy = getattr(group.mesh_info, "shard_mesh_size", 1), state._mp_policy
@@ -189,7 +200,7 @@ def _fsdp2_unit(state: Any, group: Any, module: Any, path: str, root: bool) -> U
     replicas = getattr(group.mesh_info, "replicate_mesh_size", 1)
     return Unit(
         path,
-        kind_of(module),
+        kind_of(module) + (f" +{others}" if (others := len(modules_of(state)) - 1) else ""),
         weights,
         shard_bytes=stored,
         gradient_bytes=gradients,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fsdp_compat.report.layout import Layout, Unit, local_bytes, local_part
+from fsdp_compat.report.layout import Layout, local_bytes, local_part, with_parents
 from fsdp_compat.report.result import Bytes
 
 _TWO_MOMENTS = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adadelta")
@@ -50,14 +50,8 @@ def most_gathered(layout: Layout) -> int:
     """The units that stay gathered, one that runs, those around it, and the one that is prefetched."""
     staying = sum(unit.gathered_bytes for unit in layout.units if unit.stays_gathered)
     moments = [(unit,) for unit in layout.units] + [pair for pair in pairwise(layout.units) if pair[1].prefetches]
-    in_use = ({found for unit in moment for found in _with_parents(unit)} for moment in moments)
+    in_use = ({found for unit in moment for found in with_parents(unit)} for moment in moments)
     return staying + max((sum(u.gathered_bytes for u in units if not u.stays_gathered) for units in in_use), default=0)
-
-
-def _with_parents(unit: Unit | None) -> Iterator[Unit]:
-    while unit:
-        yield unit
-        unit = unit.parent
 
 
 def _tensors(state: Any) -> Iterator[Any]:

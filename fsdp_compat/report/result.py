@@ -79,10 +79,16 @@ def _scaled(count: float, base: int, suffixes: tuple[str, ...]) -> str:
 
 def _heading(report: Report) -> list[str]:
     how = f"under FSDP{report.fsdp}" if report.fsdp else "not sharded"
-    counts = f"{number(report.parameters)} parameters ({number(report.trainable)} trainable)"
-    settings = ", ".join(f"{name}={value}".replace(" ", "\xa0") for name, value in report.settings.items())
-    lines = _wrap(f"{report.model}, {how}: {counts}, rank {report.rank} of {report.ranks}")
-    return lines + [line.replace("\xa0", " ") for line in _wrap(settings, "  ")]
+    frozen = f" ({number(report.trainable)} trainable)" if report.trainable < report.parameters else ""
+    place, count = f"rank {report.rank} of {report.ranks}", f"{number(report.parameters)} parameters{frozen}"
+    settings = [f"{name}={value}" for name, value in report.settings.items()]
+    return _listed([report.model, how, place, count]) + _listed(settings, "  ")
+
+
+def _listed(items: list[str], lead: str = "") -> list[str]:
+    """Breaks lines only between items."""
+    lines = _wrap(", ".join(item.replace(" ", "\xa0") for item in items), lead)
+    return [line.replace("\xa0", " ") for line in lines]
 
 
 def _units(report: Report) -> list[str]:
