@@ -82,10 +82,12 @@ def test_standard_input():
     command = [sys.executable, "-m", "fsdp_compat", "why"]
     done = subprocess.run(command, input="KeyError: None\n", capture_output=True, text=True, cwd=stacks.ROOT)
     assert done.returncode == 0
-    assert done.stdout.startswith("accelerate-state-dict\n") and "not needed (accelerate" in done.stdout
+    assert done.stdout.startswith("accelerate-state-dict\n") and "not needed: accelerate" in done.stdout
 
 
-@pytest.mark.parametrize("patch_id", ["scalar-parameters-fsdp1", "scalar-parameters-fsdp2", "safe-fsdp2-units", "sharded-generate"])
+@pytest.mark.parametrize(
+    "patch_id", ["scalar-parameters-fsdp1", "scalar-parameters-fsdp2", "safe-fsdp2-units", "sharded-generate"]
+)
 def test_it_names_the_patch_for_a_real_failure(launcher, patch_id):
     outcomes = (launcher.run(case.without(patch_id)) for case in cases_of(patch_id) if "latest" in case.proven_on)
     log = next(outcome.log for outcome in outcomes if outcome.kind == "crash")
