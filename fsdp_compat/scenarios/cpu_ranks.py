@@ -110,6 +110,15 @@ def _make_gloo_average() -> None:
         return reduce_scatter(output, input, op=op, group=group, async_op=async_op)
 
     dist.reduce_scatter_tensor = averaging
+    if versions.matches(torch=versions.Range("2.4", "2.7")):  # it refuses to average between replicas
+        all_reduce = dist.all_reduce
+
+        def all_average(tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
+            if op == dist.ReduceOp.AVG:
+                tensor, op = tensor.div_(dist.get_world_size(group)), dist.ReduceOp.SUM
+            return all_reduce(tensor, op=op, group=group, async_op=async_op)
+
+        dist.all_reduce = all_average
 
 
 def _pass_ranks_off_as_gpus() -> None:

@@ -10,6 +10,7 @@ import transformers as tf
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
+from fsdp_compat import versions
 from fsdp_compat.scenarios import reference, rig, toys
 
 
@@ -45,6 +46,8 @@ def launch(fsdp: int, **settings: object) -> None:
         "cpu_ram_efficient_loading": "false",
         "activation_checkpointing": "false",
     }
+    if fsdp == 2 and versions.matches(accelerate=versions.Range(fixed="1.7.0")):  # it knows no other format
+        defaults["state_dict_type"] = "SHARDED_STATE_DICT"
     os.environ["ACCELERATE_USE_FSDP"] = "true"
     for key, value in (defaults | settings).items():
         os.environ[f"FSDP_{key.upper()}"] = str(value).lower() if isinstance(value, bool) else str(value)
