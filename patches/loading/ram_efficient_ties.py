@@ -5,6 +5,7 @@ nn.Module has none, so its ties are lost. A model built with `init_empty_weights
 rank 0's. Delete this patch when accelerate restores the ties that it found.
 """
 
+import sys
 from typing import Any
 
 from fsdp_compat.problems import note
@@ -14,10 +15,15 @@ from fsdp_compat.toolkit.ranks import from_every_rank
 from fsdp_compat.toolkit.ties import Holder, find_ties, restore_ties
 from fsdp_compat.toolkit.units import is_sharded
 
+WAS_META = "_fsdp_compat_was_meta"
+
 
 def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if not accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
         return original(accelerator, model, *args, **kwargs)
+    for parameter in model.parameters():
+        if vars(parameter).pop(WAS_META, False):  # a cast would allocate it
+            move(parameter, parameter.new_empty(parameter.shape, device="meta"))
     if ties := find_ties(model):
         note(PATCH.id, "the ties that the model had are restored after loading")
     with overriding(model, {"tie_weights": lambda: restore_ties(ties)}):
@@ -36,7 +42,29 @@ def prepare_all(original: Original, accelerator: Any, *objects: Any) -> Any:
         dropped = before - set(model.parameters())
         for group in (group for each in objects for group in getattr(each, "param_groups", ())):
             group["params"][:] = [parameter for parameter in group["params"] if parameter not in dropped]
+        if any(hasattr(each, "param_groups") for each in objects):
+            give_addresses(model)
     return original(accelerator, *objects)
+
+
+def give_addresses(model: Any) -> None:
+    """Older accelerate matches the optimizer's parameters by address, so all those on the meta device look tied."""
+    import torch
+
+    if not hasattr(sys.modules["accelerate.accelerator"], "_get_parameter_id"):
+        for parameter in model.parameters():
+            if parameter.is_meta and type(parameter) is torch.nn.Parameter:
+                move(parameter, torch.zeros((), dtype=parameter.dtype, device="cpu").expand(parameter.shape))
+                vars(parameter)[WAS_META] = True
+
+
+def move(parameter: Any, data: Any) -> None:
+    """Across devices, and keeping the object that the optimizer holds."""
+    import torch
+
+    moved = torch.nn.Parameter(data, parameter.requires_grad)
+    vars(moved).update(vars(parameter))
+    torch.utils.swap_tensors(parameter, moved)
 
 
 PATCH = Patch(

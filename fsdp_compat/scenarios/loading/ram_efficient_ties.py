@@ -26,6 +26,13 @@ NEEDS = FSDP2_ACCELERATE | {"accelerate": Range("1.7")}
 SINCE_1_8 = NEEDS | {"accelerate": Range("1.8")}
 CASES = [
     Case(load, ("tied-head",), fails_with="weights differ", proven_on=("latest", "v4.57"), needs=NEEDS),
-    Case(load, ("tied-blocks", "empty"), fails_with="crash|differ", proven_on=("latest",), needs=SINCE_1_8, hangs=True),
+    Case(
+        load,
+        ("tied-blocks", "empty"),
+        fails_with="crash|differ|hang",
+        proven_on=("latest", "v4.57"),
+        needs=SINCE_1_8,
+        hangs=True,
+    ),
     Case(load, ("peft",), fails_with="already exists", proven_on=("v4.57",), needs=NEEDS | PEFT),
 ]
