@@ -53,13 +53,13 @@ def on(stacks, *values):
 @pytest.mark.parametrize(
     ("fsdp", "flags", "stock_is_right"),
     [
-        on("latest", 1, "full+tied+compile", True),
+        on("latest", 1, "full+tied", True),
         on("v4.44", 1, "full+flat", True),
         on("v4.44", 1, "full+lora", True),
         on("latest", 1, "sharded+head", False),  # stock restarts Adam, and loads no adapter
         on("v4.57", 2, "full+tied", True),
         on("latest", 2, "full+lora", True),
-        on("latest", 2, "sharded+checkpointing", True),
+        on("latest", 2, "sharded+lora+compile", True),
     ],
 )
 def test_both_directions(on_ranks, tmp_path, fsdp, flags, stock_is_right):
@@ -84,3 +84,9 @@ def test_stock_checkpoint_with_one_ranks_adapter_is_rescued(launcher, on_ranks, 
     assert "adapter_model.safetensors is loaded in its place" in rescued.log
     (tmp_path / "stock/checkpoint-2/adapter_model.safetensors").unlink()
     assert "holds only one rank's part" in launcher.run(job).detail
+
+
+def test_stock_checkpoint_of_a_compiled_peft_model_loads(on_ranks, tmp_path):
+    """Stock FSDP1 writes shards of the frozen embedding, and cannot load them again."""
+    on_ranks(write, 1, "lora+compile", "stock", env=STOCK, scratch=str(tmp_path))
+    assert max(on_ranks(resume, 1, "lora+compile", "stock", scratch=str(tmp_path))) < 1e-5

@@ -69,7 +69,8 @@ class Call:
         self._named = named = inspect.signature(original).bind(*args, **kwargs).arguments
         self.plugin, self.accelerator, self.model = named["fsdp_plugin"], named["accelerator"], named["model"]
         self.optimizer: Any = named.get("optimizer")
-        self.adapter_only = bool(named.get("adapter_only"))
+        # accelerate does not recognize a compiled peft model, so it writes, and expects, the whole of one.
+        self.adapter_only = bool(named.get("adapter_only")) and "_orig_mod" not in self.model._modules
 
     def place(self, stem: str) -> Place:
         folder = self._named["output_dir" if "output_dir" in self._named else "input_dir"]

@@ -67,6 +67,8 @@ class Weights:
                 found[weight] = stored
             elif plain_name(key) not in self._others:
                 unexpected.append(key)
+        if self.is_peft:  # stock FSDP1 writes a compiled model's frozen root as flat shards; the base model has them
+            found = {weight: stored for weight, stored in found.items() if not _is_frozen_shard(weight, stored)}
         self._check(source, found, unexpected)
         with outside_autograd():
             self.layout.prepare_to_load()
@@ -147,6 +149,11 @@ def _changes_in_training(weight: Weight) -> bool:
     return weight.trainable or (
         weight.is_buffer and isinstance(weight.holders[0][0], torch.nn.modules.batchnorm._NormBase)
     )
+
+
+def _is_frozen_shard(weight: Weight, stored: Any) -> bool:
+    is_flat = isinstance(stored, Stored) and len(stored.shape) == 1
+    return is_flat and not _changes_in_training(weight) and stored.shape != weight.shape
 
 
 def _is_useless(source: Source) -> bool:
