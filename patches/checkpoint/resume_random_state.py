@@ -31,6 +31,6 @@ PATCH = Patch(
     symptom="UnpicklingError: Weights only load failed, in _load_rng_state",
     signatures=(r"Unsupported global: GLOBAL numpy\._?core\.multiarray\._reconstruct",),
     harm=Harm.CRASH,
-    affects={"torch": Range("2.6"), "transformers": Range(fixed="4.47.1")},
+    affects={"torch": Range("2.6"), "transformers": Range(fixed="4.47.0")},
     targets=(Wrap("transformers.trainer", "Trainer._load_rng_state", load_rng_state),),
 )
