@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import _runtime_utils
-from torch.distributed.utils import _cast_forward_inputs
 
 from fsdp_compat.problems import FsdpCompatError
 from fsdp_compat.toolkit.lending.lender import Lender, Piece, Size, Weights
@@ -63,7 +62,7 @@ class Fsdp1Lender(Lender):
         if self.handle and self.dtype and unit.mixed_precision.cast_forward_inputs:
 
             def cast(_: Any, args: Any, kwargs: Any) -> Any:
-                return _cast_forward_inputs(self.dtype, *args, **kwargs)
+                return _runtime_utils._cast_forward_inputs(self.dtype, *args, **kwargs)
 
             stack.enter_context(module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True))
 
