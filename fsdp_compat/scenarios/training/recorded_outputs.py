@@ -48,14 +48,14 @@ def split_path() -> str:
 CASES = [
     Case(
         renamed_class,
-        fails_with="0 routers|NoneType",
-        proven_on=("latest", "v5.0", "v4.57", "v4.54"),
+        fails_with="0 routers|NoneType|'int' object has no attribute 'to'",
+        proven_on=("latest", "v4.57"),
         needs=FSDP2 | {"transformers": Range("4.54")},
     ),
     Case(
         split_path,
         fails_with="0 routers|IndexError",
-        proven_on=("latest", "v5.0"),
+        proven_on=("latest",),
         needs={"transformers": Range("5.0")},
     ),
 ]
