@@ -14,7 +14,7 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["tests"]
 
 UV = [sys.executable, "-m", "uv", "--quiet"]
-TEST_TOOLS = ["wrapt", "packaging", "pytest", "hypothesis", "sentencepiece", "uv"]
+TEST_TOOLS = ["wrapt", "packaging", "pytest", "pytest-xdist", "hypothesis", "sentencepiece", "uv"]
 LINT_TOOLS = ["ruff==0.17.8", "mypy==2.5.0", "wrapt", "packaging"]
 each_stack = nox.parametrize("stack", [nox.param(name, id=name) for name in PINS])
 
@@ -40,7 +40,8 @@ def stack_python(session: nox.Session, stack: str) -> str:
 def tests(session: nox.Session, stack: str) -> None:
     """Run the tests on one stack. Arguments after `--` go to pytest."""
     success = [0, 5] if session.posargs else [0]  # 5: the arguments select no test of this stack
-    session.run(stack_python(session, stack), "-m", "pytest", "-q", *session.posargs, success_codes=success)
+    pytest = ["-m", "pytest", "-q", "--numprocesses=2", "--dist=worksteal"]  # one job's waits are the other's time
+    session.run(stack_python(session, stack), *pytest, *session.posargs, success_codes=success)
 
 
 @nox.session

@@ -30,7 +30,7 @@ def prepare_model(original: Original, accelerator: Any, model: Any) -> Any:
 
 PATCH = Patch(
     id="frozen-base-dtype",
-    fixes="Under FSDP2 with mixed precision, a frozen bf16 base stays in bf16",
+    fixes="under FSDP2 with mixed precision, a frozen bf16 base stays in bf16",
     symptom="LoRA needs more memory under FSDP2 than under FSDP1, and the base model comes out in fp32",
     signatures=(r"FSDP upcast of low precision parameters to fp32",),
     harm=Harm.MEMORY,

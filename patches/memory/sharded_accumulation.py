@@ -28,7 +28,7 @@ def no_sync(original: Original, accelerator: Any, model: Any) -> Any:
 
 PATCH = Patch(
     id="sharded-accumulation",
-    fixes="Gradients stay sharded during gradient accumulation",
+    fixes="gradients stay sharded during gradient accumulation",
     symptom="The job fits with gradient_accumulation_steps=1 and runs out of memory with 2",
     signatures=(r"CUDA out of memory",),
     harm=Harm.MEMORY,

@@ -59,7 +59,7 @@ def call_without_first(layer: Any, first: Any, /, *args: Any, **kwargs: Any) -> 
 
 PATCH = Patch(
     id="checkpointing-dropout",
-    fixes="Activation checkpointing recomputes a layer with the dropout masks of its first run",
+    fixes="activation checkpointing recomputes a layer with the dropout masks of its first run",
     symptom="With activation_checkpointing under FSDP2, a model with dropout or lora_dropout trains worse",
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},

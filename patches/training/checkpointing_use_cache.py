@@ -65,7 +65,7 @@ def is_cache(kind: type) -> bool:
 
 PATCH = Patch(
     id="checkpointing-use-cache",
-    fixes="Activation checkpointing works on a model with use_cache=True",
+    fixes="activation checkpointing works on a model with use_cache=True",
     symptom="CheckpointError: Recomputed values for the following tensors have different metadata",
     signatures=(
         r"Recomputed values for the following tensors have different metadata",

@@ -72,7 +72,7 @@ def clip_in_accelerate(
 
 PATCH = Patch(
     id="clip-grad-norm",
-    fixes="Clipping uses and returns the norm over all ranks, for any list of parameters",
+    fixes="clipping uses and returns the norm over all ranks, for any list of parameters",
     symptom="grad_norm differs from rank to rank, or is smaller than on one GPU",
     signatures=(r"if parameters == \[p for p in model\.parameters\(\)\]",),
     harm=Harm.SILENTLY_WRONG,

@@ -42,7 +42,7 @@ def reduce_if_last(state: Any, handle: Any, position: int, *unused: Any) -> None
 
 PATCH = Patch(
     id="discarded-forward",
-    fixes="With FSDP1's mixed precision, a forward pass that gets no backward pass does not spoil the next step",
+    fixes="with FSDP1's mixed precision, a forward pass that gets no backward pass does not spoil the next step",
     symptom="After a skipped batch or an evaluation outside no_grad, the next step has no gradients or wrong ones",
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},

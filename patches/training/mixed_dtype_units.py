@@ -28,7 +28,7 @@ def init_dtypes(original: Original, group: Any) -> None:
 
 PATCH = Patch(
     id="mixed-dtype-units",
-    fixes="An FSDP2 unit may hold fp32 adapters next to frozen bf16 weights",
+    fixes="an FSDP2 unit may hold fp32 adapters next to frozen bf16 weights",
     symptom="AssertionError: FSDP expects uniform original parameter dtype but got {torch.bfloat16, torch.float32}",
     signatures=(r"FSDP expects uniform original parameter dtype",),
     harm=Harm.CRASH,

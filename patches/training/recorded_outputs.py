@@ -65,7 +65,7 @@ def spellings(path: str, model: Any) -> set[str]:
 
 PATCH = Patch(
     id="recorded-outputs",
-    fixes="A sharded model still returns its router loss, hidden states and attentions",
+    fixes="a sharded model still returns its router loss, hidden states and attentions",
     symptom="aux_loss is 0 or None, or hidden_states is None, only under FSDP",
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.54")},

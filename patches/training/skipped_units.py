@@ -74,7 +74,7 @@ def post_backward(original: Original, group: Any, *args: Any) -> None:
 
 PATCH = Patch(
     id="skipped-units",
-    fixes="An FSDP2 rank may skip units that others run, such as the vision tower or an expert",
+    fixes="an FSDP2 rank may skip units that others run, such as the vision tower or an expert",
     symptom="A vision-language job hangs under FSDP2 when one rank's batch has no image",
     harm=Harm.HANG,
     affects={"torch": Range("2.4")},

@@ -85,7 +85,7 @@ def reduce_grad(original: Original, state: Any, handle: Any) -> None:
 
 PATCH = Patch(
     id="skipped-units-fsdp1",
-    fixes="An FSDP1 rank may skip units that others run, such as the vision tower or an expert",
+    fixes="an FSDP1 rank may skip units that others run, such as the vision tower or an expert",
     symptom="A vision-language job hangs under FSDP1 when one rank's batch has no image",
     signatures=(r"Forward order differs across ranks",),
     harm=Harm.HANG,

@@ -25,7 +25,7 @@ def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
 
 PATCH = Patch(
     id="token-count-precision",
-    fixes="Mixed precision does not round the token count that Trainer divides the loss by",
+    fixes="mixed precision does not round the token count that Trainer divides the loss by",
     symptom="With fp16=True under FSDP the loss is 0 for large batches; with bf16=True it is off by up to 0.4%",
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("5.23.0")},

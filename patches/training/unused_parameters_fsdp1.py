@@ -62,7 +62,7 @@ def drop_gradients(handle: Any, positions: set[int]) -> None:
 
 PATCH = Patch(
     id="unused-parameters-fsdp1",
-    fixes="Under FSDP1, a parameter that no rank used gets no update",
+    fixes="under FSDP1, a parameter that no rank used gets no update",
     symptom="Idle experts or an unused head drift under FSDP1 with AdamW, and stay put on one process",
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
