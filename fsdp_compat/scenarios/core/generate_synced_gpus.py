@@ -51,7 +51,7 @@ def seq2seq_trainer() -> str:
     return rig.expect(same, f"one process's tokens: {same}")
 
 
-GATHERS_NOTHING = {"transformers": Range(fixed="4.49")}  # later trainers summon the weights themselves
+GATHERS_NOTHING = {"transformers": Range(fixed="4.46.0")}  # later trainers summon the weights themselves
 OUT_OF_STEP = "hang|by peer|rank died|must match the size"
 case = functools.partial(Case, also_without=("sharded-generate", "predict-with-generate"))
 CASES = [
