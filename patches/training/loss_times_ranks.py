@@ -6,6 +6,7 @@ if not, tells Trainer so. Delete it when Trainer no longer guesses.
 """
 
 import inspect
+import weakref
 from typing import Any
 
 from fsdp_compat.problems import note
@@ -14,7 +15,7 @@ from fsdp_compat.toolkit.ranks import from_every_rank
 from fsdp_compat.toolkit.token_counts import plainly_reads_the_count
 from fsdp_compat.toolkit.units import is_sharded
 
-_WATCHED = "_fsdp_compat_watched_model"
+_watched: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()  # trainer -> id of its model
 _MOVES = {"to", "detach", "contiguous", "clone"}
 _LOOKS = {"__get__", "__hash__", "is_floating_point", "is_complex", "size", "dim", "numel", "stride", "record_stream"}
 
@@ -27,9 +28,9 @@ def compute_loss(
     return_outputs: bool = False,
     num_items_in_batch: Any = None,
 ) -> Any:
-    if num_items_in_batch is None or vars(trainer).get(_WATCHED) == id(model):
+    if num_items_in_batch is None or _watched.get(trainer) == id(model):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch)
-    vars(trainer)[_WATCHED] = id(model)
+    _watched[trainer] = id(model)
     # Watching costs a compiled model one more compilation, so the usual case is settled from the source.
     if not (relies_on_the_model(trainer) and is_sharded(model)) or plainly_reads_the_count(trainer.model):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch)
