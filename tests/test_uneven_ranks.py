@@ -45,7 +45,7 @@ def random_paths(fsdp, seed, *flags):
 
 @pytest.mark.stacks("latest", "v4.57")
 @pytest.mark.parametrize("fsdp", [1, 2])
-@pytest.mark.parametrize(("seed", "flags"), enumerate(["repeat", "no-sync recompute", "accumulate zero2"]))
+@pytest.mark.parametrize(("seed", "flags"), list(enumerate(["repeat", "no-sync recompute", "accumulate zero2"])))
 def test_random_paths(on_ranks, fsdp, seed, flags):
     on_ranks(random_paths, fsdp, seed, *flags.split())
 

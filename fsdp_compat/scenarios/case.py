@@ -49,8 +49,8 @@ class Case:
     def without(self, patch_id: str) -> Job:
         """The job with that patch off; "all" gives the stock libraries."""
         env = {**self.env, settings.DISABLE: ",".join([patch_id, *self.also_without])}
-        patience = 4 if self.hangs else Job.collective_timeout
-        return Job(self.job, self.args, ranks=self.ranks, env=env, collective_timeout=patience)
+        patience, limit = (4, 45) if self.hangs else (Job.collective_timeout, Job.timeout)
+        return Job(self.job, self.args, ranks=self.ranks, env=env, collective_timeout=patience, timeout=limit)
 
 
 def scenario_modules() -> dict[str, str]:

@@ -61,6 +61,7 @@ def start(timeout: float = 600) -> None:
         raise SystemExit(f"This job needs ranks. Start it with: torchrun --nproc-per-node 2 {' '.join(sys.argv)}")
     warnings.simplefilter("ignore", FutureWarning)
     options: dict[str, Any] = {"timeout": datetime.timedelta(seconds=launch.collective_timeout if launch else timeout)}
+    dist.distributed_c10d.default_pg_timeout = options["timeout"]  # for the groups that a job makes later
     if launch:
         options |= {"store": _store(launch.port_file), "rank": rank(), "world_size": world()}
     if not has_gpu():
