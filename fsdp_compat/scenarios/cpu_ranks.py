@@ -56,6 +56,7 @@ def _complete_cpu_streams() -> None:
         torch.cpu.Stream.wait_stream = lambda self, stream: None
     if not hasattr(torch.cpu.Stream, "wait_event"):
         torch.cpu.Stream.wait_event = lambda self, event: None
+    if versions.matches(torch=versions.Range(fixed="2.8")):  # absent, or None where hybrid FSDP2 demands an event
         torch.cpu.Stream.record_event = lambda self, event=None: Event()
     if not hasattr(torch.cpu, "Event"):
         torch.cpu.Event = Event
@@ -110,7 +111,7 @@ def _make_gloo_average() -> None:
         return reduce_scatter(output, input, op=op, group=group, async_op=async_op)
 
     dist.reduce_scatter_tensor = averaging
-    if versions.matches(torch=versions.Range("2.4", "2.7")):  # it refuses to average between replicas
+    if versions.matches(torch=versions.Range("2.4", "2.8")):  # it refuses to average between replicas
         all_reduce = dist.all_reduce
 
         def all_average(tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False) -> Any:
@@ -129,6 +130,8 @@ def _pass_ranks_off_as_gpus() -> None:
     torch.cpu.device_count = lambda: int(os.environ["LOCAL_WORLD_SIZE"])
     os.environ["ACCELERATE_USE_CPU"] = "true"
     os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # else DDP is given a GPU's number
+    # Trainer loads an optimizer onto "cpu:1", which torch.load does not know.
+    torch.serialization.register_package(11, lambda _: None, lambda data, to: data if to.startswith("cpu:") else None)
     state_init = state.AcceleratorState.__init__
 
     def init_state(self: Any, *args: Any, **kwargs: Any) -> None:
