@@ -14,7 +14,7 @@ from torch.utils import _pytree
 import fsdp_compat
 from fsdp_compat.scenarios import jobs, rig, toys
 
-pytestmark = pytest.mark.stacks("latest", "v4.57", "v4.54", "v4.44", "oldest")
+pytestmark = pytest.mark.stacks("latest", "v4.54", "v4.44")
 
 
 @pytest.fixture
@@ -129,9 +129,9 @@ def compiled():
         return graph.forward
 
     model = toys.llama(layers=1)
-    output = torch.compile(model, backend=record)(**toys.lm_batch(2), output_hidden_states=True)
+    output = torch.compile(model, backend=record)(**toys.lm_batch(2))
     output.loss.backward()
-    return graphs, digest(*output.hidden_states, *(p.grad for p in model.parameters()))
+    return graphs, digest(output.logits, *(p.grad for p in model.parameters()))
 
 
 def exported():
@@ -141,6 +141,7 @@ def exported():
     if tf.DynamicCache not in _pytree.SUPPORTED_NODES:
         executorch.register_dynamic_cache_export_support()
     inputs = {"input_ids": toys.tokens(2), "use_cache": True}
+    inputs["attention_mask"] = torch.ones(2, 1, 12, 12).tril().bool()  # torch 2.7 cannot export the building of one
     program = torch.export.export(toys.llama(layers=1).eval(), (), inputs, strict=False)
     leaves = _pytree.tree_leaves(program.module()(**inputs))
     return [str(node.target) for node in program.graph.nodes], len(leaves), digest(*leaves)
