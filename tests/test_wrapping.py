@@ -5,7 +5,6 @@ import functools
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, wrap
 
 from fsdp_compat.scenarios import jobs, reference, rig, toys, tricky
@@ -20,6 +19,7 @@ def resume_midway(fsdp, model_name):
         return model, optimizer.optimizer
 
     from accelerate import Accelerator
+    from torch.distributed.checkpoint.state_dict import set_state_dict
 
     jobs.launch(fsdp, state_dict_type="SHARDED_STATE_DICT")
     accelerator = Accelerator()
@@ -35,6 +35,8 @@ def resume_midway(fsdp, model_name):
 
 
 def enumerate_state(model, optimizer):
+    from torch.distributed.checkpoint.state_dict import get_state_dict  # torch 2.1 lacks it, and collects this file
+
     return zip(("weights", "moments"), get_state_dict(model, optimizer), strict=True)
 
 
