@@ -61,8 +61,7 @@ def between_steps(fsdp, variant):
     rig.start()
     options = sampling.bf16(fsdp)
     if variant == "zero2":
-        zero2 = {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP, "use_orig_params": True}
-        options |= zero2 if fsdp == 1 else {"reshard_after_forward": False}
+        options |= sampling.kept_after_forward(fsdp)
     elif variant == "hybrid":
         mesh = rig.mesh(2, 2)
         options |= (
@@ -84,6 +83,30 @@ def between_steps(fsdp, variant):
 @pytest.mark.parametrize(("variant", "ranks"), [("full", 1), ("full", 2), ("zero2", 2), ("hybrid", 4)])
 def test_training_goes_on_as_if_it_had_not_run(on_ranks, fsdp, variant, ranks):
     on_ranks(between_steps, fsdp, variant, ranks=ranks)
+
+
+def precision_by_unit():
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    rig.start()
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+    policies = [{}, {"param_dtype": torch.bfloat16}, {"param_dtype": torch.bfloat16, "output_dtype": torch.float32}]
+    for layer, policy in zip(model, policies, strict=False):
+        fully_shard(layer, mesh=rig.mesh(), mp_policy=MixedPrecisionPolicy(**policy))
+    fully_shard(model, mesh=rig.mesh())
+    inputs, dtypes = torch.randn(2, 8, device=rig.device()), []
+    with torch.no_grad():
+        with fsdp_compat.gathered(model):
+            model[1].register_forward_hook(lambda module, args, output: dtypes.append(output.dtype))
+            inside = model(inputs)
+        assert torch.equal(model(inputs), inside)
+    assert dtypes == [torch.bfloat16] * 2
+
+
+@pytest.mark.stacks("latest", "v4.57")
+def test_each_unit_keeps_its_precision_and_a_hook_added_inside_stays(on_ranks):
+    on_ranks(precision_by_unit)
 
 
 @contextlib.contextmanager

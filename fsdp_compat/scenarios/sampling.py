@@ -72,6 +72,15 @@ def bf16(fsdp: int) -> dict[str, Any]:
     return {"mp_policy": api.MixedPrecisionPolicy(param_dtype=torch.bfloat16)}
 
 
+def kept_after_forward(fsdp: int) -> dict[str, Any]:
+    """Options for `jobs.shard` that keep every unit gathered from its forward to its backward pass."""
+    from torch.distributed.fsdp import ShardingStrategy
+
+    if fsdp == 1:
+        return {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP, "use_orig_params": True}
+    return {"reshard_after_forward": False}
+
+
 def trained(fsdp: int, between: Callable[[Any], object] | None = None, **options: Any) -> reference.Weights:
     """The weights after two SGD steps. `between` runs first, and then after each forward, backward and step."""
     model = jobs.shard(fsdp, build("llama").train(), **options)

@@ -53,7 +53,8 @@ class Fsdp1Lender(Lender):
     def step_in(self, stack: contextlib.ExitStack) -> None:
         unit, (module,) = self.state, self.modules
         changes = {"_handle": None, "training_state": unit.training_state}
-        if not unit._is_root and "forward" not in vars(unit):
+        self._bypassed = not unit._is_root and "forward" not in vars(unit)
+        if self._bypassed:
             changes["forward"] = module.__call__  # with no handle, a child's own forward only takes time
         stack.enter_context(overriding(unit, changes))
         if "_flat_param" in module._parameters:  # or `model.dtype` and `model.device` would describe the shard
@@ -65,6 +66,9 @@ class Fsdp1Lender(Lender):
                 return _runtime_utils._cast_forward_inputs(self.dtype, *args, **kwargs)
 
             stack.enter_context(module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True))
+
+    def mute(self, stack: contextlib.ExitStack) -> bool:
+        return self._bypassed
 
     def pieces(self) -> list[Piece]:
         if not self.shard_groups:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fsdp_compat.toolkit.lending.lender import Lender, Piece, Size, Weights
+from fsdp_compat.toolkit.lending.lender import Lender, Piece, Size, Weights, eager
 from fsdp_compat.toolkit.overriding import overriding
 from fsdp_compat.toolkit.owners import own_modules, param_groups
 from fsdp_compat.toolkit.units import is_unit
@@ -43,6 +43,21 @@ class Fsdp2Lender(Lender):
         waiting: set[Any] = getattr(state, "_modules_to_run_forward", set())
         stack.callback(waiting.update, set(waiting))
         stack.callback(waiting.clear)
+
+    def mute(self, stack: contextlib.ExitStack) -> bool:
+        state = self.state
+        cast = getattr(state, "_cast_forward_inputs", None)  # older torch casts in the hook itself
+        if state._is_root or len(self.modules) > 1 or state._mp_policy.output_dtype or (self.input_dtype and not cast):
+            return False
+        (module,) = self.modules
+        stand_ins = (
+            (module._forward_pre_hooks, state._pre_forward_hook_handle, lambda _, *inputs: cast and cast(*inputs)),
+            (module._forward_hooks, state._post_forward_hook_handle, lambda *_: None),
+        )
+        for hooks, handle, stand_in in stand_ins:  # replaced in place, which keeps the order of the hooks
+            stack.callback(hooks.__setitem__, handle.id, hooks[handle.id])
+            hooks[handle.id] = eager(stand_in)
+        return True
 
     def pieces(self) -> list[Piece]:
         return [

@@ -4,7 +4,8 @@ Nothing here writes to a shard or moves FSDP's state on, so training resumes as 
 """
 
 import contextlib
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +57,15 @@ def refuse_backward(*_: Any) -> None:
     )
 
 
+def eager(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """The hook, kept out of compiled graphs as FSDP's own are."""
+
+    def call(*args: Any) -> Any:
+        return hook(*args)
+
+    return torch._dynamo.disable(call) if "torch._dynamo" in sys.modules else call
+
+
 class Lender:
     device: torch.device
     input_dtype: torch.dtype | None  # what FSDP casts a root's inputs to
@@ -77,6 +87,10 @@ class Lender:
 
     def step_in(self, stack: contextlib.ExitStack) -> None:
         """Until the stack closes, FSDP sees a unit with no parameters."""
+        raise NotImplementedError
+
+    def mute(self, stack: contextlib.ExitStack) -> bool:
+        """After `step_in`, for a unit that stays gathered: skip FSDP's code around its calls. False if it must run."""
         raise NotImplementedError
 
     def pieces(self) -> list[Piece]:

@@ -6,8 +6,7 @@ on which unit comes next, and a rank that has finished goes on voting, and so se
 
 import contextlib
 import functools
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch.distributed.utils import _apply_to_tensors
 from fsdp_compat.toolkit.checkpoints.roll_call import roll_call
 from fsdp_compat.toolkit.lending.fsdp1 import Fsdp1Lender
 from fsdp_compat.toolkit.lending.fsdp2 import Fsdp2Lender
-from fsdp_compat.toolkit.lending.lender import Lender, refuse_backward
+from fsdp_compat.toolkit.lending.lender import Lender, eager, refuse_backward
 from fsdp_compat.toolkit.overriding import ordinary_tensors, overriding
 from fsdp_compat.toolkit.owners import LOAN, is_lent, state_of, units_around
 from fsdp_compat.toolkit.units import is_fsdp1, units
@@ -81,8 +80,10 @@ class Loan:
             for number, lender in enumerate(self.lenders):
                 stack.enter_context(overriding(lender.state, {LOAN: self}))
                 lender.step_in(stack)
-                enter = _eager(functools.partial(self._enter, number))
-                leave = _eager(functools.partial(self._after_forward, number, trains))
+                if self.keeps_all and lender.mute(stack):
+                    continue  # a token's time goes into Python, so hooks on every block would show
+                enter = eager(functools.partial(self._enter, number))
+                leave = eager(functools.partial(self._after_forward, number, trains))
                 for module in lender.modules:
                     stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                     stack.enter_context(module.register_forward_hook(leave, prepend=True, always_call=True))
@@ -172,10 +173,3 @@ def _without_backward(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.grad_fn is not None:
         tensor.register_hook(refuse_backward)
     return tensor
-
-
-def _eager(hook: Callable[..., None]) -> Callable[..., None]:
-    def call(*args: Any) -> None:
-        hook(*args)
-
-    return torch._dynamo.disable(call) if "torch._dynamo" in sys.modules else call
