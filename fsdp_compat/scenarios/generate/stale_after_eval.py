@@ -9,8 +9,6 @@ from fsdp_compat.scenarios.case import FSDP2, Case
 
 
 def evaluate_between(fsdp: int, variant: str) -> str:
-    from torch.distributed.fsdp import ShardingStrategy
-
     def evaluate(model: Any) -> None:
         with torch.no_grad():
             model(**toys.mine(toys.lm_batch(4)))
@@ -18,8 +16,7 @@ def evaluate_between(fsdp: int, variant: str) -> str:
     rig.start()
     options = sampling.bf16(fsdp) if variant == "bf16" else {}
     if variant == "zero2":
-        keep = {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP, "use_orig_params": True}
-        options = keep if fsdp == 1 else {"reshard_after_forward": False}
+        options = sampling.kept_after_forward(fsdp)
     return sampling.expect_training_unchanged(fsdp, evaluate, **options)
 
 
