@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
+from fsdp_compat.aliases import AliasSearch
 from fsdp_compat.locate import module_exists
 from fsdp_compat.record import Supply, Target, Wrap
 
@@ -46,7 +47,7 @@ class Install:
         else:
             self.wanted = found is _NOTHING and not module_exists(self.label)
 
-    def put_in(self) -> None:
+    def put_in(self, aliases: AliasSearch | None = None) -> None:
         self.replaced = vars(self.owner).get(self.name, _NOTHING)  # nothing, if inherited or supplied
         if isinstance(self.target, Wrap):
             self.placed = self._wrapped(inspect.getattr_static(self.owner, self.name), self.target.wrapper)
@@ -55,7 +56,7 @@ class Install:
             self.placed = self.target.value
         self.live = True
         _installs.add(self)
-        self._swap(self.replaced, self.placed)
+        self._swap(self.replaced, self.placed, aliases)
 
     def take_out(self) -> None:
         """A wrapper that lies under another passes calls through, and goes when the one above it goes."""
@@ -86,10 +87,10 @@ class Install:
             return found.getter(patched)
         return type(found)(patched) if isinstance(found, (staticmethod, classmethod)) else patched
 
-    def _swap(self, old: Any, new: Any) -> None:
+    def _swap(self, old: Any, new: Any, aliases: AliasSearch | None = None) -> None:
         holders = [self.owner]
         if isinstance(self.target, Wrap) and isinstance(self.owner, ModuleType) and not self.target.only_here:
-            holders += _modules_holding(self.name, old)
+            holders += (aliases or AliasSearch([self.name])).modules_holding(self.name, old)
         elif isinstance(new, ModuleType):
             sys.modules[self.label] = new
         elif isinstance(old, ModuleType):
@@ -105,12 +106,6 @@ def _function_in(attribute: Any) -> Any:
     if isinstance(attribute, property):
         return attribute.fget
     return attribute.__func__ if isinstance(attribute, (staticmethod, classmethod)) else attribute
-
-
-def _modules_holding(name: str, value: Any) -> list[ModuleType]:
-    """Where `from x import name` has left an alias. Reads dictionaries only, so that lazy modules stay asleep."""
-    modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
-    return [module for module in modules if object.__getattribute__(module, "__dict__").get(name) is value]
 
 
 def _reachable(start: Any) -> Iterator[Any]:

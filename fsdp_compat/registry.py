@@ -10,6 +10,7 @@ from types import ModuleType
 from wrapt import register_post_import_hook
 
 from fsdp_compat import settings, versions
+from fsdp_compat.aliases import AliasSearch
 from fsdp_compat.install import Install, MovedTarget
 from fsdp_compat.locate import module_exists
 from fsdp_compat.problems import FsdpCompatError, warn_once
@@ -53,6 +54,7 @@ class _Entry:
 class Registry:
     def __init__(self, patches: Iterable[Patch]) -> None:
         self._entries = {patch.id: _Entry(patch) for patch in patches}
+        self._aliases: AliasSearch | None = None  # shared by the modules that `apply` finds already imported
 
     def status(self, *ids: str, load: bool = False) -> list[PatchStatus]:
         entries = self._named(ids)
@@ -71,8 +73,13 @@ class Registry:
             else:
                 _plan(entry, asked_for=entry.patch.id in enabled)
         failed = [entry for entry in entries if entry.state is State.FAILED]
-        for module in dict.fromkeys(name for entry in entries for name in entry.waiting):
-            register_post_import_hook(lambda imported, name=module: self._install(name, imported), module)
+        modules = dict.fromkeys(name for entry in entries for name in entry.waiting)
+        self._aliases = self._alias_search(*modules)
+        try:
+            for module in modules:
+                register_post_import_hook(lambda imported, name=module: self._install(name, imported), module)
+        finally:
+            self._aliases = None
         _report(failed)
         return self.status(*ids)
 
@@ -98,10 +105,14 @@ class Registry:
                 warn_once(f"{variable}: {settings.unknown_id(name, self._entries)}")
         return set(self._entries if "all" in names else names)
 
+    def _alias_search(self, *modules: str) -> AliasSearch:
+        waiting = (entry.waiting.get(module, ()) for entry in self._entries.values() for module in modules)
+        return AliasSearch(target.attribute for targets in waiting for target in targets)
+
     def _install(self, name: str, module: ModuleType) -> None:
         """Runs inside the user's import of `module`, so it raises only in strict mode."""
         module = sys.modules.get(name, module)  # transformers swaps its packages for lazy ones as it imports them
-        failed = []
+        failed, aliases = [], self._aliases or self._alias_search(name)
         for entry in self._entries.values():
             if name not in entry.waiting:
                 continue
@@ -109,7 +120,7 @@ class Registry:
                 resolved = [Install(module, target) for target in entry.waiting.pop(name)]
                 for install in resolved:
                     if install.wanted:
-                        install.put_in()
+                        install.put_in(aliases)
                         entry.installs.append(install)
             except Exception as error:
                 entry.stop(State.FAILED, str(error) if isinstance(error, MovedTarget) else repr(error))

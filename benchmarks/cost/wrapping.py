@@ -18,7 +18,7 @@ from fsdp_compat.registry import Registry, discover
 from fsdp_compat.scenarios import jobs
 from fsdp_compat.scenarios.launcher import Launcher
 
-EXPERTS, SMALL, LARGE, REPEATS = 83, 6, 60, 3
+EXPERTS, SMALL, LARGE, REPEATS = 83, 6, 60, 7
 
 
 class Block(nn.Module):
@@ -71,12 +71,14 @@ def prepare_times(fsdp: int, blocks: int, patched: bool) -> dict[str, float]:
         Registry(dataclasses.replace(p, targets=tuple(map(clock.timed, p.targets))) for p in discover()).apply()
     jobs.launch(fsdp)
     jobs.prepare(Mixture(Block(), Block()))  # pays for the imports
-    model = Mixture(*(Block() for _ in range(blocks)))
-    modules = len(list(model.modules()))
     gc.disable()  # a collection lands on whoever happens to be running
-    clock.seconds, start = 0.0, time.perf_counter()
-    jobs.prepare(model)
-    return {"modules": modules, "own": clock.seconds, "total": time.perf_counter() - start}
+    clock.seconds, total, count = 0.0, 0.0, LARGE // blocks
+    for _ in range(count):  # so that both sizes are timed for equally long, and meet the same noise
+        model = Mixture(*(Block() for _ in range(blocks)))
+        modules, start = len(list(model.modules())), time.perf_counter()
+        jobs.prepare(model)
+        total += time.perf_counter() - start
+    return {"modules": modules, "own": clock.seconds / count, "total": total / count}
 
 
 def figures() -> Iterator[Figure]:
@@ -86,7 +88,7 @@ def figures() -> Iterator[Figure]:
                 [result_of(launcher, prepare_times, fsdp, size, True, env=SIDES["stock"]) for size in (SMALL, LARGE)]
                 for _ in range(REPEATS)
             ]
-            small, large = (min(same_size, key=lambda run: run["own"]) for same_size in zip(*runs, strict=True))
+            small, large = sorted(runs, key=lambda pair: pair[1]["own"] / pair[0]["own"])[REPEATS // 2]
             stock = result_of(launcher, prepare_times, fsdp, LARGE, False, env=SIDES["stock"])
             own = ", ".join(f"{run['own']:.3f} s for {run['modules']} modules" for run in (small, large))
             detail = f"{own}; all of prepare: stock {stock['total']:.1f} s, patched {large['total']:.1f} s"
