@@ -58,6 +58,8 @@ def _complete_cpu_streams() -> None:
         torch.cpu.Stream.wait_event = lambda self, event: None
     if versions.matches(torch=versions.Range(fixed="2.8")):  # absent, or None where hybrid FSDP2 demands an event
         torch.cpu.Stream.record_event = lambda self, event=None: Event()
+        if hasattr(torch, "accelerator"):  # FSDP2 waits for such an event on its stream, which would start CUDA
+            torch.accelerator.current_stream = torch.cpu.current_stream
     if not hasattr(torch.cpu, "Event"):
         torch.cpu.Event = Event
     if not hasattr(torch.cpu, "current_device"):
