@@ -86,6 +86,30 @@ def test_fsdp1_options_apply_to_corrected_units(on_ranks, option):
     on_ranks(raw_fsdp1, option, ranks=4 if option == "hybrid" else 2)
 
 
+def with_adapter(fsdp, method):
+    import peft
+
+    by_size = {"auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 1000}
+    jobs.launch(fsdp, **(by_size if method == "tokens" else {"use_orig_params": False}))
+    virtual = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
+    config = {
+        "prompt": peft.PromptTuningConfig(**virtual),
+        "prefix": peft.PrefixTuningConfig(**virtual),
+        "tokens": peft.LoraConfig(task_type="CAUSAL_LM", trainable_token_indices=toys.tokens(1)[0].unique().tolist()),
+    }[method]
+    model, batch = peft.get_peft_model(toys.llama(tied=method != "tokens"), config), toys.lm_batch(4)
+    want = reference.adam(model, batch)
+    trainer = jobs.trainer(model, batch)
+    trainer.train()
+    return reference.expect_weights(trainer.model_wrapped, want)
+
+
+@pytest.mark.stacks("latest", "v4.57")
+@pytest.mark.parametrize(("fsdp", "method"), [(1, "prompt"), (1, "prefix"), (2, "tokens")])
+def test_adapters_beside_the_embedding_train(on_ranks, fsdp, method):
+    on_ranks(with_adapter, fsdp, method)
+
+
 def clipped_and_resumed(fsdp, state_dict_type):
     """Every rank gets the same rows, so that the contrastive loss is one process's."""
     clip = zoo.Architecture("clip")

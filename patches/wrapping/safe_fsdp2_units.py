@@ -12,6 +12,7 @@ from typing import Any
 from fsdp_compat.problems import note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap, fsdp2_module
 from fsdp_compat.toolkit.overriding import overriding
+from fsdp_compat.toolkit.units import is_fsdp2
 
 _wrap: contextvars.ContextVar[Any] = contextvars.ContextVar("wrap", default=None)
 
@@ -39,7 +40,10 @@ def embedding_or_none(getter: Any) -> Any:
         found = getter()
     except (NotImplementedError, AttributeError):
         return None
-    return found if isinstance(found, nn.Module) else None
+    if not isinstance(found, nn.Module):
+        return None
+    # accelerate reads its `weight`. Where that is computed, as for peft's trainable tokens, shards cannot give it.
+    return None if "weight" not in found._parameters and any(map(is_fsdp2, found.modules())) else found
 
 
 def fully_shard(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:

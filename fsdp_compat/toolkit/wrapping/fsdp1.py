@@ -66,8 +66,8 @@ class Picks:
         # Beside an adapter, frozen weights would get gradients and, under mixed precision, an fp32 copy.
         if not may_mix or hasattr(self.plan.tree.root, "peft_config"):
             try:
-                return uniform_units(self.plan, lambda weight: (weight.dtype, weight.requires_grad))
+                return uniform_units(self.plan, lambda w: (w.dtype, w.requires_grad), last_resort=not may_mix)
             except MixedUnitError:
                 if not may_mix:
                     raise
-        return uniform_units(self.plan, lambda weight: weight.dtype)
+        return uniform_units(self.plan, lambda weight: weight.dtype, last_resort=True)

@@ -82,6 +82,9 @@ class WrapPlan:
     def may_take(self, module: nn.Module, weight: Weight) -> bool:
         return weight not in self._barred.get(module, ())
 
+    def is_only_read_outside(self, module: nn.Module, weight: Weight) -> bool:
+        return self._barred.get(module, {}).get(weight) == READ and len(weight.holders) == 1
+
     def split(self, module: nn.Module) -> tuple[list[Weight], list[Weight]]:
         """The parameters under a module that no unit has yet: those that it may take, and those that it must leave."""
         pending = [weight for weight in self.tree.weights_in(module) if weight not in self._taken]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 from torch import nn
 
@@ -12,6 +13,7 @@ from fsdp_compat.toolkit.wrapping.module_tree import Weight, numel
 from fsdp_compat.toolkit.wrapping.plan import WrapPlan
 
 Kind = Callable[[Weight], Hashable]
+Way = Callable[[Weight, nn.Module], nn.Module | None]  # to find a new unit for a weight that must leave this one
 Units = dict[nn.Module, list[Weight]]
 
 
@@ -19,38 +21,51 @@ class MixedUnitError(FsdpCompatError):
     """No arrangement of units keeps two kinds of parameter apart."""
 
 
-def uniform_units(plan: WrapPlan, kind: Kind) -> Units:
-    """The plan's units, root included, with each odd parameter moved to the smallest module that may take it."""
+def uniform_units(plan: WrapPlan, kind: Kind, last_resort: bool = False) -> Units:
+    """The plan's units, root included, with each odd parameter moved to the smallest module that may take it.
+
+    With `last_resort`, one that has no such place goes where the policy put it, if only a read from outside bars that.
+    The read may lie in a branch that never runs, as in peft's prompt tuning, and the job works without the rules.
+    """
     units = {module: list(weights) for module, weights in plan.units.items()}
+
+    def fits(weight: Weight, module: nn.Module) -> bool:
+        return not plan.objection(module) and (not units.get(module) or kind(units[module][0]) == kind(weight))
+
+    def inner_home(weight: Weight, unit: nn.Module) -> nn.Module | None:
+        inside = itertools.takewhile(lambda module: module is not unit, plan.tree.upwards(weight.holders[0][0]))
+        return next((module for module in inside if plan.may_take(module, weight) and fits(weight, module)), None)
+
+    def outer_home(weight: Weight, unit: nn.Module) -> nn.Module | None:
+        around = (module for module in plan.tree.upwards(unit) if module is not unit and module in plan.units)
+        return next((module for module in around if plan.may_take(module, weight)), None)
+
+    def picked_home(weight: Weight, unit: nn.Module) -> nn.Module | None:
+        picked = next((module for module in plan.tree.upwards(weight.holders[0][0]) if module in plan.changes), None)
+        if last_resort and picked is not None and picked is not unit and plan.is_only_read_outside(picked, weight):
+            return picked if fits(weight, picked) else None
+        return None
+
+    def home(weight: Weight, unit: nn.Module, *ways: Way) -> nn.Module | None:
+        return next((module for way in ways if (module := way(weight, unit)) is not None), None)
+
+    def stuck(groups: Iterable[list[Weight]], unit: nn.Module, *ways: Way) -> list[list[Weight]]:
+        return [group for group in groups if any(home(weight, unit, *ways) is None for weight in group)]
+
     for unit in [module for module in plan.tree.bottom_up if module in units]:
         by_kind = defaultdict(list)
         for weight in units[unit]:
             by_kind[kind(weight)].append(weight)
         if len(by_kind) < 2:
             continue
-        stuck = [group for group in by_kind.values() if any(_home(plan, units, kind, w, unit) is None for w in group)]
-        units[unit] = kept = max(stuck or by_kind.values(), key=numel)
-        for weight in (w for group in by_kind.values() if group is not kept for w in group):
-            home = _home(plan, units, kind, weight, unit)
-            if home is None:
-                outer = [
-                    m for m in plan.tree.upwards(unit) if m is not unit and m in plan.units and plan.may_take(m, weight)
-                ]
-                if not outer:
-                    raise MixedUnitError(_explain(kept[0], weight))
-                home = outer[0]
-            units.setdefault(home, []).append(weight)
+        groups = by_kind.values()
+        hard = stuck(groups, unit, inner_home, picked_home) if unit is plan.tree.root else []
+        units[unit] = kept = max(hard or stuck(groups, unit, inner_home) or groups, key=numel)
+        for weight in (w for group in groups if group is not kept for w in group):
+            if (found := home(weight, unit, inner_home, outer_home, picked_home)) is None:
+                raise MixedUnitError(_explain(kept[0], weight))
+            units.setdefault(found, []).append(weight)
     return units
-
-
-def _home(plan: WrapPlan, units: Units, kind: Kind, weight: Weight, unit: nn.Module) -> nn.Module | None:
-    for module in plan.tree.upwards(weight.holders[0][0]):
-        if module is unit:
-            break
-        fits = not units.get(module) or kind(units[module][0]) == kind(weight)
-        if fits and plan.may_take(module, weight) and not plan.objection(module):
-            return module
-    return None
 
 
 def _explain(first: Weight, second: Weight) -> str:
