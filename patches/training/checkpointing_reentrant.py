@@ -1,0 +1,73 @@
+"""Reentrant checkpointing, the default before transformers 5, runs a backward pass of its own for each layer.
+
+FSDP1 frees a unit after the first such pass that reaches it. If the unit lies around the layers, as with a size-based
+wrap, the next layer is recomputed from shards. Where that would happen, this patch has transformers checkpoint without
+reentry, which gives the same gradients. Delete it when FSDP1 is no longer supported.
+"""
+
+import functools
+from typing import Any
+
+from fsdp_compat.problems import warn_once
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+
+_FUNCTION = "_gradient_checkpointing_func"
+_CHECKED = "_fsdp_compat_checkpointing"
+_settings = 0  # counts the changes of any model's checkpointing, which may come after its first forward pass
+
+
+def set_checkpointing(original: Original, *args: Any, **kwargs: Any) -> Any:
+    global _settings
+    _settings += 1
+    return original(*args, **kwargs)
+
+
+def root_pre_forward(original: Original, state: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(state, module, *args, **kwargs)
+    if state._is_root and vars(state).get(_CHECKED) != _settings:
+        vars(state)[_CHECKED] = _settings
+        holders = [found for found in module.modules() if _reenters(found)]
+        if holders and _uses_outer_unit([layer for holder in holders for layer in _layers(holder)], state._all_handles):
+            warn_once("checkpointed layers share an FSDP1 unit, so gradient checkpointing uses use_reentrant=False")
+            for holder in holders:
+                vars(holder)[_FUNCTION] = functools.partial(vars(holder)[_FUNCTION], use_reentrant=False)
+    return result
+
+
+def _reenters(module: Any) -> bool:
+    function = vars(module).get(_FUNCTION)
+    if not isinstance(function, functools.partial) or not vars(module).get("gradient_checkpointing"):
+        return False
+    return function.keywords.get("use_reentrant") is not False
+
+
+def _layers(holder: Any) -> list[Any]:
+    """A layer checkpoints itself in newer transformers. Before, the stack around it did."""
+    from torch import nn
+
+    if any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(holder).__mro__):
+        return [holder]
+    return [layer for child in holder.children() if isinstance(child, nn.ModuleList) for layer in child]
+
+
+def _uses_outer_unit(layers: list[Any], handles: list[Any]) -> bool:
+    units: dict[Any, set[Any]] = {}  # of each module that holds parameters
+    for handle in handles:
+        for _, module, *_ in (*handle.flat_param._param_infos, *handle.flat_param._shared_param_infos):
+            units.setdefault(module, set()).add(handle._fully_sharded_module)
+    insides = (set(layer.modules()) for layer in layers)
+    return any(not units[module] <= inside for inside in insides for module in inside if module in units)
+
+
+PATCH = Patch(
+    id="checkpointing-reentrant",
+    fixes="gradient checkpointing works under FSDP1 when the layers are not whole units",
+    symptom='With gradient_checkpointing and a size-based wrap, backward ends in "size mismatch" or a segfault',
+    signatures=(r"size mismatch, got input \(\d+\), mat \(\d+x\d+\), vec \(\d+\)",),
+    harm=Harm.CRASH,
+    affects={"torch": Range(), "transformers": Range()},
+    targets=(
+        Wrap("torch.distributed.fsdp._runtime_utils", "_root_pre_forward", root_pre_forward),
+        Wrap("transformers.modeling_utils", "PreTrainedModel._set_gradient_checkpointing", set_checkpointing),
+    ),
+)
