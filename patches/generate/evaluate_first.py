@@ -12,6 +12,7 @@ from typing import Any
 from fsdp_compat.problems import note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.overriding import ordinary_tensors, overriding
+from fsdp_compat.toolkit.owners import inner
 from fsdp_compat.toolkit.units import is_sharded
 
 _keep_wrapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -50,26 +51,31 @@ def _shard(trainer: Any) -> None:
 
 def inner_training_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     model, accelerator = trainer.model, trainer.accelerator
-    if not _uses_fsdp(trainer) or not any(model is prepared for prepared in accelerator._models):
+    listed = _as_listed(model, accelerator) if _uses_fsdp(trainer) else None
+    if listed is None:
         return original(trainer, *args, **kwargs)
     trainer.model_wrapped = model
     _keep_wrapped.add(model)
+    prepare = functools.partial(_prepare_once, accelerator.prepare, accelerator, model, listed)
     try:
-        with overriding(
-            accelerator, {"prepare": functools.partial(_prepare_once, accelerator.prepare, trainer, model)}
-        ):
+        with overriding(accelerator, {"prepare": prepare}):
             return original(trainer, *args, **kwargs)
     finally:
         _keep_wrapped.discard(model)
 
 
-def _prepare_once(prepare: Original, trainer: Any, model: Any, *objects: Any, **options: Any) -> Any:
+def _as_listed(model: Any, accelerator: Any) -> Any:
+    """accelerate lists a model before it compiles it, and `unwrap_model` takes FSDP1's root out of a compiled one."""
+    compiled = model._modules.get("_orig_mod")
+    return next((one for one in accelerator._models if one is model or compiled in (one, inner(one))), None)
+
+
+def _prepare_once(prepare: Original, accelerator: Any, model: Any, listed: Any, *objects: Any, **options: Any) -> Any:
     if not any(found is model for found in objects):
         return prepare(*objects, **options)
     _keep_wrapped.discard(model)
-    accelerator = trainer.accelerator
-    if not any(model is prepared for prepared in accelerator._models):  # `train` has emptied the list
-        accelerator._models.append(model)
+    if listed not in accelerator._models:  # `train` has emptied the list
+        accelerator._models.append(listed)
     ready = [found if found is model else accelerator._prepare_one(found, first_pass=True) for found in objects]
     ready = [found if found is model else accelerator._prepare_one(found) for found in ready]
     return tuple(ready) if len(ready) > 1 else model

@@ -1,9 +1,12 @@
 """evaluate and predict before train must be right, and leave training as it would have been."""
 
+from typing import Any
+
 import torch
 
 from fsdp_compat.scenarios import jobs, reference, rig, sampling, toys
 from fsdp_compat.scenarios.case import FSDP2_TRAINER, PEFT, Case
+from fsdp_compat.toolkit.units import is_unit
 
 
 def evaluate_then_train(fsdp: int, kind: str) -> str:
@@ -15,18 +18,22 @@ def evaluate_then_train(fsdp: int, kind: str) -> str:
         alone = sampling.build(name)(**toys.on_device(batch))
     model = sampling.build(name)
     model.config.use_cache = False
-    trainer = jobs.trainer(model, batch)
+    torch._dynamo.config.disable = True  # the wrapper matters here, and tracing is slow
+    compiled: dict[str, Any] = {"torch_compile": True, "torch_compile_backend": "eager"} if kind == "compile" else {}
+    trainer = jobs.trainer(model, batch, **compiled)
     loss = trainer.evaluate()["eval_loss"]
     rig.expect(abs(loss - alone.loss) < 1e-4, f"the loss is {loss}, and {alone.loss} on one process")
     logits = torch.as_tensor(trainer.predict(toys.rows_of(batch)).predictions)
     rig.expect(torch.allclose(logits, alone.logits.cpu(), atol=1e-4), "predict gives other logits")
     trainer.train()
-    rig.expect(trainer.accelerator._models == [trainer.model], "accelerate no longer knows the model, and cannot clip")
-    return reference.expect_weights(trainer.model, reference.adam(sampling.build(name), batch))
+    known = trainer.accelerator._models
+    rig.expect(len(known) == 1 and is_unit(known[0]), "accelerate no longer knows the model, and cannot clip")
+    return reference.expect_weights(known[0], reference.adam(sampling.build(name), batch))
 
 
 CASES = [
     Case(evaluate_then_train, (1, "llama"), fails_with="crash", proven_on=("latest", "v4.57")),
+    Case(evaluate_then_train, (1, "compile"), fails_with="crash", proven_on=("v4.57",)),
     Case(evaluate_then_train, (1, "lora"), fails_with="crash", proven_on=("latest",), needs=PEFT),
     Case(evaluate_then_train, (2, "llama"), fails_with="optimizer", proven_on=("v4.57", "v4.54"), needs=FSDP2_TRAINER),
     Case(
