@@ -1,5 +1,6 @@
 """Tells which Trainers save and load through accelerate's FSDP code. Imports no torch."""
 
+from pathlib import Path
 from typing import Any
 
 STATE_FILE = "trainer_state.json"  # the last file that a checkpoint gets
@@ -12,3 +13,8 @@ def trains_with_fsdp(trainer: Any) -> bool:
         and trainer.accelerator.distributed_type == "FSDP"
         and not getattr(trainer, "is_distributed_loading_by_transformers", False)
     )
+
+
+def checkpoint_folder(trainer: Any, trial: Any) -> Path:
+    """Where this step's checkpoint goes."""
+    return Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")

@@ -12,7 +12,7 @@ from typing import Any
 
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.ranks import failing_together
-from fsdp_compat.toolkit.saving_trainers import STATE_FILE, trains_with_fsdp
+from fsdp_compat.toolkit.saving_trainers import STATE_FILE, checkpoint_folder, trains_with_fsdp
 from fsdp_compat.toolkit.units import is_sharded
 
 
@@ -61,7 +61,7 @@ def save_checkpoint(original: Original, trainer: Any, model: Any, trial: Any, *a
         return original(trainer, model, trial, *args, **kwargs)
     from fsdp_compat.toolkit.checkpoints.staging import set_aside
 
-    folder = Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")
+    folder = checkpoint_folder(trainer, trial)
     with set_aside(folder, STATE_FILE), failing_together(f"saving {folder} failed"):
         result = original(trainer, model, trial, *args, **kwargs)
     return result

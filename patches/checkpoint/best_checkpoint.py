@@ -1,0 +1,34 @@
+"""Trainer records a checkpoint as the best only if its folder exists just after `save_model`.
+
+For a sharded checkpoint nothing has been written by then, so the record lags one save behind, and a rank that looks
+late disagrees with the others. This patch makes the folder first. Delete it when Trainer looks after the whole save.
+"""
+
+import os
+from typing import Any
+
+from fsdp_compat.problems import note
+from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.ranks import failing_together
+from fsdp_compat.toolkit.saving_trainers import checkpoint_folder, trains_with_fsdp
+
+
+def save_checkpoint(original: Original, trainer: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+    state = trainer.state
+    if trains_with_fsdp(trainer) and getattr(state, "best_global_step", None) == state.global_step:
+        note(PATCH.id, "every rank records the best checkpoint as it is saved")
+        folder = checkpoint_folder(trainer, trial)
+        with failing_together(f"saving {folder} failed"):
+            os.makedirs(folder, exist_ok=True)
+    return original(trainer, model, trial, *args, **kwargs)
+
+
+PATCH = Patch(
+    id="best-checkpoint",
+    fixes="load_best_model_at_end loads the best checkpoint when that is the newest",
+    symptom="With SHARDED_STATE_DICT, load_best_model_at_end loads the second best checkpoint, or hangs",
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range("4.50.0")},
+    targets=(Wrap("transformers.trainer", "Trainer._save_checkpoint", save_checkpoint),),
+    collective="an exchange of errors in each save of a new best checkpoint",
+)
