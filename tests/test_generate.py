@@ -308,3 +308,9 @@ def own_generate_stays_ordinary():
 
 def test_a_covered_generate_can_be_inspected_copied_and_undone(on_ranks):
     on_ranks(own_generate_stays_ordinary)
+
+
+@pytest.mark.stacks("latest", "v4.57")
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_full_eval_casts_a_model_that_is_not_sharded_yet(on_ranks, fsdp):
+    on_ranks("fsdp_compat.scenarios.generate.full_eval_cast:evaluate", fsdp, "first")
