@@ -31,8 +31,10 @@ def compute_loss(
     if num_items_in_batch is None or _watched.get(trainer) == id(model):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch)
     _watched[trainer] = id(model)
+    if not (relies_on_the_model(trainer) and is_sharded(model)):
+        return original(trainer, model, inputs, return_outputs, num_items_in_batch)
     # Watching costs a compiled model one more compilation, so the usual case is settled from the source.
-    if not (relies_on_the_model(trainer) and is_sharded(model)) or plainly_reads_the_count(trainer.model):
+    if trainer.label_smoother is None and plainly_reads_the_count(trainer.model):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch)
     count, reads = watched(num_items_in_batch, trainer.args.device)
 
