@@ -105,14 +105,14 @@ class Registry:
                 warn_once(f"{variable}: {settings.unknown_id(name, self._entries)}")
         return set(self._entries if "all" in names else names)
 
-    def _alias_search(self, *modules: str) -> AliasSearch:
+    def _alias_search(self, *modules: str, importing: str | None = None) -> AliasSearch:
         waiting = (entry.waiting.get(module, ()) for entry in self._entries.values() for module in modules)
-        return AliasSearch(target.attribute for targets in waiting for target in targets)
+        return AliasSearch((target.attribute for targets in waiting for target in targets), importing)
 
     def _install(self, name: str, module: ModuleType) -> None:
         """Runs inside the user's import of `module`, so it raises only in strict mode."""
         module = sys.modules.get(name, module)  # transformers swaps its packages for lazy ones as it imports them
-        failed, aliases = [], self._aliases or self._alias_search(name)
+        failed, aliases = [], self._aliases or self._alias_search(name, importing=name)
         for entry in self._entries.values():
             if name not in entry.waiting:
                 continue

@@ -259,3 +259,10 @@ def test_an_opt_in_patch_needs_asking(lib, monkeypatch):
     assert registry.apply("loud-greeting")[0].state is State.PENDING
     monkeypatch.setenv("FSDP_COMPAT_ENABLE", "loud-greeting")
     assert state(applied(lib.patch(opt_in=True))) is State.PENDING
+
+
+def test_an_alias_made_in_a_circular_import_is_patched(lib):
+    (lib.folder / lib.name / "core.py").write_text(f"{CORE}\nfrom . import user\n")
+    Registry([lib.patch()]).apply()
+    lib.load()
+    assert lib.load("user").greet() == "hello!"
