@@ -14,12 +14,13 @@ from fsdp_compat.toolkit.saving_trainers import checkpoint_folder, trains_with_f
 
 
 def save_checkpoint(original: Original, trainer: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
-    state = trainer.state
-    if trains_with_fsdp(trainer) and getattr(state, "best_global_step", None) == state.global_step:
-        note(PATCH.id, "every rank records the best checkpoint as it is saved")
+    if trains_with_fsdp(trainer):
         folder = checkpoint_folder(trainer, trial)
+        # Each rank judges the best step from its own metrics, so the collective must not depend on that.
         with failing_together(f"saving {folder} failed"):
-            os.makedirs(folder, exist_ok=True)
+            if getattr(trainer.state, "best_global_step", None) == trainer.state.global_step:
+                note(PATCH.id, "every rank records the best checkpoint as it is saved")
+                os.makedirs(folder, exist_ok=True)
     return original(trainer, model, trial, *args, **kwargs)
 
 
@@ -30,5 +31,5 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.50.0")},
     targets=(Wrap("transformers.trainer", "Trainer._save_checkpoint", save_checkpoint),),
-    collective="an exchange of errors in each save of a new best checkpoint",
+    collective="an exchange of errors in each of Trainer's checkpoint saves",
 )
