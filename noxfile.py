@@ -14,8 +14,8 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["tests"]
 
 UV = [sys.executable, "-m", "uv", "--quiet"]
-TEST_TOOLS = ["wrapt", "packaging", "pytest", "pytest-xdist", "hypothesis", "sentencepiece", "uv"]
-LINT_TOOLS = ["ruff==0.17.8", "mypy==2.5.0", "wrapt", "packaging"]
+TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "sentencepiece", "uv", "wrapt"]
+LINT_TOOLS = ["ruff==0.17.8", "mypy==2.5.0", "packaging"]
 each_stack = nox.parametrize("stack", [nox.param(name, id=name) for name in PINS])
 
 

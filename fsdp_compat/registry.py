@@ -1,16 +1,16 @@
 """Picks patches by the installed versions, and applies each as its target modules are imported."""
 
 import dataclasses
+import functools
 import importlib
 import pkgutil
 import sys
 from collections.abc import Iterable
 from types import ModuleType
 
-from wrapt import register_post_import_hook
-
 from fsdp_compat import settings, versions
 from fsdp_compat.aliases import AliasSearch
+from fsdp_compat.hooks import after_import
 from fsdp_compat.install import Install, MovedTarget
 from fsdp_compat.locate import module_exists
 from fsdp_compat.problems import FsdpCompatError, warn_once
@@ -77,7 +77,7 @@ class Registry:
         self._aliases = self._alias_search(*modules)
         try:
             for module in modules:
-                register_post_import_hook(lambda imported, name=module: self._install(name, imported), module)
+                after_import(module, functools.partial(self._install, module))
         finally:
             self._aliases = None
         _report(failed)

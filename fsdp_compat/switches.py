@@ -4,9 +4,8 @@ import functools
 import importlib
 from types import ModuleType
 
-from wrapt import register_post_import_hook
-
 from fsdp_compat import settings
+from fsdp_compat.hooks import after_import
 from fsdp_compat.install import Install, MovedTarget
 from fsdp_compat.locate import module_exists
 from fsdp_compat.problems import FsdpCompatError, warn_once
@@ -18,14 +17,13 @@ _on: set[str] = set()
 
 
 def apply() -> None:
-    """Called on import, after the patches are applied."""
     for variable, tool in TOOLS.items():
         if settings.flag(variable) and variable not in _on:
             targets = importlib.import_module(tool).targets()
             _on.add(variable)
             for target in targets:
                 if module := next(filter(module_exists, target.modules), None):
-                    register_post_import_hook(functools.partial(_install, variable, target), module)
+                    after_import(module, functools.partial(_install, variable, target))
 
 
 def _install(variable: str, target: Wrap, module: ModuleType) -> None:

@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
-from wrapt import register_post_import_hook
+from fsdp_compat.hooks import after_import
 
 
 def install() -> None:
-    register_post_import_hook(_mark_package, "torch._dynamo.eval_frame")
+    after_import("torch._dynamo.eval_frame", _mark_package)
 
 
 def _mark_package(eval_frame: ModuleType) -> None:
     if hasattr(eval_frame, "skip_code"):
         for name in _module_names(os.path.dirname(__file__), "fsdp_compat"):
-            register_post_import_hook(functools.partial(_mark, eval_frame.skip_code), name)
+            after_import(name, functools.partial(_mark, eval_frame.skip_code))
 
 
 def _module_names(folder: str, package: str) -> Iterator[str]:
