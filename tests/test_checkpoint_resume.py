@@ -143,6 +143,22 @@ def test_best_model_is_loaded(on_ranks, fsdp, flags):
     on_ranks(best_model, fsdp, flags)
 
 
+def ranks_that_disagree_on_the_best(fsdp):
+    saving.launch(fsdp, "sharded")
+    every_step = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
+    trainer = saving.trainer("sharded", max_steps=3, metric_for_best_model="score", **every_step)
+    trainer.preprocess_logits_for_metrics = lambda logits, labels: labels
+    trainer.compute_metrics = lambda _: {"score": trainer.state.global_step * (-1 if rig.rank() else 1)}
+    trainer.train()
+    reference.expect_weights(trainer.model, reference.adam(saving.build("sharded"), saving.batch("sharded"), 3))
+    return trainer.state.best_global_step
+
+
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_ranks_whose_metrics_differ_still_save_together(on_ranks, fsdp):
+    assert on_ranks(ranks_that_disagree_on_the_best, fsdp) == [3, 1]
+
+
 def rolled_back(fsdp, flags, settings):
     saving.launch(fsdp, flags, **settings)
     loop, folders = saving.Loop(flags), [str(rig.scratch() / name) for name in ("start", "middle")]
