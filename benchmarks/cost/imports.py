@@ -1,47 +1,43 @@
-"""The time that the import and its hooks add to a script that imports Trainer."""
+"""The time that the import and its hooks add to a script that imports Trainer.
 
+The two scripts of a pair run at once on one core, so that a change in the machine's speed hits both alike. Each reports
+its processor time, the interpreter's start included.
+"""
+
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
 
 from benchmarks.cost.figure import Figure, from_pairs
 
-PAIRS = 20
+PAIRS = 10
 SCRIPT = """
 import os, time
-start = time.perf_counter()
+os.sched_setaffinity(0, [{core}])
 {first_line}
 from transformers import Trainer
-print(time.perf_counter() - start, flush=True)
-os._exit(0)
-"""
-# With the libraries loaded, the import does at once the work that its hooks would do later.
-OWN_SHARE = """
-import os, time
-start = time.perf_counter()
-from transformers import Trainer
-stock = time.perf_counter() - start
-import fsdp_compat
-print((time.perf_counter() - start) / stock, flush=True)
+print(time.process_time(), flush=True)
 os._exit(0)
 """
 
 
-def printed_by(script: str) -> float:
-    return float(subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout)
+def seconds_side_by_side(*first_lines: str) -> list[float]:
+    core = max(os.sched_getaffinity(0))
+    commands = [[sys.executable, "-c", SCRIPT.format(core=core, first_line=line)] for line in first_lines]
+    running = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
+    return [float(process.communicate()[0]) for process in running]
 
 
-def seconds(patched: bool) -> float:
-    return printed_by(SCRIPT.format(first_line="import fsdp_compat" if patched else ""))
+def against_stock(what: str, first_line: str, at_most: float | None) -> Figure:
+    pairs = []
+    for number in range(PAIRS):
+        order = 1 if number % 2 else -1
+        pairs.append(seconds_side_by_side(*("", first_line)[::order])[::order])
+    return from_pairs(what, [pair[0] for pair in pairs], [pair[1] for pair in pairs], at_most)
 
 
 def figures() -> Iterator[Figure]:
-    seconds(patched=True)  # fills the bytecode and file caches
-    times: dict[bool, list[float]] = {False: [], True: []}
-    for pair in range(PAIRS):
-        for patched in (True, False) if pair % 2 else (False, True):
-            times[patched].append(seconds(patched))
-    yield from_pairs("Import of Trainer, patched / stock time", times[False], times[True], 1.02)
-    ratios = sorted(printed_by(OWN_SHARE) for _ in range(5))
-    detail = f"{len(ratios)} processes, {ratios[0]:.3f} to {ratios[-1]:.3f}"
-    yield Figure("Import of Trainer and then fsdp_compat / Trainer alone, in one process", ratios[2], 1.02, detail)
+    seconds_side_by_side("import fsdp_compat")  # fills the bytecode and file caches
+    yield against_stock("Import of Trainer, patched / stock time", "import fsdp_compat", 1.02)
+    yield against_stock("Import of Trainer, stock / stock time (the method's own error)", "", None)

@@ -1,11 +1,13 @@
-"""The time of a healthy Llama step under Trainer. A stock and a patched job take turns, one step each."""
+"""The time of a healthy Llama step under Trainer, in a stock and a patched job that run together."""
 
 import os
+import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,8 +17,10 @@ from benchmarks.cost.figure import SIDES, Figure, from_pairs, result_of
 from fsdp_compat.scenarios import jobs, rig, toys
 from fsdp_compat.scenarios.launcher import Launcher
 
-ROUNDS, STEPS, WARM_UP = 4, 18, 3
+ROUNDS, STEPS, WARM_UP = 6, 24, 4  # the patches watch a model's first three steps
 LAYERS, WIDTH, TOKENS = 8, 512, 256
+# Freed memory stays with the process, as on a GPU. Otherwise page faults scatter the ratios by several percent.
+STEADY = {"GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000", "PYTHONHASHSEED": "0"}
 
 
 def healthy_trainer(fsdp: int, steps: int, width: int = WIDTH, tokens: int = TOKENS) -> Any:
@@ -27,19 +31,29 @@ def healthy_trainer(fsdp: int, steps: int, width: int = WIDTH, tokens: int = TOK
     return jobs.trainer(model, batch, max_steps=steps, max_grad_norm=1.0, learning_rate=1e-5)
 
 
-class Turns(TrainerCallback):
-    """Times each step, and passes the turn to the other job through a named pipe."""
+class Stopwatch(TrainerCallback):
+    """Signals to the other job through a named pipe."""
 
-    def __init__(self, side: str, starts: bool) -> None:
+    def __init__(self, side: str) -> None:
         self.pipes = {name == side: os.open(rig.scratch() / name, os.O_RDWR) for name in SIDES}
         self.times: list[float] = []
-        if starts and rig.rank() == 0:
-            os.write(self.pipes[True], b".")
 
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+    def signal(self) -> None:
+        if rig.rank() == 0:
+            os.write(self.pipes[False], b".")
+
+    def wait(self) -> None:
         if rig.rank() == 0:
             os.read(self.pipes[True], 1)
-            time.sleep(0.02)  # the other job is still fetching its next batch
+        dist.barrier()
+
+
+class InTurns(Stopwatch):
+    """Wall time, waits included, while the other job rests."""
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.wait()
+        time.sleep(0.02)  # the other job is still fetching its next batch
         dist.barrier()
         self.start = time.perf_counter()
 
@@ -48,38 +62,66 @@ class Turns(TrainerCallback):
             torch.cuda.synchronize()
         dist.barrier()
         self.times.append(time.perf_counter() - self.start)
-        if rig.rank() == 0:
-            os.write(self.pipes[False], b".")
+        self.signal()
 
 
-def timed_steps(fsdp: int, width: int, tokens: int, side: str, starts: bool) -> list[float]:
-    trainer, turns = healthy_trainer(fsdp, STEPS, width, tokens), Turns(side, starts)
-    trainer.add_callback(turns)
+class SideBySide(Stopwatch):
+    """Processor time, while each rank shares a core with its twin, so that a change in speed hits both jobs alike."""
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        cores = sorted(os.sched_getaffinity(0))
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), [cores[rig.rank() % len(cores)]])
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.signal()
+        self.wait()
+        self.start = time.process_time()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.times.append(time.process_time() - self.start)
+
+
+def seconds_a_step(trainer: Any, stopwatch: Stopwatch) -> float:
+    trainer.add_callback(stopwatch)
     trainer.train()
-    return turns.times[WARM_UP:]
+    return statistics.mean(stopwatch.times[WARM_UP:])
 
 
-def one_round(launchers: dict[str, Launcher], shape: tuple[int, int, int], first: str) -> dict[str, list[float]]:
+def llama_step(fsdp: int, side: str, starts: bool) -> float:
+    return seconds_a_step(healthy_trainer(fsdp, STEPS), SideBySide(side))
+
+
+def toy_step(fsdp: int, side: str, starts: bool) -> float:
+    """This model computes next to nothing, so the difference is all that the patches add, collectives included."""
+    stopwatch = InTurns(side)
+    if not starts:
+        stopwatch.signal()
+    return seconds_a_step(healthy_trainer(fsdp, STEPS, width=32, tokens=12), stopwatch)
+
+
+def one_round(launchers: dict[str, Launcher], step: Callable[..., float], fsdp: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-        running = {}
+        running: dict[str, Any] = {}
         for side in SIDES:
             os.mkfifo(f"{folder}/{side}")
-        for side, env in SIDES.items():
-            job = (launchers[side], timed_steps, *shape, side, side == first)
-            running[side] = pool.submit(result_of, *job, env=env, scratch=folder)
+        for side, launcher in launchers.items():
+            job = (launcher, step, fsdp, side, not running)
+            running[side] = pool.submit(result_of, *job, env=SIDES[side], scratch=folder)
         return {side: future.result() for side, future in running.items()}
 
 
 def figures() -> Iterator[Figure]:
-    with Launcher() as one, Launcher() as other:
-        # The toy model computes next to nothing, so its difference is the patches' own time in a step.
-        for name, width, tokens, at_most in (("Llama", WIDTH, TOKENS, 1.01), ("toy", 32, 12, None)):
+    kinds = (
+        (llama_step, "Llama step, patched / stock processor time", 1.01),
+        (toy_step, "toy step, patched / stock wall time", None),
+    )
+    with mock.patch.dict(os.environ, STEADY), Launcher() as one, Launcher() as other:
+        for step, what, at_most in kinds:
             for fsdp in (1, 2):
-                times: dict[str, list[float]] = {side: [] for side in SIDES}
+                rounds = []
                 for number in range(ROUNDS):
                     sides = list(SIDES)[:: 1 if number % 2 else -1]
-                    launchers = dict(zip(sides, (one, other), strict=True))
-                    for side, seconds in one_round(launchers, (fsdp, width, tokens), sides[0]).items():
-                        times[side] += seconds
-                what = f"FSDP{fsdp} {name} step, patched / stock time"
-                yield from_pairs(what, times["stock"], times["patched"], at_most)
+                    rounds.append(one_round(dict(zip(sides, (one, other), strict=True)), step, fsdp))
+                stock, patched = ([times[side] for times in rounds] for side in SIDES)
+                yield from_pairs(f"FSDP{fsdp} {what}", stock, patched, at_most)
