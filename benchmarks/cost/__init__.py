@@ -1,1 +1,1 @@
-"""What the patches cost and save, with stock and patched measured in turn in one run."""
+"""What the patches cost and save, with stock and patched measured in one run."""

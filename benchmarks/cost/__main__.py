@@ -1,4 +1,4 @@
-"""Measure stock and patched in turn, and exit with 1 if a target is missed."""
+"""Measure stock against patched, and exit with 1 if a target is missed."""
 
 import argparse
 import sys
