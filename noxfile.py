@@ -61,6 +61,13 @@ def matrix(session: nox.Session, stack: str) -> None:
 
 
 @nox.session
+@nox.parametrize("stack", [nox.param(name, id=name) for name in ("latest", "v4.57")])
+def differential(session: nox.Session, stack: str) -> None:
+    """Look for harm in 500 drawn jobs, or in those of the seeds after `--`."""
+    session.run(stack_python(session, stack), "-m", "differential", *session.posargs)
+
+
+@nox.session
 def edges(session: nox.Session) -> None:
     """Measure the scenarios on the releases of matrix/edges.txt, or those of the patch ids after `--`."""
     session.notify("compatibility", [])

@@ -6,7 +6,7 @@ The import loads none of torch, transformers or accelerate: each patch goes in w
 import importlib
 from typing import Any
 
-from fsdp_compat import switches, untraced
+from fsdp_compat import settings, switches, untraced
 from fsdp_compat.problems import FsdpCompatError, FsdpCompatWarning
 from fsdp_compat.record import Harm, Patch
 from fsdp_compat.registry import Registry, discover
@@ -27,7 +27,8 @@ def status(*ids: str, load: bool = False) -> list[PatchStatus]:
 def apply(*ids: str) -> list[PatchStatus]:
     """Apply the named patches (opt-in ones too), or all that the import applies. Applying twice is harmless.
 
-    A patch that FSDP_COMPAT_DISABLE names stays off. Call it on every rank, before the model is sharded.
+    A patch that FSDP_COMPAT_DISABLE names stays off; one that FSDP_COMPAT_ONLY leaves out does unless it is named here.
+    Call it on every rank, before the model is sharded.
     """
     return _registry.apply(*ids)
 
@@ -44,5 +45,7 @@ def __getattr__(name: str) -> Any:
 
 
 untraced.install()
+for _variable in (settings.QUIET, settings.STRICT):
+    settings.flag(_variable)  # a bad value should draw its warning now
 switches.apply()  # first, so that the guard lies under the patches and sees the collectives that they run
 apply()

@@ -1,5 +1,6 @@
-"""How the package speaks to the user: its error, its warning and its log line."""
+"""How the package speaks to the user: its error, its warning, its printed line and its log line."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -23,9 +24,39 @@ def warn_once(message: str) -> None:
 
 
 def note(patch_id: str, change: str) -> None:
-    """Log, once and on rank 0, that a patch has changed what this run does."""
+    """Log, once and on rank 0, that a patch has acted."""
     if _first_time(patch_id) and _rank() == 0:
         logger.info("fsdp_compat %s: %s", patch_id, change)
+
+
+def announce(patch_id: str, change: str) -> None:
+    """As `note`, for a change of the job's numbers or settings. It is printed too: the user may have a workaround."""
+    from fsdp_compat import settings
+
+    note(patch_id, change)
+    if _first_time(("announced", patch_id)) and _rank() == 0 and not settings.flag(settings.QUIET):
+        print(f"fsdp_compat: {change}. To turn this off: {settings.DISABLE}={patch_id}", file=sys.stderr, flush=True)
+
+
+def is_announced(patch_id: str) -> bool:
+    """For a patch that must do some work to learn whether it changes anything."""
+    return ("announced", patch_id) in _said
+
+
+def error_like(kind: type[BaseException], message: str) -> FsdpCompatError:
+    """An FsdpCompatError that `except kind` catches too, since a job may handle what the libraries raise."""
+    members = {
+        "__init__": BaseException.__init__,
+        "__str__": BaseException.__str__,
+        "__reduce__": lambda error: (FsdpCompatError, error.args),
+    }
+    for base in kind.__mro__:
+        if issubclass(FsdpCompatError, base):
+            break
+        with contextlib.suppress(TypeError):  # a class that allows no subclass, or demands its own arguments
+            bases = (base,) if issubclass(base, FsdpCompatError) else (base, FsdpCompatError)
+            return type(base.__name__, bases, members)(message)
+    return FsdpCompatError(message)
 
 
 def _first_time(key: object) -> bool:

@@ -61,6 +61,7 @@ class Patch:
     signatures: tuple[str, ...] = ()  # regular expressions that find the symptom in one line of a log
     upstream: str | None = None
     opt_in: bool = False
+    needs: tuple[str, ...] = ()  # the patches that FSDP_COMPAT_ONLY brings along, since this one leans on them
     collective: str | None = None  # the communication that the patch adds, and when
     cause: str = ""  # filled in from the file's docstring
 

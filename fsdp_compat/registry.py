@@ -65,11 +65,16 @@ class Registry:
 
     def apply(self, *ids: str) -> list[PatchStatus]:
         disabled, enabled = self._listed(settings.DISABLE), self._listed(settings.ENABLE)
+        only = self._listed(settings.ONLY)
+        enabled |= set(settings.listed_ids(settings.ONLY))  # as written: its "all" turns no opt-in patch on
         enabled |= {settings.canonical(patch_id) for patch_id in ids}
+        wanted = self._with_needs(enabled) if only and "all" not in enabled else self._entries
         entries = [entry for entry in self._named(ids) if entry.state not in (State.ACTIVE, State.PENDING)]
         for entry in entries:
             if entry.patch.id in disabled:
                 entry.stop(State.DISABLED, f"turned off by {settings.DISABLE}")
+            elif entry.patch.id not in wanted:
+                entry.stop(State.DISABLED, f"left out of {settings.ONLY}")
             else:
                 _plan(entry, asked_for=entry.patch.id in enabled)
         failed = [entry for entry in entries if entry.state is State.FAILED]
@@ -104,6 +109,10 @@ class Registry:
             if name != "all" and name not in self._entries:
                 warn_once(f"{variable}: {settings.unknown_id(name, self._entries)}")
         return set(self._entries if "all" in names else names)
+
+    def _with_needs(self, ids: set[str]) -> set[str]:
+        needed = {need for name in ids & self._entries.keys() for need in self._entries[name].patch.needs}
+        return ids if needed <= ids else self._with_needs(ids | needed)
 
     def _alias_search(self, *modules: str, importing: str | None = None) -> AliasSearch:
         waiting = (entry.waiting.get(module, ()) for entry in self._entries.values() for module in modules)

@@ -2,13 +2,22 @@
 
 import os
 import re
+import string
 from collections.abc import Collection
 
-DISABLE, ENABLE, STRICT = "FSDP_COMPAT_DISABLE", "FSDP_COMPAT_ENABLE", "FSDP_COMPAT_STRICT"
+from fsdp_compat.problems import warn_once
+
+DISABLE, ENABLE, ONLY = "FSDP_COMPAT_DISABLE", "FSDP_COMPAT_ENABLE", "FSDP_COMPAT_ONLY"
+STRICT, QUIET = "FSDP_COMPAT_STRICT", "FSDP_COMPAT_QUIET"
+_ON, _OFF = ("1", "true", "t", "yes", "y", "on"), ("", "0", "false", "f", "no", "n", "off", "none")
 
 
 def flag(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+    """Quotes are dropped because env files often pass them on."""
+    text = os.environ.get(variable, "").strip(string.whitespace + "'\"")
+    if text.lower() not in _ON + _OFF:
+        warn_once(f"{variable}={text!r} is neither on nor off, and is taken as on. Write 1 or 0.")
+    return text.lower() not in _OFF
 
 
 def canonical(patch_id: str) -> str:
@@ -16,7 +25,6 @@ def canonical(patch_id: str) -> str:
 
 
 def listed_ids(variable: str) -> list[str]:
-    """The ids in a variable. Quotes are dropped because env files often pass them on."""
     return [canonical(word) for word in re.findall(r"""[^\s,;'"]+""", os.environ.get(variable, ""))]
 
 

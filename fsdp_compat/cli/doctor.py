@@ -112,6 +112,7 @@ def _patched(case: Case, patch_id: str) -> Job:
     """A patch that the user has turned off stays off, as it does in their job."""
     job = case.patched(patch_id)
     disabled = [job.env[settings.DISABLE], *settings.listed_ids(settings.DISABLE)]
+    disabled += [status.id for status in fsdp_compat.status() if settings.ONLY in status.reason]
     return dataclasses.replace(job, env={**job.env, settings.DISABLE: ",".join(disabled)})
 
 

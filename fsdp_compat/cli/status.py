@@ -50,7 +50,7 @@ def as_json(statuses: list[PatchStatus]) -> dict[str, Any]:
 
 
 def _record(patch: Patch) -> dict[str, Any]:
-    plain = ("fixes", "symptom", "cause", "upstream", "opt_in", "collective")
+    plain = ("fixes", "symptom", "cause", "upstream", "opt_in", "collective", "needs")
     return {name: getattr(patch, name) for name in plain} | {
         "harm": patch.harm.value,
         "affects": {package: str(affected) for package, affected in patch.affects.items()},
@@ -84,6 +84,7 @@ def details(status: PatchStatus) -> str:
         "Cause": patch.cause.split("\n\n"),
         "Affects": [f"{package} {affected}" for package, affected in patch.affects.items()],
         "Targets": [_target(target) for target in patch.targets],
+        "Needs": [", ".join(patch.needs) or "no other patch"],
         "Traffic": [patch.collective or "adds no collective"],
         "Upstream": [patch.upstream or "no report known"],
     }

@@ -32,7 +32,7 @@ _LINE_PREFIX = re.compile(r"^(?:\[\w+\]:|\d+:|[>|\u2502 \t])+|[ \u2502]+$", re.M
 _COMMON_WORDS = {"the", "and", "with", "under", "when", "that", "fsdp", "error", "not", "for", "has", "are", "its"}
 _ADVICE = {
     State.ACTIVE: "`import fsdp_compat` at the top of the script applies it.",
-    State.DISABLED: "Take it out of FSDP_COMPAT_DISABLE.",
+    State.DISABLED: "Take it out of FSDP_COMPAT_DISABLE, or add it to FSDP_COMPAT_ONLY if you set that.",
     State.NOT_NEEDED: "If the job ran on these versions, its cause is another.",
 }
 

@@ -78,7 +78,7 @@ def _find(group: Any) -> Channel:
     ranks = _members(group)
     if ranks not in known:
         known[ranks] = Channel(_fresh_store(ranks), ranks, dist.get_rank(), timeout())
-        advice = "Give every rank the same packages and the same FSDP_COMPAT_DISABLE and FSDP_COMPAT_ENABLE."
+        advice = "Give every rank the same packages and the same FSDP_COMPAT_DISABLE, _ENABLE and _ONLY."
         demand(known[ranks], Step("start", "starts to shard a model", _software()), "their software", advice)
     _by_group[group] = known[ranks]
     return known[ranks]

@@ -1,11 +1,15 @@
 """Clips any mix of FSDP1 shards, FSDP2 shards and whole parameters by the norm that one process would find."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from fsdp_compat.problems import warn_once
+from fsdp_compat.toolkit.roll_call import has_peers, limits, meet
 
 Groups = tuple[Any, ...]  # the process groups over which a gradient is split; none for a whole one
 
@@ -18,6 +22,15 @@ def fsdp1_groups(roots: Iterable[Any]) -> dict[int, Groups]:
             params = (handle.flat_param, *(handle.flat_param._params or ()))
             found.update(dict.fromkeys(map(id, params), (handle.process_group,)))
     return found
+
+
+@functools.cache
+def every_rank_measures(group: Any) -> bool:
+    """A script may ask for the norm on rank 0 alone, to log it. The first such call tells."""
+    if not has_peers(group) or meet("clip_grad_norm_", lambda waited, _: waited < limits(group)[1] / 4, group):
+        return True
+    warn_once("only some ranks call clip_grad_norm_, so it returns the norm of this rank's shards. Call it on all.")
+    return False
 
 
 def is_dtensor(tensor: Any) -> bool:

@@ -12,40 +12,54 @@ def modules_of(owner: Any) -> tuple[Any, ...]:
     return notes.get("_modules") or notes.get("modules") or (notes.get("_module", notes.get("module")),)
 
 
-def complete_gradients(group: Any) -> bool:
-    """Before `post_backward`, put zeros where this rank has no gradient. Returns whether a reduction will follow."""
+def missing_gradients(group: Any) -> set[int] | None:
+    """Before `post_backward`: the positions at which this rank has no gradient, or None if no reduction will follow."""
     notes = vars(group)
     took_part = group._training_state.name == "PRE_BACKWARD" or notes.get(_OWED, False)
-    missing, present, widened = [], False, False
+    missing, present = set(), False
     for position, param in enumerate(group.fsdp_params):
         whole = getattr(param, "_unsharded_param", None)
-        if vars(param).get("unsharded_accumulated_grad") is not None:  # a mere property since torch 2.15
-            present = widened = True
-        elif whole is not None and whole.grad is not None:
+        if _is_widened(param) or (whole is not None and whole.grad is not None):
             present = True
         elif whole is not None and whole.requires_grad:
-            missing.append(position)
+            missing.add(position)
     if not present and not (took_part and missing):
-        return False
-    notes[_OWED] = not (group.reduce_grads and group.all_reduce_grads)
-    if not group.reduce_grads:
-        return False
-    for position in missing:
-        _give_zeros(group.fsdp_params[position]._unsharded_param)
-        notes.setdefault(_FILLED, set()).add(position)
-    if widened:  # older torch accumulates in the reduce dtype, and refuses a mix of that and fresh gradients
+        return None
+    notes[_OWED] = True  # until `give_zeros` has made the reduction ready
+    return missing if group.reduce_grads else None
+
+
+def give_zeros(group: Any, positions: set[int]) -> None:
+    import torch
+
+    vars(group)[_OWED] = not group.all_reduce_grads
+    for position in positions:
+        whole = group.fsdp_params[position]._unsharded_param
+        whole.grad = torch.zeros_like(whole, dtype=getattr(whole, "grad_dtype", None))
+    if any(map(_is_widened, group.fsdp_params)):  # older torch refuses a mix of those and fresh gradients
         for param in group.fsdp_params:
             if param.unsharded_accumulated_grad is None:
                 param.to_accumulated_grad_if_needed()
-    return True
 
 
-def take_filled(group: Any) -> set[int]:
-    """The positions that `complete_gradients` has filled since the last call."""
-    return vars(group).pop(_FILLED, set())
+def complete_gradients(group: Any) -> bool:
+    """Put zeros where this rank has no gradient. Returns whether a reduction will follow."""
+    missing = missing_gradients(group)
+    if missing is not None:
+        give_zeros(group, missing)
+        vars(group).setdefault(_FILLED, set()).update(missing)
+    return missing is not None
 
 
-def _give_zeros(whole: Any) -> None:
-    import torch
+def take_back_zeros(group: Any) -> None:
+    """Undo `complete_gradients`, for a caller that will choose which positions to fill."""
+    for position in vars(group).pop(_FILLED, ()):
+        param = group.fsdp_params[position]
+        param._unsharded_param.grad = None
+        if _is_widened(param):
+            param.unsharded_accumulated_grad = None
 
-    whole.grad = torch.zeros_like(whole, dtype=getattr(whole, "grad_dtype", None))
+
+def _is_widened(param: Any) -> bool:
+    """Older torch accumulates in the reduce dtype, beside the parameter. Since 2.15 the name is a mere property."""
+    return vars(param).get("unsharded_accumulated_grad") is not None

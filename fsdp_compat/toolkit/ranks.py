@@ -1,10 +1,15 @@
 """Keeps the ranks on one branch when something can fail on only some of them."""
 
 import contextlib
+import math
+import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from fsdp_compat.problems import FsdpCompatError
+from fsdp_compat.problems import FsdpCompatError, error_like
+from fsdp_compat.toolkit.roll_call import has_peers, limits, meet
+
+_SHARED = "_fsdp_compat_on_every_rank"
 
 
 def from_every_rank(value: Any, group: Any = None) -> list[Any]:
@@ -20,22 +25,54 @@ def from_every_rank(value: Any, group: Any = None) -> list[Any]:
     return values
 
 
-def raise_together(problem: str | None, group: Any = None) -> None:
-    """Raise FsdpCompatError on every rank if any rank has a problem. A collective."""
-    problems = from_every_rank(problem, group)
-    found = [text for text in problems if text]
-    if found:
-        ranks = [str(rank) for rank, text in enumerate(problems) if text == found[0]]
-        where = "" if len(ranks) == len(problems) else f" (seen on rank {', '.join(ranks[:8])})"
-        raise FsdpCompatError(found[0] + where)
+class _Failure(NamedTuple):
+    message: str
+    kind: type[BaseException]
+    errno: int | None = None
+
+
+def raise_together(problem: str | None, group: Any = None, kind: type[Exception] = FsdpCompatError) -> None:
+    """Raise on every rank if any rank has a problem, or has come here from a failed `failing_together`."""
+    _exchange(_Failure(problem, kind) if problem else None, group)
 
 
 @contextlib.contextmanager
 def failing_together(what: str, group: Any = None) -> Iterator[None]:
-    """If the block raises on any rank, raise on all of them. The block itself must hold no collective."""
+    """If the block raises on any rank, raise on all of them an FsdpCompatError that is of the error's own type too.
+
+    A rank that fails meets the others at their next exchange, which may be one inside the block. So put a
+    `raise_together(None)` before collectives in it. If they never come, it raises its own error alone.
+    """
     try:
         yield
     except Exception as error:
-        raise_together(f"{what}: {type(error).__name__}: {error}", group)
+        if _SHARED in vars(error):
+            raise
+        kind = next(base for base in type(error).__mro__ if _is_everywhere(base))
+        failure = _Failure(f"{what}: {type(error).__name__}: {error}", kind, getattr(error, "errno", None))
+        _exchange(failure, group, error)
+        raise
     else:
-        raise_together(None, group)
+        _exchange(None, group)
+
+
+def _exchange(failure: _Failure | None, group: Any, error: Exception | None = None) -> None:
+    if has_peers(group):
+        # A rank that is writing may take longer than a collective would wait for it.
+        limit = limits(group)[1] if error else math.inf
+        if not meet("errors", lambda waited, _: waited < limit, group):
+            return
+    failures = from_every_rank(failure, group) if has_peers(group) else [failure]
+    if first := next(filter(None, failures), None):
+        ranks = [str(rank) for rank, other in enumerate(failures) if other == first]
+        where = "" if len(ranks) == len(failures) else f" (seen on rank {', '.join(ranks[:8])})"
+        shared = error_like(type(error) if error else first.kind, first.message + where)
+        vars(shared).update(vars(error) if error else {}, **{_SHARED: True})
+        if isinstance(shared, OSError):
+            shared.errno = (failure or first).errno
+        raise shared from error
+
+
+def _is_everywhere(kind: type) -> bool:
+    """Can other ranks unpickle this class?"""
+    return getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind

@@ -1,4 +1,4 @@
-"""Tells which Trainers save and load through accelerate's FSDP code. Imports no torch."""
+"""Tells which Trainers and Accelerators save and load through accelerate's FSDP code. Imports no torch."""
 
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,17 @@ def trains_with_fsdp(trainer: Any) -> bool:
         and trainer.accelerator.distributed_type == "FSDP"
         and not getattr(trainer, "is_distributed_loading_by_transformers", False)
     )
+
+
+def holds_fsdp_state(accelerator: Any) -> bool:
+    """Do `save_state` and `load_state` need every rank? Without a model they only write and read each rank's files."""
+    return accelerator.distributed_type == "FSDP" and bool(accelerator._models)
+
+
+def is_overridden(trainer: Any, method: str) -> bool:
+    from transformers import Trainer
+
+    return getattr(getattr(trainer, method), "__func__", None) is not getattr(Trainer, method)
 
 
 def checkpoint_folder(trainer: Any, trial: Any) -> Path:

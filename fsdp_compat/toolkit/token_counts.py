@@ -5,6 +5,8 @@ import re
 from typing import Any
 
 _PASSES_KEYWORDS_ON = re.compile(r"self\.loss_function\([^()]*\*\*\w*kwargs")
+_MOVES = {"to", "detach", "contiguous", "clone"}
+_LOOKS = {"__get__", "__hash__", "is_floating_point", "is_complex", "size", "dim", "numel", "stride", "record_stream"}
 
 
 def shards_data_only(trainer: Any) -> bool:
@@ -12,6 +14,11 @@ def shards_data_only(trainer: Any) -> bool:
     config = getattr(trainer.accelerator, "parallelism_config", None)
     shared = getattr(config, "non_data_parallel_size", 1) * (getattr(trainer.model, "_tp_size", None) or 1)
     return bool(trainer.is_fsdp_enabled) and shared == 1
+
+
+def multiplies_by_ranks(trainer: Any) -> bool:
+    """Does the count cover several ranks? Trainer then multiplies the loss by their number."""
+    return bool(getattr(trainer.args, "average_tokens_across_devices", False)) and trainer.args.world_size > 1
 
 
 def plainly_reads_the_count(model: Any) -> bool:
@@ -24,3 +31,27 @@ def plainly_reads_the_count(model: Any) -> bool:
     return (
         bool(_PASSES_KEYWORDS_ON.search(source)) and getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
     )
+
+
+def watched(count: Any, device: Any) -> tuple[Any, list[str]]:
+    """The count as a tensor, and a list that will receive each operation that reads its value."""
+    import torch
+
+    reads: list[str] = []
+
+    @torch.compiler.disable
+    def run(function: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(function, "__name__", "")
+        # torch.compile examines its inputs in many ways, and then runs whatever the model does with this one.
+        if name not in _MOVES | _LOOKS and torch._guards.CompileContext.try_get() is None:
+            reads.append(name)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+            return result.as_subclass(Count) if name in _MOVES else result
+
+    class Count(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return run(function, args, kwargs)
+
+    return torch.as_tensor(count, device=device).as_subclass(Count), reads

@@ -7,7 +7,7 @@ late disagrees with the others. This patch makes the folder first. Delete it whe
 import os
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.ranks import failing_together
 from fsdp_compat.toolkit.saving_trainers import checkpoint_folder, trains_with_fsdp
@@ -19,7 +19,9 @@ def save_checkpoint(original: Original, trainer: Any, model: Any, trial: Any, *a
         # Each rank judges the best step from its own metrics, so the collective must not depend on that.
         with failing_together(f"saving {folder} failed"):
             if getattr(trainer.state, "best_global_step", None) == trainer.state.global_step:
-                note(PATCH.id, "every rank records the best checkpoint as it is saved")
+                is_sharded = "FULL" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+                say = announce if is_sharded and trainer.args.load_best_model_at_end else note
+                say(PATCH.id, "a checkpoint is recorded as the best when it is saved, not one save later")
                 os.makedirs(folder, exist_ok=True)
     return original(trainer, model, trial, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""A save that fails can take an earlier checkpoint with it.
+"""A save that fails, or is killed, can take an earlier checkpoint with it.
 
 `save_state` deletes old checkpoints before it writes the new one. It, `save_model` and Trainer overwrite an existing
 folder file by file, which leaves new weights beside an old optimizer. Trainer's rank 0 rotates checkpoints without
@@ -6,36 +6,44 @@ knowing whether the other ranks wrote theirs. Delete this patch when they replac
 """
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.overriding import overriding
 from fsdp_compat.toolkit.ranks import failing_together
-from fsdp_compat.toolkit.saving_trainers import STATE_FILE, checkpoint_folder, trains_with_fsdp
+from fsdp_compat.toolkit.roll_call import roll_call
+from fsdp_compat.toolkit.saving_trainers import checkpoint_folder, holds_fsdp_state, trains_with_fsdp
 from fsdp_compat.toolkit.units import is_sharded
 
 
 def save_state(original: Original, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
     project = accelerator.project_configuration
-    automatic, iteration = project.automatic_checkpoint_naming, project.iteration
-    if accelerator.distributed_type != "FSDP" or (output_dir is None and not automatic):
+    if not holds_fsdp_state(accelerator) or (output_dir is None and not project.automatic_checkpoint_naming):
         return original(accelerator, output_dir, *args, **kwargs)
-    from fsdp_compat.toolkit.checkpoints.roll_call import roll_call
-    from fsdp_compat.toolkit.checkpoints.staging import numbered_save, staged_together
+    from fsdp_compat.toolkit.checkpoints.staging import JointSave, numbered_save
 
     roll_call("accelerator.save_state", "Call it on every rank.")
-    with numbered_save(accelerator, output_dir) as folder, staged_together(folder) as target:
-        project.automatic_checkpoint_naming = False
-        try:
-            with failing_together(f"saving to {folder} failed"):
-                original(accelerator, str(target), *args, **kwargs)
-        except Exception:
-            project.iteration = iteration  # the ranks whose part went well have counted it
-            raise
-        finally:
-            project.automatic_checkpoint_naming = automatic
+    with numbered_save(accelerator, output_dir) as folder, JointSave(folder) as save:
+        hooks = list(accelerator._save_model_state_pre_hook.values())
+        asked = str(folder) if project.automatic_checkpoint_naming else output_dir
+        in_folder = {0: functools.partial(run_hooks, hooks, save, asked)} if hooks else {}
+        with overriding(accelerator, {"_save_model_state_pre_hook": in_folder}):
+            # The count goes up only if every rank's part went well.
+            with overriding(project, {"automatic_checkpoint_naming": False, "iteration": project.iteration}):
+                with failing_together(f"saving to {folder} failed"):
+                    original(accelerator, str(save.target), *args, **kwargs)
+    project.iteration += 1
     return folder
+
+
+def run_hooks(hooks: list[Any], save: Any, folder: Any, models: Any, weights: Any, staging: Any) -> None:
+    """As on stock, a hook gets the folder that was asked for, with the new weights and its own old files in it."""
+    save.publish()
+    for hook in hooks:
+        hook(models, weights, folder)
 
 
 def save_model(original: Original, accelerator: Any, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
@@ -43,41 +51,41 @@ def save_model(original: Original, accelerator: Any, model: Any, save_directory:
         return original(accelerator, model, save_directory, *args, **kwargs)
     import tempfile
 
-    from fsdp_compat.toolkit.checkpoints.roll_call import roll_call
-    from fsdp_compat.toolkit.checkpoints.staging import staged_together
+    from fsdp_compat.toolkit.checkpoints.layout import Layout
+    from fsdp_compat.toolkit.checkpoints.staging import staged_alone
 
-    roll_call("accelerator.save_model", "Call it on every rank; only rank 0 writes.")
+    layout = Layout(model)
+    if layout.needs_gather:
+        roll_call("accelerator.save_model", "Call it on every rank; only rank 0 writes.", layout.group)
+    together = functools.partial(failing_together, f"saving to {save_directory} failed", layout.group)
+    ending = together if layout.needs_gather else contextlib.nullcontext
     each_node = accelerator.project_configuration.save_on_each_node
     writes = accelerator.is_local_main_process if each_node else accelerator.is_main_process
-    with staged_together(Path(save_directory)) as target, failing_together(f"saving to {save_directory} failed"):
-        # A rank that writes nothing still clears out "old" pieces, which may be the ones that rank 0 has just written.
-        with contextlib.nullcontext(target) if writes else tempfile.TemporaryDirectory() as folder:
-            original(accelerator, model, str(folder), *args, **kwargs)
-    return None
+    with ending(), contextlib.ExitStack() as stack:
+        with ending():  # ahead of the gather
+            os.makedirs(save_directory, exist_ok=True)
+            # A rank that writes nothing still clears out "old" pieces, which rank 0 may have just written.
+            place: Any = staged_alone(Path(save_directory)) if writes else tempfile.TemporaryDirectory()
+            folder = stack.enter_context(place)
+        return original(accelerator, model, str(folder), *args, **kwargs)
 
 
 def save_checkpoint(original: Original, trainer: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
     if not trains_with_fsdp(trainer):
         return original(trainer, model, trial, *args, **kwargs)
-    from fsdp_compat.toolkit.checkpoints.staging import set_aside
+    from fsdp_compat.toolkit.checkpoints.trainer_folders import deleting_state_first, replacing
 
     folder = checkpoint_folder(trainer, trial)
-    with set_aside(folder, STATE_FILE), failing_together(f"saving {folder} failed"):
-        result = original(trainer, model, trial, *args, **kwargs)
-    return result
-
-
-def save_on_every_rank(original: Original, trainer: Any, output_dir: Any) -> Any:
-    if not trains_with_fsdp(trainer):
-        return original(trainer, output_dir)
-    with failing_together(f"saving {output_dir} failed"):
-        result = original(trainer, output_dir)
-    return result
+    together = functools.partial(failing_together, f"saving {folder} failed")
+    # Each rank's last file. Rank 0 then writes the state file, which says that all the others are there.
+    last = {"_save_rng_state": together()(trainer._save_rng_state)}
+    with replacing(folder, trainer.args.should_save), deleting_state_first(), overriding(trainer, last), together():
+        return original(trainer, model, trial, *args, **kwargs)
 
 
 PATCH = Patch(
     id="failed-save",
-    fixes="a save that fails raises on every rank and leaves earlier checkpoints as they were",
+    fixes="a save that fails raises on every rank, and neither that nor a kill leaves a mixture of two checkpoints",
     symptom="The disk filled up during a save, and the last good checkpoint is gone or half overwritten",
     signatures=(r"PytorchStreamWriter failed writing file",),
     harm=Harm.SILENTLY_WRONG,
@@ -86,9 +94,6 @@ PATCH = Patch(
         Wrap("accelerate.accelerator", "Accelerator.save_state", save_state),
         Wrap("accelerate.accelerator", "Accelerator.save_model", save_model),
         Wrap("transformers.trainer", "Trainer._save_checkpoint", save_checkpoint),
-        Wrap("transformers.trainer", "Trainer._save_optimizer_and_scheduler", save_on_every_rank),
-        Wrap("transformers.trainer", "Trainer._save_scaler", save_on_every_rank, optional=True),
-        Wrap("transformers.trainer", "Trainer._save_rng_state", save_on_every_rank),
     ),
     collective="a few exchanges of errors in each save",
 )

@@ -5,36 +5,25 @@ interrupted save for the latest checkpoint, and raises on one rank only if that 
 replaces the weights before it finds that the optimizer is unreadable. Delete this patch when both check first.
 """
 
-import os
-import re
+import functools
 from pathlib import Path
 from typing import Any
 
-from fsdp_compat.problems import warn_once
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.ranks import from_every_rank
-from fsdp_compat.toolkit.saving_trainers import STATE_FILE, trains_with_fsdp
+from fsdp_compat.toolkit.saving_trainers import holds_fsdp_state, trains_with_fsdp
 
 
 def train(original: Original, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
     if resume_from_checkpoint and trains_with_fsdp(trainer):
-        from fsdp_compat.toolkit.checkpoints.completeness import check_trainer_files
-        from fsdp_compat.toolkit.checkpoints.reading import as_rank_0_sees
+        from fsdp_compat.toolkit.checkpoints import completeness, trainer_folders
 
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = as_rank_0_sees(lambda: _latest_finished(trainer.args.output_dir)) or True
+            listing = functools.partial(trainer_folders.newest_first, Path(trainer.args.output_dir))
+            resume_from_checkpoint = completeness.newest_whole(listing, trainer_folders.is_whole) or True
         if resume_from_checkpoint is not True:
-            check_trainer_files(trainer, Path(resume_from_checkpoint))
+            completeness.check_trainer_files(trainer, Path(resume_from_checkpoint))
     return original(trainer, resume_from_checkpoint, *args, **kwargs)
-
-
-def _latest_finished(output_dir: str) -> str | None:
-    folders = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    folders.sort(key=lambda path: -int(path.name.rpartition("-")[2]))
-    finished = next((path for path in folders if (path / STATE_FILE).exists()), None)
-    if finished and finished != folders[0]:
-        warn_once(f"{folders[0]} has no {STATE_FILE}, so its save never finished. Resuming from {finished}.")
-    return os.path.join(output_dir, (finished or folders[0]).name) if folders else None
 
 
 def load_from_checkpoint(original: Original, trainer: Any, resume_from_checkpoint: Any, model: Any = None) -> Any:
@@ -70,10 +59,15 @@ def load_optimizer(original: Original, trainer: Any, checkpoint: Any) -> Any:
 
 
 def load_state(original: Original, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if accelerator.distributed_type == "FSDP":
-        from fsdp_compat.toolkit.checkpoints.completeness import check_accelerate_files
+    if holds_fsdp_state(accelerator):
+        from fsdp_compat.toolkit.checkpoints import completeness, staging
 
-        check_accelerate_files(accelerator, input_dir)
+        if input_dir is None and accelerator.project_configuration.automatic_checkpoint_naming:
+            input_dir = completeness.newest_whole(
+                lambda: staging.numbered_checkpoints(accelerator)[::-1], staging.is_whole
+            )
+        if input_dir is not None:  # else accelerate says what is wrong
+            completeness.check_accelerate_files(accelerator, Path(input_dir).expanduser())
     return original(accelerator, input_dir, *args, **kwargs)
 
 

@@ -6,7 +6,7 @@ there is, and each rank fills its own shards. Delete this patch when accelerate 
 
 from typing import Any
 
-from fsdp_compat.problems import FsdpCompatError, note
+from fsdp_compat.problems import FsdpCompatError, announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.ranks import from_every_rank
 
@@ -17,8 +17,11 @@ def load_fsdp_optimizer(original: Original, *args: Any, **kwargs: Any) -> Any:
 
     call = Call(original, args, kwargs)
     state, place = OptimizerState.find(call), call.place(OPTIMIZER)
+    was_empty = not any(call.optimizer.state.values())
     if state is not None and state.load(place):
-        return note(PATCH.id, "the optimizer gets exactly the state that the checkpoint holds")
+        is_mended = not state.layout.fsdp1_units and "get_optimizer_state_dict" in original.__code__.co_names
+        say = announce if was_empty and place.sharded and not is_mended else note
+        return say(PATCH.id, "the optimizer goes on from the checkpoint's state, where accelerate would restart it")
     result = original(*args, **kwargs)
     # accelerate had to load this optimizer itself, so see that it did.
     if place.sharded and call.layout(call.model) and not any(from_every_rank(any(call.optimizer.state.values()))):

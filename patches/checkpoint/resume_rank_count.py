@@ -8,10 +8,10 @@ so ranks that are new start at zero and step at other times. Delete this patch w
 from pathlib import Path
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.ranks import from_every_rank
-from fsdp_compat.toolkit.saving_trainers import trains_with_fsdp
+from fsdp_compat.toolkit.saving_trainers import holds_fsdp_state, trains_with_fsdp
 
 _OLD_TRAINER = {"transformers": Range(fixed="5.2")}
 
@@ -19,7 +19,7 @@ _OLD_TRAINER = {"transformers": Range(fixed="5.2")}
 def training_loop(original: Original, trainer: Any, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
     checkpoint, chosen = kwargs.get("resume_from_checkpoint"), trainer.args.train_batch_size
     if checkpoint and batch_size != chosen and _has_fixed_batch(trainer) and _rank_count_differs(trainer, checkpoint):
-        note(PATCH.id, f"the number of ranks has changed, so the batch size per device is {chosen}, not {batch_size}")
+        announce(PATCH.id, f"on this number of ranks the batch size per device is {chosen}, not {batch_size}")
         batch_size = chosen
     return original(trainer, batch_size, *args, **kwargs)
 
@@ -42,7 +42,7 @@ def save_checkpoint(original: Original, trainer: Any, *args: Any, **kwargs: Any)
 
 def load_state(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(accelerator, *args, **kwargs)
-    if accelerator.distributed_type == "FSDP":
+    if holds_fsdp_state(accelerator):
         accelerator.step = from_every_rank(accelerator.step)[0]
     return result
 

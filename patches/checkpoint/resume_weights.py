@@ -16,7 +16,7 @@ def load_fsdp_model(original: Original, *args: Any, **kwargs: Any) -> Any:
     from fsdp_compat.toolkit.checkpoints.weights import Weights
 
     call = Call(original, args, kwargs)
-    weights = Weights.find(call)
+    weights = Weights.find(call, loading=True)
     if weights is None:
         return original(*args, **kwargs)
     note(PATCH.id, "checkpoints are checked against the model, and loaded whole or not at all")

@@ -5,13 +5,16 @@ class name reaches the config, and peft starts a gather that the other ranks nev
 the Trainer saves an unsharded twin. Delete this patch when `save_model` writes what one process would.
 """
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 from fsdp_compat.problems import note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.overriding import overriding
 from fsdp_compat.toolkit.ranks import failing_together
-from fsdp_compat.toolkit.saving_trainers import trains_with_fsdp
+from fsdp_compat.toolkit.roll_call import roll_call
+from fsdp_compat.toolkit.saving_trainers import is_overridden, trains_with_fsdp
 
 
 def save_model(original: Original, trainer: Any, output_dir: Any = None, _internal_call: bool = False) -> Any:
@@ -21,49 +24,49 @@ def save_model(original: Original, trainer: Any, output_dir: Any = None, _intern
     # A sharded checkpoint is meant to need no gather. The internal call without a folder is push_to_hub's.
     if _internal_call and output_dir is not None and not is_full:
         return original(trainer, output_dir, _internal_call)
+    from fsdp_compat.toolkit.checkpoints.adapters import weights_peft_may_save
     from fsdp_compat.toolkit.checkpoints.gather import gather_weights
     from fsdp_compat.toolkit.checkpoints.layout import Layout
-    from fsdp_compat.toolkit.checkpoints.roll_call import roll_call
+    from fsdp_compat.toolkit.checkpoints.user_hooks import takes_part_in_saving
 
     layout = Layout(trainer.model)
-    if layout.is_extended or layout.group is not None:
+    if layout.is_extended or layout.group is not None or (is_full and takes_part_in_saving(trainer.model)):
         return original(trainer, output_dir, _internal_call)
     note(PATCH.id, "save_model gathers the model and writes it as one process would")
-    folder = Path(trainer.args.output_dir if output_dir is None else output_dir)
-    if layout.is_sharded and not layout.is_summoned:
+    folder = trainer.args.output_dir if output_dir is None else output_dir
+    if layout.needs_gather:  # otherwise one rank may call it alone
         roll_call("trainer.save_model", "Call it on every rank; only rank 0 writes.")
-        values = gather_weights(_needed(trainer, layout), trainer.args.should_save)
-        with failing_together(f"saving the model to {folder} failed"):
-            if trainer.args.should_save:
-                _write(trainer, layout, values, folder)
-    elif trainer.args.should_save:  # nothing to gather, so one rank may call it alone
-        _write(trainer, layout, gather_weights(_needed(trainer, layout), True), folder)
+    # Trainer saves only a peft model's adapter. A subclass may want more.
+    needed = layout.weights if is_overridden(trainer, "_save") else weights_peft_may_save(layout)
+    values = gather_weights(needed, trainer.args.should_save)
+    with failing_together(f"saving the model to {folder} failed") if layout.needs_gather else contextlib.nullcontext():
+        save_twin(original, trainer, layout, values, folder)
     if trainer.args.push_to_hub and not _internal_call:
         revision = {"revision": trainer.args.hub_revision} if hasattr(trainer.args, "hub_revision") else {}
         trainer.push_to_hub(commit_message="Model save", **revision)
     return None
 
 
-def _needed(trainer: Any, layout: Any) -> Any:
-    """Trainer saves only a peft model's adapter. A subclass may want more."""
-    from transformers import Trainer
+def save_twin(original: Original, trainer: Any, layout: Any, values: Any, folder: Any) -> None:
+    """Through Trainer's branch for a full state dict, since releases differ in which ranks call `_save`."""
+    from torch.distributed.fsdp import StateDictType
 
-    from fsdp_compat.toolkit.checkpoints.adapters import weights_peft_may_save
-
-    return weights_peft_may_save(layout) if type(trainer)._save is Trainer._save else layout.weights
-
-
-def _write(trainer: Any, layout: Any, values: Any, folder: Path) -> None:
     from fsdp_compat.toolkit.checkpoints.pretrained import ready_to_save
     from fsdp_compat.toolkit.checkpoints.staging import staged_alone
 
-    sharded = trainer.model
-    trainer.model, state = ready_to_save(layout, values)
-    try:
-        with staged_alone(folder) as target:
-            trainer._save(str(target), state_dict=state)
-    finally:
-        trainer.model = sharded
+    accelerator, plugin, writes = trainer.accelerator, trainer.accelerator.state.fsdp_plugin, trainer.args.should_save
+    (twin, state), of_others = ready_to_save(layout, values), accelerator.get_state_dict
+
+    def get_state_dict(model: Any, *args: Any, **kwargs: Any) -> Any:
+        return (state if writes else {}) if model is twin else of_others(model, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(overriding(trainer, {"model": twin}))
+        stack.enter_context(overriding(accelerator, {"get_state_dict": get_state_dict}))
+        stack.enter_context(overriding(plugin, {"state_dict_type": StateDictType.FULL_STATE_DICT}))
+        if writes and not is_overridden(trainer, "_save"):  # an override gets the folder that was asked for
+            folder = str(stack.enter_context(staged_alone(Path(folder))))
+        original(trainer, folder, True)
 
 
 PATCH = Patch(

@@ -28,7 +28,11 @@ def steps_communicate(model: Any) -> bool:
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return False
     # With no sharded unit on a step's path, one rank may generate alone, and syncing would hang it.
-    return any(units.is_fsdp2(unit) or unit.sharding_strategy.name != "NO_SHARD" for unit in units.units(model))
+    return any(units.is_fsdp2(unit) or not is_whole(unit) for unit in units.units(model))
+
+
+def is_whole(unit: Any) -> bool:
+    return unit.sharding_strategy.name == "NO_SHARD" or unit.training_state.name == "SUMMON_FULL_PARAMS"
 
 
 def generate(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:

@@ -8,8 +8,9 @@ frequencies. The patch sends what was left out. Delete it when torch 2.11 is no 
 from typing import Any
 
 from fsdp_compat import versions
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, is_announced
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.ranks import from_every_rank
 
 INIT_UTILS = "torch.distributed.fsdp._init_utils"
 OWED, SENT = "_fsdp_compat_owes_replicas", "_fsdp_compat_sent_to_replicas"
@@ -28,12 +29,15 @@ def init_from_params(original: Original, state: Any, params: list[Any], module: 
     if vars(state).pop(OWED, False):
         from torch.distributed.fsdp._init_utils import FSDP_SYNCED, _sync_module_params_and_buffers
 
-        note(PATCH.id, "rank 0's tensors go to every replica")
         for buffer in module.buffers():
             setattr(buffer, FSDP_SYNCED, hasattr(buffer, SENT))
             setattr(buffer, SENT, True)
         unsent = params if versions.matches(torch=Range(fixed="2.2.0")) else []
+        tensors = [*unsent, *(buffer for buffer in module.buffers() if not getattr(buffer, FSDP_SYNCED))]
+        before = [] if is_announced(PATCH.id) else [(tensor, tensor.detach().clone()) for tensor in tensors]
         _sync_module_params_and_buffers(module, unsent, state._inter_node_pg)
+        if before and any(from_every_rank(not all(old.equal(new) for new, old in before), state._inter_node_pg)):
+            announce(PATCH.id, "sync_module_states gives rank 0's buffers and weights to the other replicas too")
     return original(state, params, module)
 
 
@@ -48,5 +52,5 @@ PATCH = Patch(
         Wrap(INIT_UTILS, "_init_param_handle_from_params", init_from_params),
     ),
     upstream="https://github.com/pytorch/pytorch/pull/178569",
-    collective="one broadcast for each unit when it is wrapped with hybrid sharding and sync_module_states=True",
+    collective="with hybrid sync_module_states, one broadcast and one exchange of a flag for each unit with buffers",
 )

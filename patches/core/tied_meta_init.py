@@ -7,7 +7,7 @@ on a `param_init_fn` that returns nothing. Delete the patch when torch keeps tie
 
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.ties import find_ties, restore_ties
 
@@ -19,7 +19,8 @@ def materialize(original: Original, root: Any, *args: Any, **kwargs: Any) -> Any
     buffers = [(m._buffers, name, old) for m in root.modules() for name, old in m._buffers.items() if old is not None]
     result = original(root, *args, **kwargs)
     if ties:
-        note(PATCH.id, "tied tensors are tied again after meta init")
+        came_apart = any(len({id(holder.tensor) for holder in tie}) > 1 for tie in ties)
+        (announce if came_apart else note)(PATCH.id, "tied tensors are tied again after meta init")
         restore_ties(ties)
     # Units may share a buffer, and rank 0 sends it only with the first of them.
     for table, name, old in buffers:

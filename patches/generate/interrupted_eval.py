@@ -7,7 +7,7 @@ assertion. For passes without gradients, this patch does that bookkeeping on the
 import functools
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap, fsdp2_module
 
 HOOKED = "_fsdp_compat_unwinds"
@@ -25,7 +25,7 @@ def fsdp1_forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -
         from torch.distributed.fsdp import _runtime_utils as runtime
 
         if unit.training_state.name == "FORWARD_BACKWARD":
-            note(PATCH.id, CHANGE)
+            announce(PATCH.id, CHANGE)
             runtime._post_forward(unit, unit._handle, runtime._post_forward_reshard, unit, None, None)
         raise
 
@@ -45,7 +45,7 @@ def _unwind(root: Any, module: Any, args: Any, output: Any) -> None:
     if output is None and not torch.is_grad_enabled():  # torch passes no output after an exception
         for state in reversed(root._state_ctx.all_states):
             if state._training_state.name == "FORWARD":
-                note(PATCH.id, CHANGE)
+                announce(PATCH.id, CHANGE)
                 getattr(state, "_modules_to_run_forward", set()).clear()
                 state._post_forward(module, args, None)
 

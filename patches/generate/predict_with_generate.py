@@ -29,6 +29,7 @@ PATCH = Patch(
     id="predict-with-generate",
     fixes="Seq2SeqTrainer's predict_with_generate neither gathers nor overwrites the whole model",
     symptom="After one evaluation with predict_with_generate the model outputs blanks, or it runs out of memory there",
+    needs=("sharded-generate",),
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range()},
     collective="in each prediction step, an all-reduce of a few integers before each gather",

@@ -72,6 +72,7 @@ PATCH = Patch(
         r"setStorage: sizes .* out of bounds for storage of size 0",
         r"its data is not allocated yet",
     ),
+    needs=("stale-after-eval",),
     harm=Harm.CRASH,
     affects={"torch": Range(), "transformers": Range()},
     collective="in generate, an all-reduce of a few integers before each gather, unless synced_gpus is given",

@@ -7,8 +7,9 @@ accelerate broadcasts both.
 
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.ranks import from_every_rank
 from fsdp_compat.toolkit.units import is_fsdp2
 
 
@@ -59,10 +60,14 @@ def load_full_state_dict(
 
 def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading and not is_fsdp2(getattr(model, "_orig_mod", model)):
+        differs = False
         for module in model.modules():
             for name, buffer in module._buffers.items():
                 if buffer is not None and name in module._non_persistent_buffers_set:
-                    module._buffers[name] = from_rank_0(accelerator, buffer, buffer)
+                    module._buffers[name] = sent = from_rank_0(accelerator, buffer, buffer)
+                    differs = differs or buffer.is_meta or not buffer.equal(sent.to(buffer.device))
+        if any(from_every_rank(differs)):
+            announce(PATCH.id, "RAM-efficient loading gives rank 0's unsaved buffers to the other ranks too")
     return original(accelerator, model, *args, **kwargs)
 
 
@@ -76,7 +81,7 @@ PATCH = Patch(
     signatures=(r"'(Tensor|Parameter)' object has no attribute 'device_mesh'",),
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range("1.6"), "torch": Range("2.6")},
-    collective="while the model is prepared: one broadcast a buffer",
+    collective="while the model is prepared: one broadcast a buffer, and one exchange of a flag",
     upstream="https://github.com/huggingface/accelerate/issues/3898",
     targets=(
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_model),

@@ -8,7 +8,7 @@ rank 0's. Delete this patch when accelerate restores the ties that it found.
 import sys
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.overriding import overriding
 from fsdp_compat.toolkit.ranks import from_every_rank
@@ -25,7 +25,8 @@ def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, 
         if vars(parameter).pop(WAS_META, False):  # a cast would allocate it
             move(parameter, parameter.new_empty(parameter.shape, device="meta"))
     if ties := find_ties(model):
-        note(PATCH.id, "the ties that the model had are restored after loading")
+        say = note if hasattr(model, "tie_weights") else announce
+        say(PATCH.id, "the weights that were tied are tied again after RAM-efficient loading")
     with overriding(model, {"tie_weights": lambda: restore_ties(ties)}):
         return original(accelerator, model, *args, **kwargs)
 

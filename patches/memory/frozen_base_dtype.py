@@ -6,7 +6,7 @@ when those releases are no longer supported.
 
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.overriding import overriding
 
@@ -14,14 +14,17 @@ from fsdp_compat.toolkit.overriding import overriding
 def prepare_model(original: Original, accelerator: Any, model: Any) -> Any:
     import torch
 
-    if accelerator.mixed_precision == "no" or all(param.requires_grad for param in model.parameters()):
+    # Another model's frozen weights may be unfrozen later, and must then be fp32 like the rest of their unit.
+    stays_frozen = hasattr(model, "peft_config") or not any(param.requires_grad for param in model.parameters())
+    narrow = any(param.element_size() < 4 and not param.requires_grad for param in model.parameters())
+    if accelerator.mixed_precision == "no" or not (stays_frozen and narrow):
         return original(accelerator, model)
     move = model.to
 
     def to(*args: Any, **kwargs: Any) -> Any:
         if args != (torch.float32,) or kwargs:
             return move(*args, **kwargs)
-        note(PATCH.id, "only the weights that train are cast to fp32")
+        announce(PATCH.id, "frozen weights keep their dtype, and only those that train are cast to fp32")
         return model._apply(lambda tensor: tensor.float() if tensor.requires_grad else tensor)
 
     with overriding(model, {"to": to}):

@@ -1,17 +1,19 @@
 """accelerate turns `mixed_precision="bf16"` into an FSDP1 policy that casts every buffer as well.
 
 One process leaves buffers alone. Rounded rotary frequencies put far positions off by whole radians. The patch keeps
-each buffer's dtype, unless the buffer must match the cast weights or activations. A `buffer_dtype` that the user wrote
-stands, with a warning if it rounds frequencies. Delete this patch when accelerate's default leaves buffers alone.
+the dtype of frequencies and noise schedules. Other buffers are still cast, since they may meet the cast weights and
+inputs in operations that want one dtype. A `buffer_dtype` that the user wrote stands, with a warning if it rounds
+frequencies. Delete this patch when accelerate's default leaves buffers alone.
 """
 
-from collections.abc import Iterator
+import re
 from typing import Any
 
-from fsdp_compat.problems import note, warn_once
+from fsdp_compat.problems import announce, warn_once
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 
 _IMPLIED = "_fsdp_compat_implied"
+_NEEDS_FP32 = re.compile(r"freq|theta|timescale|slopes|alibi|alphas|betas|sigmas|posterior_")
 
 
 def set_mixed_precision(original: Original, plugin: Any, *args: Any, **kwargs: Any) -> None:
@@ -34,9 +36,10 @@ def buffers_and_dtypes(original: Original, state: Any, root: Any) -> Any:
                 "wrong. Set buffer_dtype=torch.float32."
             )
         return buffers, dtypes
-    kept = rounded - set(map(id, must_match_the_weights(root)))
+    named = {id(buffer): name.rpartition(".")[2] for name, buffer in root.named_buffers()}
+    kept = {key: name for key, name in named.items() if key in rounded and _NEEDS_FP32.search(name)}
     if kept:
-        note(PATCH.id, "buffers keep their dtype under mixed precision")
+        announce(PATCH.id, f"mixed precision does not round the buffer {next(iter(kept.values()))}")
     pairs = zip(buffers, dtypes, strict=True)
     return buffers, [buffer.dtype if id(buffer) in kept else dtype for buffer, dtype in pairs]
 
@@ -45,20 +48,9 @@ def is_rounded(buffer: Any, dtype: Any) -> bool:
     return dtype is not None and buffer.is_floating_point() and dtype.itemsize < buffer.element_size()
 
 
-def must_match_the_weights(root: Any) -> Iterator[Any]:
-    from torch.nn.modules.batchnorm import _NormBase
-
-    for module in root.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            # Masks and position tables are added to the activations, also where generation runs outside autocast.
-            is_table = buffer.dim() > 1 and name in module._non_persistent_buffers_set and "freq" not in name
-            if is_table or (isinstance(module, _NormBase) and module.affine):
-                yield buffer
-
-
 PATCH = Patch(
     id="buffer-precision",
-    fixes="FSDP1's mixed precision leaves rotary frequencies and other buffers in fp32",
+    fixes="FSDP1's mixed precision leaves rotary frequencies and noise schedules in fp32",
     symptom="With bf16=True under FSDP1, inv_freq becomes bfloat16 and the loss on long sequences is worse",
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},

@@ -8,7 +8,7 @@ the devices whose random state it must keep. Delete this patch when both are fix
 import functools
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.units import is_fsdp1
 
@@ -38,19 +38,33 @@ def checkpoint_wrappers(model: Any) -> set[Any]:
 
 def keep_random_state(wrappers: set[Any]) -> None:
     for wrapper in wrappers:
-        note(PATCH.id, "activation checkpointing repeats each dropout mask")
-        wrapper.checkpoint_fn = functools.partial(checkpoint_with_random_state, wrapper.checkpoint_fn)
+        stock = wrapper.checkpoint_fn
+        wrapper.checkpoint_fn = functools.partial(checkpoint_with_random_state, stock, {"watched": False})
 
 
-def checkpoint_with_random_state(checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def checkpoint_with_random_state(checkpoint: Any, seen: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     import torch
 
-    if not any(isinstance(value, torch.Tensor) for value in args):
-        for value in kwargs.values():
-            if isinstance(value, torch.Tensor) and value.device.type != "cpu":
-                layer, args = functools.partial(call_without_first, layer), (value, *args)
-                break
-    return checkpoint(layer, *args, preserve_rng_state=True, **kwargs)
+    tensor = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)), None)
+    hidden = tensor is not None and tensor.device.type != "cpu" and not any(value is tensor for value in args)
+    if hidden:
+        layer, args = functools.partial(call_without_first, layer), (tensor, *args)
+    run = functools.partial(checkpoint, layer, *args, preserve_rng_state=True, **kwargs)
+    was_lost = hidden or not checkpoint.keywords.get("preserve_rng_state", True)
+    if not was_lost or tensor is None or is_compiling() or seen["watched"] or not torch.is_grad_enabled():
+        return run()
+    generator = torch if tensor.device.type == "cpu" else getattr(torch, tensor.device.type)
+    seen["watched"], before = True, generator.get_rng_state()
+    result = run()
+    if not torch.equal(before, generator.get_rng_state()):
+        announce(PATCH.id, "activation checkpointing recomputes each layer with the dropout masks of its first run")
+    return result
+
+
+def is_compiling() -> bool:
+    import torch
+
+    return hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
 
 
 def call_without_first(layer: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:

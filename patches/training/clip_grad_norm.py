@@ -4,15 +4,20 @@ accelerate avoids that only when it gets exactly `model.parameters()`. Under FSD
 rank's part on older torch. Delete this patch when neither FSDP1 nor that torch is supported.
 """
 
+import itertools
+import math
 import operator
 import weakref
 from typing import Any
 
-from fsdp_compat.problems import FsdpCompatError, note
+from fsdp_compat.problems import FsdpCompatError, announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap, fsdp2_module
+from fsdp_compat.toolkit import replaced
+from fsdp_compat.toolkit.overriding import overriding
 
 _fsdp1_roots: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _fsdp2_roots: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_partial_norms = itertools.count()
 
 
 def init_fsdp1(original: Original, state: Any, root: Any) -> None:
@@ -36,40 +41,62 @@ def clip_in_torch(
 ) -> Any:
     if not _fsdp1_roots and not _fsdp2_roots:
         return original(parameters, max_norm, norm_type, error_if_nonfinite, *args, **kwargs)
-    from fsdp_compat.toolkit.gradient_norms import clip, fsdp1_groups, is_dtensor, replicated
+    from fsdp_compat.toolkit import gradient_norms as norms
 
-    params = [parameters] if hasattr(parameters, "grad") else list(parameters)
-    fsdp1 = fsdp1_groups(_fsdp1_roots)
+    params, fsdp1 = listed(parameters), norms.fsdp1_groups(_fsdp1_roots)
     has_fsdp1_shards = any(id(param) in fsdp1 for param in params) if params else bool(fsdp1)
-    meshes = {param.device_mesh if is_dtensor(param) else None for param in params if param.grad is not None}
+    if has_fsdp1_shards and max_norm == math.inf and not norms.every_rank_measures(next(iter(fsdp1.values()))[0]):
+        has_fsdp1_shards = False
+    meshes = {param.device_mesh if norms.is_dtensor(param) else None for param in params if param.grad is not None}
     if not has_fsdp1_shards and len(meshes) < 2:
         norm = original(params, max_norm, norm_type, error_if_nonfinite, *args, **kwargs)
-        return replicated(norm) if is_dtensor(norm) else norm
+        whole = norms.replicated(norm) if norms.is_dtensor(norm) else norm
+        if whole is not norm and next(_partial_norms) == 0 and norm.item() != whole.item():  # older torch reads a part
+            announce(PATCH.id, "clip_grad_norm_ returns the norm over all ranks; remove any all-reduce of your own")
+        return whole
     if float(norm_type) <= 0:
         raise FsdpCompatError(f"sharded gradients cannot be clipped with norm_type={norm_type}. Use a positive one.")
-    note(PATCH.id, "gradients are clipped by their norm over all ranks")
+    if has_fsdp1_shards:
+        announce(PATCH.id, "clip_grad_norm_ uses the norm over all ranks and returns it; remove your own all-reduce")
     device = next(iter(_fsdp1_roots)).compute_device if _fsdp1_roots else next(iter(_fsdp2_roots))._device
-    return clip(params, fsdp1, device, float(max_norm), float(norm_type), error_if_nonfinite)
+    return norms.clip(params, fsdp1, device, float(max_norm), float(norm_type), error_if_nonfinite)
 
 
-def clip_in_accelerate(
-    original: Original, accelerator: Any, parameters: Any, max_norm: float, norm_type: Any = 2
-) -> Any:
-    import torch
+def clip_in_accelerate(original: Original, accelerator: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    if accelerator.distributed_type != "FSDP":
+        return original(accelerator, parameters, *args, **kwargs)
+    params = listed(parameters)
+    # accelerate compares its models' lists with `==`, which raises for any other list of the same length.
+    lists = ((model, list(model.parameters())) for model in accelerator._models)
+    models = [model for model, own in lists if len(own) == len(params) and all(map(operator.is_, own, params))]
+    if not models and not getattr(accelerator, "is_fsdp2", False):
+        import torch
 
-    if accelerator.distributed_type != "FSDP" or not accelerator._models:
-        return original(accelerator, parameters, max_norm, norm_type)
-    params = [parameters] if torch.is_tensor(parameters) else list(parameters)
-    first = list(accelerator._models[0].parameters())
-    # accelerate compares the lists with `==`, which raises for any other list of the same length.
-    if len(params) == len(first) and all(map(operator.is_, params, first)):
-        return original(accelerator, params, max_norm, norm_type)
-    accelerator.unscale_gradients()
-    norm = torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type)
-    returns_plain_tensors = hasattr(accelerator, "_clip_grad_norm_dtensor_aware")
-    return norm.full_tensor() if returns_plain_tensors and hasattr(norm, "full_tensor") else norm
+        accelerator.unscale_gradients()
+        return torch.nn.utils.clip_grad_norm_(params, *args, **kwargs)
+    with overriding(accelerator, {"_models": models}):
+        return original(accelerator, params, *args, **kwargs)
 
 
+def listed(parameters: Any) -> list[Any]:
+    given = [parameters] if hasattr(parameters, "grad") else list(parameters)
+    params = list(map(replaced.current, given))
+    if not all(map(operator.is_, given, params)):
+        announce(PATCH.id, "a list of parameters from before sharding is clipped as the shards that replaced them")
+    return params
+
+
+def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    replaced.remember(model.modules())  # RAM-efficient loading replaces the parameters before FSDP2 sees them
+    return original(accelerator, model, *args, **kwargs)
+
+
+def get_managed_states(original: Original, modules: Any, *args: Any, **kwargs: Any) -> Any:
+    replaced.remember(modules)
+    return original(modules, *args, **kwargs)
+
+
+FSDP2 = {"torch": Range("2.4")}
 PATCH = Patch(
     id="clip-grad-norm",
     fixes="clipping uses and returns the norm over all ranks, for any list of parameters",
@@ -82,6 +109,8 @@ PATCH = Patch(
         Wrap("torch.nn.utils.clip_grad", "clip_grad_norm_", clip_in_torch),
         Wrap("accelerate.accelerator", "Accelerator.clip_grad_norm_", clip_in_accelerate, when={"accelerate": Range()}),
         Wrap("torch.distributed.fsdp._runtime_utils", "_share_state_and_init_handle_attrs", init_fsdp1),
-        Wrap(fsdp2_module("_fsdp_state"), "FSDPState._init_shared_state", init_fsdp2, when={"torch": Range("2.4")}),
+        Wrap(fsdp2_module("_fsdp_state"), "FSDPState._init_shared_state", init_fsdp2, when=FSDP2),
+        Wrap(fsdp2_module("_fsdp_init"), "_get_managed_states", get_managed_states, when=FSDP2),
+        Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_model, when={"accelerate": Range("1.6")}),
     ),
 )

@@ -8,7 +8,7 @@ earliest node that the backward pass reaches. Delete this patch when FSDP1 is no
 import functools
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 
 _NODES = "_fsdp_compat_nodes"  # each later pass's node and hook, since the last backward pass
@@ -36,7 +36,7 @@ def reduce_if_last(state: Any, handle: Any, position: int, *unused: Any) -> None
     first: Any = getattr(handle.flat_param, "_post_backward_hook_state", None)
     earlier = [first, *vars(handle)[_NODES][:position]]
     if first and not any(torch._C._will_engine_execute_node(node) for node, _ in earlier):
-        note(PATCH.id, "gradients are reduced although an earlier forward pass had no backward pass")
+        announce(PATCH.id, "gradients are reduced although an earlier forward pass had no backward pass")
         _post_backward_hook(state, handle, *unused)
 
 

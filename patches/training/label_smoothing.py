@@ -8,7 +8,7 @@ import contextlib
 import functools
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.overriding import overriding
 from fsdp_compat.toolkit.units import is_fsdp2
@@ -17,11 +17,14 @@ from fsdp_compat.toolkit.units import is_fsdp2
 def compute_loss(original: Original, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if trainer.label_smoother is None:
         return original(trainer, model, *args, **kwargs)
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
     top = getattr(model, "_orig_mod", model)
     with contextlib.ExitStack() as stack:
         for renamed in filter(is_fsdp2, {top, top.get_base_model() if hasattr(top, "get_base_model") else top}):
-            note(PATCH.id, "label smoothing sees the model's own class")
             name = type(renamed).__name__.removeprefix("FSDP")
+            if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+                announce(PATCH.id, "label smoothing shifts the labels, as it does without FSDP2")
             stack.enter_context(overriding(renamed, {"_get_name": functools.partial(str, name)}))
         return original(trainer, model, *args, **kwargs)
 

@@ -1,50 +1,75 @@
 """Trainer takes `**kwargs` in `forward` to mean that the loss is divided by `num_items_in_batch`.
 
 That count covers all ranks, so Trainer multiplies the loss by their number. T5, BERT and many others ignore the count
-and return a mean, which is then too large by that factor. The patch watches whether the first loss reads the count, and
-if not, tells Trainer so. Delete it when Trainer no longer guesses.
+and return a mean, which is then too large by that factor. The patch watches whether anything reads the count in the
+first loss, and if not, tells Trainer so. Delete it when Trainer no longer guesses.
 """
 
+import functools
 import inspect
-import weakref
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.ranks import from_every_rank
-from fsdp_compat.toolkit.token_counts import plainly_reads_the_count
+from fsdp_compat.toolkit.token_counts import multiplies_by_ranks, plainly_reads_the_count, watched
 from fsdp_compat.toolkit.units import is_sharded
 
-_watched: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()  # trainer -> id of its model
-_MOVES = {"to", "detach", "contiguous", "clone"}
-_LOOKS = {"__get__", "__hash__", "is_floating_point", "is_complex", "size", "dim", "numel", "stride", "record_stream"}
+_JUDGED, _LOSSES = "_fsdp_compat_judged", "_fsdp_compat_losses"
 
 
-def compute_loss(
-    original: Original,
-    trainer: Any,
-    model: Any,
-    inputs: Any,
-    return_outputs: bool = False,
-    num_items_in_batch: Any = None,
-) -> Any:
-    if num_items_in_batch is None or _watched.get(trainer) == id(model):
-        return original(trainer, model, inputs, return_outputs, num_items_in_batch)
-    _watched[trainer] = id(model)
-    if not (relies_on_the_model(trainer) and is_sharded(model)):
-        return original(trainer, model, inputs, return_outputs, num_items_in_batch)
-    # Watching costs a compiled model one more compilation, so the usual case is settled from the source.
-    if trainer.label_smoother is None and plainly_reads_the_count(trainer.model):
-        return original(trainer, model, inputs, return_outputs, num_items_in_batch)
-    count, reads = watched(num_items_in_batch, trainer.args.device)
+def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """A loss follows. Watch it from outside any override of `compute_loss`, which may read the count too."""
+    own = vars(trainer)
+    if own.get(_JUDGED) != id(trainer.model) and trainer.is_fsdp_enabled and is_sharded(trainer.model):
+        own[_JUDGED] = id(trainer.model)
+        # Watching costs a compiled model one more compilation, so the usual case is settled from the source.
+        is_plain = trainer.label_smoother is None and plainly_reads_the_count(trainer.model)
+        if multiplies_by_ranks(trainer) and relies_on_the_model(trainer) and not is_plain:
+            own["compute_loss"] = functools.partial(first_loss, trainer, own.get("compute_loss"))
+    return original(trainer, *args, **kwargs)
 
-    def judge(*_: Any) -> None:  # runs before Trainer scales the loss
-        if not any(from_every_rank(bool(reads))):
-            note(PATCH.id, "the model's loss ignores num_items_in_batch, so Trainer treats it as a mean")
-            trainer.model_accepts_loss_kwargs = False
 
-    with model.register_forward_hook(judge):
-        return original(trainer, model, inputs, return_outputs, count)
+def first_loss(trainer: Any, replaced: Any, *args: Any, **kwargs: Any) -> Any:
+    own = vars(trainer)
+    del own["compute_loss"]
+    own.update({"compute_loss": replaced} if replaced else {})
+    if kwargs.get("num_items_in_batch") is None:
+        del own[_JUDGED]
+        return trainer.compute_loss(*args, **kwargs)
+    kwargs["num_items_in_batch"], reads = watched(kwargs["num_items_in_batch"], trainer.args.device)
+    multiplied: list[Any] = own.setdefault(_LOSSES, [])
+    try:
+        result = trainer.compute_loss(*args, **kwargs)
+    finally:
+        del own[_LOSSES]
+    if any(from_every_rank(bool(reads) or not multiplied)):
+        return result
+    announce(PATCH.id, "the model's loss ignores num_items_in_batch, so it is not multiplied by the number of ranks")
+    trainer.model_accepts_loss_kwargs = False
+    loss, *rest = result if isinstance(result, tuple) else (result,)
+    loss = without_factor(loss, multiplied, trainer.args.world_size)
+    return (loss, *rest) if rest else loss
+
+
+def compute_loss(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(trainer, *args, **kwargs)
+    if _LOSSES not in vars(trainer) or kwargs.get("num_items_in_batch", args[3] if len(args) > 3 else None) is None:
+        return result
+    loss, *rest = result if isinstance(result, tuple) else (result,)
+    # Copies, since FSDP has a hook on the model's own tensor and an override may edit its loss in place.
+    vars(trainer)[_LOSSES].append(loss := loss.clone())
+    return (loss.clone(), *rest) if rest else loss.clone()
+
+
+def without_factor(loss: Any, multiplied: list[Any], ranks: int) -> Any:
+    """Take the factor out of each of Trainer's losses, with the weight that an override gave that loss."""
+    import torch
+
+    weights = [1.0] * len(multiplied)
+    if all(each.requires_grad for each in (loss, *multiplied)):
+        weights = torch.autograd.grad(loss.sum(), multiplied, retain_graph=True, materialize_grads=True)
+    return loss - sum(weight * each for weight, each in zip(weights, multiplied, strict=True)) * (1 - 1 / ranks)
 
 
 def relies_on_the_model(trainer: Any) -> bool:
@@ -54,30 +79,6 @@ def relies_on_the_model(trainer: Any) -> bool:
     return smoother is None or "num_items_in_batch" not in inspect.signature(smoother).parameters
 
 
-def watched(count: Any, device: Any) -> tuple[Any, list[str]]:
-    """The count as a tensor, and a list that will receive each operation that reads its value."""
-    import torch
-
-    reads: list[str] = []
-
-    @torch.compiler.disable
-    def run(function: Any, args: Any, kwargs: Any) -> Any:
-        name = getattr(function, "__name__", "")
-        # torch.compile examines its inputs in many ways, and then runs whatever the model does with this one.
-        if name not in _MOVES | _LOOKS and torch._guards.CompileContext.try_get() is None:
-            reads.append(name)
-        with torch._C.DisableTorchFunctionSubclass():
-            result = function(*args, **(kwargs or {}))
-            return result.as_subclass(Count) if name in _MOVES else result
-
-    class Count(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return run(function, args, kwargs)
-
-    return torch.as_tensor(count, device=device).as_subclass(Count), reads
-
-
 PATCH = Patch(
     id="loss-times-ranks",
     fixes="Trainer does not multiply a loss that is already a mean by the number of ranks",
@@ -85,5 +86,9 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.46.0")},
     collective="one exchange of a flag, at the first loss of a model that may ignore the count",
-    targets=(Wrap("transformers.trainer", "Trainer.compute_loss", compute_loss),),
+    targets=(
+        Wrap("transformers.trainer", "Trainer.compute_loss", compute_loss),
+        Wrap("transformers.trainer", "Trainer.get_batch_samples", count_items),
+        Wrap("transformers.trainer", "Trainer._get_num_items_in_batch", count_items, optional=True),
+    ),
 )

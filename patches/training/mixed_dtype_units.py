@@ -18,7 +18,9 @@ def init_dtypes(original: Original, group: Any) -> None:
     note(PATCH.id, "frozen parameters may differ in dtype from the rest of their unit")
     for param in params:
         param.init_dtype_attrs(group.mp_policy)
-        if not param.orig_dtype.is_floating_point:  # packed, quantized weights
+        info = param._module_info
+        is_packed = info.param_name == "weight" and hasattr(info.module, "quant_storage")
+        if is_packed or not param.orig_dtype.is_floating_point:  # a cast would corrupt quantized weights
             param.param_dtype = None
     trainable = [param for param in params if param.sharded_param.requires_grad]
     floating = [param for param in params if param.orig_dtype.is_floating_point]

@@ -9,7 +9,7 @@ import dataclasses
 import sys
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap, fsdp2_module
 from fsdp_compat.toolkit.param_groups import modules_of
 from fsdp_compat.toolkit.units import plain_name
@@ -37,7 +37,8 @@ def register_models(root: Any) -> None:
             known = dict.get(registry, key) or model._can_record_outputs
             complete = {output: with_wrapped_paths(recorders, model) for output, recorders in known.items()}
             if complete != dict.get(registry, key):
-                note(PATCH.id, f"{type(model).__name__} records its outputs under FSDP too")
+                say = announce if getattr(model.config, "output_router_logits", False) else note
+                say(PATCH.id, f"{type(model).__name__} returns its router loss and other recorded outputs under FSDP")
                 dict.__setitem__(registry, key, complete)
 
 

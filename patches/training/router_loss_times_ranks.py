@@ -7,10 +7,10 @@ does the same.
 
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.overriding import overriding
-from fsdp_compat.toolkit.token_counts import shards_data_only
+from fsdp_compat.toolkit.token_counts import multiplies_by_ranks, shards_data_only
 
 
 def compute_loss(
@@ -21,10 +21,10 @@ def compute_loss(
     return_outputs: bool = False,
     num_items_in_batch: Any = None,
 ) -> Any:
-    spans_ranks = num_items_in_batch is not None and getattr(trainer.args, "average_tokens_across_devices", False)
-    if not (spans_ranks and adds_router_loss(trainer, inputs) and shards_data_only(trainer)):
+    multiplies = num_items_in_batch is not None and multiplies_by_ranks(trainer)
+    if not (multiplies and adds_router_loss(trainer, inputs) and shards_data_only(trainer)):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch)
-    note(PATCH.id, "the router loss keeps its weight on any number of ranks")
+    announce(PATCH.id, "the router loss is not multiplied by the number of ranks")
     # A number, since mixed precision would round a tensor.
     mean_count = float(num_items_in_batch) / trainer.accelerator.num_processes
     with overriding(trainer.args, {"average_tokens_across_devices": False}):
@@ -44,6 +44,7 @@ PATCH = Patch(
     id="router-loss-times-ranks",
     fixes="Trainer does not multiply a mixture of experts' router loss by the number of ranks",
     symptom="With output_router_logits=True, the loss under Trainer grows with the number of GPUs",
+    needs=("recorded-outputs",),
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.46.0")},
     targets=(Wrap("transformers.trainer", "Trainer.compute_loss", compute_loss),),

@@ -8,11 +8,11 @@ patch when FSDP2 copes with units that only some ranks run.
 from typing import Any
 
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap, fsdp2_module
-from fsdp_compat.toolkit.owners import is_lent, param_groups
-from fsdp_compat.toolkit.param_groups import complete_gradients, modules_of
+from fsdp_compat.toolkit.owners import is_lent
+from fsdp_compat.toolkit.param_groups import complete_gradients, missing_gradients, modules_of
+from fsdp_compat.toolkit.residence import units_under
 from fsdp_compat.toolkit.uneven.bystanders import Fsdp2Bystander
 from fsdp_compat.toolkit.uneven.lockstep import Action, attach, lockstep_of, negotiating, wait_for_turn
-from fsdp_compat.toolkit.uneven.peers import common_peers, fsdp2_peers
 from fsdp_compat.toolkit.uneven.skipping import survey
 
 STATE, GROUP = fsdp2_module("_fsdp_state"), fsdp2_module("_fsdp_param_group")
@@ -20,9 +20,8 @@ STATE, GROUP = fsdp2_module("_fsdp_state"), fsdp2_module("_fsdp_param_group")
 
 def init_shared_state(original: Original, root: Any) -> None:
     original(root)
-    groups = list(dict.fromkeys(group for state in root._state_ctx.all_states for group in param_groups(state)))
-    layout = survey(modules_of(root)[0], [modules_of(group)[0] for group in groups])
-    attach(root._state_ctx, groups, layout, common_peers(list(map(fsdp2_peers, groups))), Fsdp2Bystander(PATCH.id))
+    layout = survey(modules_of(root)[0], [modules_of(group)[0] for group in units_under(root)])
+    attach(root._state_ctx, root, layout, Fsdp2Bystander(PATCH.id))
 
 
 def root_pre_forward(original: Original, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
@@ -40,7 +39,8 @@ def register_pre_backward_hook(original: Original, state: Any, output: Any) -> A
 
 def begin_backward(original: Original, state: Any) -> None:
     if lockstep := lockstep_of(state._state_ctx):
-        lockstep.begin_backward()
+        reducing = [group for group in lockstep.units if group.reduce_grads]
+        lockstep.begin_backward(bool(reducing), any(group.all_reduce_grads for group in reducing))
     original(state)
 
 
@@ -48,7 +48,7 @@ def end_backward(original: Original, state: Any) -> None:
     if lockstep := lockstep_of(state._state_ctx):
         # torch reduces the remaining units in this callback, and a rank is done only after those.
         for group in lockstep.units if lockstep.negotiating else ():
-            if group._training_state.name != "POST_BACKWARD" and complete_gradients(group):
+            if group._training_state.name != "POST_BACKWARD" and missing_gradients(group) is not None:
                 group.post_backward()
         lockstep.end_backward(reduced=all(group.reduce_grads and group.all_reduce_grads for group in lockstep.units))
     original(state)

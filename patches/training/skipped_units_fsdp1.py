@@ -8,12 +8,11 @@ longer supported.
 
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.owners import is_lent
 from fsdp_compat.toolkit.uneven.bystanders import Fsdp1Bystander, free, reduce_leftover
 from fsdp_compat.toolkit.uneven.lockstep import Action, attach, lockstep_of, wait_for_turn
-from fsdp_compat.toolkit.uneven.peers import common_peers, fsdp1_peers
 from fsdp_compat.toolkit.uneven.skipping import survey
 
 RUNTIME = "torch.distributed.fsdp._runtime_utils"
@@ -23,8 +22,7 @@ FLAT_PARAM = ("torch.distributed.fsdp._flat_param", "torch.distributed.fsdp.flat
 def share_state(original: Original, root: Any, module: Any) -> None:
     original(root, module)
     states = [state for state in root._all_fsdp_states if state._handle]
-    handles, peers = [state._handle for state in states], common_peers(list(map(fsdp1_peers, states)))
-    attach(root._exec_order_data, handles, survey(module, states), peers, Fsdp1Bystander(PATCH.id, states))
+    attach(root._exec_order_data, root, survey(module, states), Fsdp1Bystander(PATCH.id, states))
 
 
 def root_pre_forward(original: Original, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
@@ -42,14 +40,14 @@ def register_pre_backward_hooks(original: Original, state: Any, module: Any, out
 
 def begin_backward(original: Original, state: Any, module: Any) -> None:
     if lockstep := lockstep_of(state._exec_order_data):
-        lockstep.begin_backward()
+        lockstep.begin_backward(state._sync_gradients, state._sync_gradients)
     original(state, module)
 
 
 def end_backward(original: Original, root: Any, module: Any) -> None:
     for state in root._all_fsdp_states if root._sync_gradients else ():
         if state._handle and has_leftover(state._handle):
-            note(PATCH.id, "gradients from no_sync are reduced although the last batch skipped their unit")
+            announce(PATCH.id, "gradients from no_sync are reduced although the last batch skipped their unit")
             reduce_leftover(state)
     if lockstep := lockstep_of(root._exec_order_data):
         lockstep.end_backward(reduced=root._sync_gradients)

@@ -5,11 +5,14 @@ above 65,504 tokens, which makes the loss zero. The patch turns the count back i
 keeps the count out of that cast.
 """
 
+import itertools
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, is_announced
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.token_counts import shards_data_only
+
+_counts = itertools.count(1)
 
 
 def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -17,10 +20,15 @@ def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
 
     count = original(trainer, *args, **kwargs)
     # Where ranks share a batch, the count can be a fraction.
-    if torch.is_tensor(count) and count.is_floating_point() and shards_data_only(trainer):
-        note(PATCH.id, "the token count stays exact under mixed precision")
-        return count.long()
-    return count
+    if not (torch.is_tensor(count) and count.is_floating_point() and shards_data_only(trainer)):
+        return count
+    dtype = getattr(trainer.accelerator.state.fsdp_plugin.mixed_precision_policy, "param_dtype", None)
+    if dtype in (None, torch.float32):
+        return count
+    # Looking waits for the device, so it is done ever more seldom.
+    if not is_announced(PATCH.id) and next(_counts).bit_count() == 1 and (count.to(dtype) != count).any():
+        announce(PATCH.id, "mixed precision does not round the token count that divides the loss")
+    return count.long()
 
 
 PATCH = Patch(

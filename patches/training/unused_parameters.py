@@ -5,27 +5,60 @@ gradients are mixed up, and with unequal ones the job hangs. Zeros fill the gaps
 its `None` back so that the optimizer leaves it alone. Delete this patch when torch does both by default.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap, fsdp2_module
-from fsdp_compat.toolkit.param_groups import complete_gradients, take_filled
+from fsdp_compat.toolkit.param_groups import give_zeros, missing_gradients, take_back_zeros
 from fsdp_compat.toolkit.uneven.idle import ledger_for, ledgers
+from fsdp_compat.toolkit.uneven.lockstep import Action, turn
 from fsdp_compat.toolkit.uneven.peers import fsdp2_peers
 
+_HELD = "_fsdp_compat_held_hooks"  # the shards whose hooks wait until it is known whether any rank used them
+_CHANGE = "a rank that did not use a parameter adds zeros to the other ranks' gradients for it"
 
-def post_backward(original: Original, group: Any, *args: Any) -> Any:
+
+def post_backward(original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
     peers = fsdp2_peers(group)
-    wants_zeros = getattr(group, "reduce_scatter_unused_params", False)
-    if peers and not wants_zeros and complete_gradients(group):
-        idle = take_filled(group)
-        if idle:
-            note(PATCH.id, "parameters that a rank did not use join the reduction as zeros")
-        empty = {position for position in idle if group.fsdp_params[position].sharded_param.grad is None}
-        ledger = ledger_for(group.comm_ctx, peers)
-        ledger.record(group, group._module_fqn or "", len(group.fsdp_params), idle, empty)
-        ledger.partial = len(peers.groups) > 1 and not group.all_reduce_grads
-    return original(group, *args)
+    if not peers or getattr(group, "reduce_scatter_unused_params", False):
+        return original(group, *args, **kwargs)
+    take_back_zeros(group)
+    if (idle := missing_gradients(group)) is None:
+        return original(group, *args, **kwargs)
+    with turn(group, Action.REDUCE):
+        ledger, shards = ledger_for(group.comm_ctx, peers), [param.sharded_param for param in group.fsdp_params]
+        is_partial = len(peers.groups) > 1 and not group.all_reduce_grads
+        is_bound = group._partial_reduce_output is not None  # earlier reductions wait to be added to this one
+        unused = None if is_partial else ledger.compare_ahead(group, sizes(group), idle, is_bound)
+        give_zeros(group, idle - (unused or set()))
+        if unused is not None and idle - unused:
+            announce(PATCH.id, _CHANGE)
+        unsure = idle if unused is None else set()
+        empty = {position for position in unsure if shards[position].grad is None}
+        ledger.record(group, group._module_fqn or "", len(shards), unsure, empty)
+        ledger.partial = is_partial
+        with holding_hooks([] if is_partial else [shards[position] for position in unsure], group.comm_ctx):
+            return original(group, *args, **kwargs)
+
+
+def sizes(group: Any) -> list[int]:
+    return [param._orig_size.numel() * param.sharded_param.requires_grad for param in group.fsdp_params]
+
+
+@contextlib.contextmanager
+def holding_hooks(shards: list[Any], shared: Any) -> Iterator[None]:
+    """An optimizer may step from a post-accumulate hook, and must not step on zeros."""
+    tables = [(shard, dict(hooks)) for shard in shards if (hooks := shard._post_accumulate_grad_hooks)]
+    for shard, _ in tables:
+        shard._post_accumulate_grad_hooks.clear()
+        vars(shared).setdefault(_HELD, {})[id(shard)] = shard
+    try:
+        yield
+    finally:
+        for shard, hooks in tables:
+            shard._post_accumulate_grad_hooks.update(hooks)
 
 
 def widen_gradient(original: Original, param: Any) -> None:
@@ -34,15 +67,22 @@ def widen_gradient(original: Original, param: Any) -> None:
 
 
 def end_backward(original: Original, state: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
     result = original(state, *args, **kwargs)
+    held = vars(state._comm_ctx).pop(_HELD, {})
     for ledger in ledgers(state._comm_ctx).values():
-        ledger.settle(drop_gradients)
+        for group, unused, empty in ledger.settle():
+            ledger.weigh(group, sizes(group), unused)
+            for position in unused:
+                held.pop(id(group.fsdp_params[position].sharded_param), None)
+            for position in empty:
+                group.fsdp_params[position].sharded_param.grad = None
+    with torch.no_grad():
+        for shard in held.values():
+            for hook in shard._post_accumulate_grad_hooks.values():
+                hook(shard)
     return result
-
-
-def drop_gradients(group: Any, positions: set[int]) -> None:
-    for position in positions:
-        group.fsdp_params[position].sharded_param.grad = None
 
 
 PATCH = Patch(
@@ -52,7 +92,10 @@ PATCH = Patch(
     signatures=(r"FSDP reduce-scatter expects uniform gradient dtype",),
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range("2.4")},
-    collective="one small all-reduce in the first step, and in each step in which every rank has an unused parameter",
+    collective=(
+        "one small all-reduce for each unit in the first step, and later for a unit of which no rank uses a good part; "
+        "one in each step in which every rank has an unused parameter"
+    ),
     targets=(
         Wrap(fsdp2_module("_fsdp_param_group"), "FSDPParamGroup.post_backward", post_backward),
         Wrap(fsdp2_module("_fsdp_param"), "FSDPParam.to_accumulated_grad_if_needed", widen_gradient, optional=True),

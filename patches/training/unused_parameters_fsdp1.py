@@ -5,15 +5,18 @@ moves them on. With CPU offload, a unit that no rank ran even gets its last grad
 is no longer supported.
 """
 
+import inspect
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.uneven.flat_usage import usage_of
 from fsdp_compat.toolkit.uneven.idle import ledger_for, ledgers
 from fsdp_compat.toolkit.uneven.peers import fsdp1_peers
 from fsdp_compat.toolkit.uneven.spared import spare
 
+WAS_DROPPED, ADAM = "_fsdp_compat_was_unused", ("Adam", "AdamW")
+OPTIM = "torch.distributed.fsdp._optim_utils"
 RUNTIME = "torch.distributed.fsdp._runtime_utils"
 FLAT_PARAM = ("torch.distributed.fsdp._flat_param", "torch.distributed.fsdp.flat_param")
 
@@ -44,20 +47,49 @@ def end_backward(original: Original, state: Any, module: Any) -> None:
             for param in (handle.flat_param, *(handle.flat_param._params or ())):
                 param.grad = None
     for ledger in known:
-        ledger.settle(drop_gradients)
+        for unused in ledger.settle():
+            if unused.empty:
+                drop_gradients(unused.unit, unused.empty)
 
 
 def drop_gradients(handle: Any, positions: set[int]) -> None:
-    note(PATCH.id, "parameters that no rank used get no update")
+    announce(PATCH.id, "a parameter that no rank used gets no gradient, so no weight decay or momentum moves it")
     flat_param = handle.flat_param
     usage_of(handle).dropped = positions
     if handle._use_orig_params:
         for position in positions:
             flat_param._params[position].grad = None
+            vars(flat_param._params[position])[WAS_DROPPED] = True
             flat_param._is_grad_none_mask[position] = True
     else:  # the optimizer sees only the flat parameter
         mine = [info for info in map(flat_param._shard_param_infos.__getitem__, positions) if info.in_shard]
         spare(flat_param, [slice(info.offset_in_shard, info.offset_in_shard + info.numel_in_shard) for info in mine])
+
+
+def optim_state_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """On stock the zeros gave such a parameter Adam's state, and torch's loaders want some. It starts at zero."""
+    import torch
+
+    call = inspect.signature(original).bind(*args, **kwargs)
+    optimizer, saved = call.arguments["optim"], call.arguments["optim_state_dict"]
+    if call.arguments.get("use_orig_params") and type(getattr(optimizer, "optimizer", optimizer)).__name__ in ADAM:
+        state = dict(saved["state"])
+        for group, keys in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+            moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.get("amsgrad"))]
+            for param, key in zip(group["params"], keys["params"], strict=True):
+                if WAS_DROPPED in vars(param) and param.numel() and not state.get(key):
+                    state[key] = {"step": torch.tensor(0.0)} | {name: torch.zeros_like(param) for name in moments}
+        call.arguments["optim_state_dict"] = saved | {"state": state}
+    return original(*call.args, **call.kwargs)
+
+
+def convert_state(original: Original, keys: Any, key_of: Any, infos: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under other optimizers it has none, which torch allows only for a frozen parameter."""
+    with_state = {key.unflat_param_names[0] for key in keys}
+    for name, info in infos.items():
+        if name not in with_state and WAS_DROPPED in vars(info.handle.flat_param._params[info.param_indices[name]]):
+            info.param_requires_grad[info.param_indices[name]] = False
+    return original(keys, key_of, infos, *args, **kwargs)
 
 
 PATCH = Patch(
@@ -72,5 +104,7 @@ PATCH = Patch(
         Wrap(RUNTIME, "_reduce_grad", reduce_grad),
         Wrap(RUNTIME, "_reduce_grad_no_shard", reduce_grad),
         Wrap(RUNTIME, "_post_backward_final_callback", end_backward),
+        Wrap(OPTIM, "_optim_state_dict", optim_state_dict),
+        Wrap(OPTIM, "_convert_state_with_orig_params", convert_state, optional=True),
     ),
 )

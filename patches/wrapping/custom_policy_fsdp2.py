@@ -7,7 +7,7 @@ size crashes. Before 1.8 the imitations are broken too. Delete this patch when a
 from typing import Any
 
 from fsdp_compat import versions
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.wrapping import policies
 
@@ -18,7 +18,8 @@ def prepare_policy(original: Original, fsdp2_plugin: Any, *args: Any, **kwargs: 
         return original(fsdp2_plugin, *args, **kwargs)
     from fsdp_compat.toolkit.wrapping.module_tree import bare
 
-    note(PATCH.id, "the plugin's own wrap policy picks the units")
+    say = note if is_imitated(fsdp2_plugin) or hasattr(policy, "is_default") else announce
+    say(PATCH.id, "the plugin's own wrap policy picks the FSDP2 units; accelerate would ignore it")
     picks = policies.as_function(policy, kwargs["model"] if "model" in kwargs else args[-1])
     return lambda module: picks(
         module=bare(module), recurse=False, nonwrapped_numel=sum(p.numel() for p in module.parameters())
@@ -44,6 +45,7 @@ PATCH = Patch(
         "TypeError: '>' not supported between instances of 'int' and 'NoneType'"
     ),
     signatures=(r"return module_num_params > fsdp2_plugin.min_num_params",),
+    needs=policies.MAKE_NEW_UNITS_SAFE,
     harm=Harm.MEMORY,
     affects={"accelerate": Range("1.6"), "torch": Range("2.6")},
     targets=(Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_auto_wrap_policy", prepare_policy),),

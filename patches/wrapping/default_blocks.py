@@ -6,7 +6,7 @@ and a second model gets the classes of the first. Delete this patch when acceler
 
 from typing import Any
 
-from fsdp_compat.problems import note, warn_once
+from fsdp_compat.problems import announce, note, warn_once
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.wrapping import policies
 
@@ -23,21 +23,20 @@ def set_auto_wrap_policy(original: Original, plugin: Any, model: Any) -> Any:
             plugin.transformer_cls_names_to_wrap = names
         if not classes:
             warn_once(
-                f"{type(model).__name__} has no repeated blocks, so auto wrap makes it one unit, which is gathered "
-                "whole. Name its layers in transformer_layer_cls_to_wrap, or set min_num_params."
+                f"{type(model).__name__} has no repeated blocks, or computes with their parameters() outside them, so "
+                "auto wrap makes it one unit, which is gathered whole. To shard it, name its layers in "
+                "transformer_layer_cls_to_wrap, or set min_num_params."
             )
-        elif set(names) != set(getattr(model, "_no_split_modules", None) or ()):
-            note(PATCH.id, f"each {', '.join(names)} is a unit")
+        elif set(names) != (declared := set(getattr(model, "_no_split_modules", None) or ())):
+            say = announce if declared.isdisjoint(names) else note
+            say(PATCH.id, f"auto wrap makes a unit of each {', '.join(names)}, although nothing names them")
     return original(plugin, model)
 
 
 def nothing_names_the_layers(plugin: Any) -> bool:
     if getattr(plugin.auto_wrap_policy, "is_default", False):
         return True
-    policy = policies.unresolved_policy(plugin)
-    if policy == "SIZE_BASED_WRAP":
-        return not int(policies.setting(plugin, "min_num_params", "FSDP_MIN_NUM_PARAMS") or 0)
-    return policy == "TRANSFORMER_BASED_WRAP" and not policies.named_classes(plugin)
+    return policies.unresolved_policy(plugin) == "TRANSFORMER_BASED_WRAP" and not policies.named_classes(plugin)
 
 
 PATCH = Patch(
@@ -48,6 +47,7 @@ PATCH = Patch(
         "Auto wrap makes one unit of a plain nn.Module, and FSDP saves no memory"
     ),
     signatures=(r"Could not find the transformer layer class",),
+    needs=policies.MAKE_NEW_UNITS_SAFE,
     harm=Harm.MEMORY,
     affects={"accelerate": Range()},
     upstream="https://github.com/huggingface/accelerate/issues/2947",

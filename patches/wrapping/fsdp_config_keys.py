@@ -8,8 +8,9 @@ when transformers passes on the keys that it knows and rejects the others.
 import os
 from typing import Any
 
-from fsdp_compat.problems import note, warn_once
+from fsdp_compat.problems import announce, warn_once
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.wrapping.policies import MAKE_NEW_UNITS_SAFE
 
 
 def post_init(original: Original, arguments: Any) -> None:
@@ -27,7 +28,7 @@ def post_init(original: Original, arguments: Any) -> None:
 
 
 def apply(arguments: Any, config: dict[str, Any], words: list[str], launched: bool) -> None:
-    from fsdp_compat.toolkit.wrapping.config_keys import KEYS, Reading
+    from fsdp_compat.toolkit.wrapping.config_keys import KEYS, Reading, on_stock
 
     # Without these arguments, accelerate builds its plugin from the environment.
     fields = getattr(arguments, "fsdp_plugin_args", None)
@@ -35,6 +36,8 @@ def apply(arguments: Any, config: dict[str, Any], words: list[str], launched: bo
     reading = Reading(config, words, version)
     if reading.version == 2 and version != 2:
         reading.settings.setdefault("reshard_after_forward", True)  # the launcher exported an FSDP1 strategy
+    stock = {name: on_stock(name, fields or {}, version) for name in reading.settings}
+    ignored = {name: value for name, value in reading.settings.items() if value != stock[name]}
     for name, value in reading.settings.items():
         key = KEYS[name]
         if fields:
@@ -44,9 +47,12 @@ def apply(arguments: Any, config: dict[str, Any], words: list[str], launched: bo
     if fields and "sharding_strategy" in reading.settings:
         fields.pop("reshard_after_forward", None)
     for name in config.keys() & reading.settings.keys() & {"activation_checkpointing", "limit_all_gathers"}:
+        if not fields and bool(config[name]) == reading.settings[name]:
+            ignored.pop(name, None)
         config[name] = reading.settings[name]  # Trainer reads these itself, and takes "false" for true
-    if reading.settings:
-        note(PATCH.id, f"accelerate gets {reading.settings}")
+    if ignored:
+        settings = ", ".join(f"{name}={value}" for name, value in ignored.items())
+        announce(PATCH.id, f"these FSDP settings take effect, which your transformers would ignore: {settings}")
     if reading.settings.get("cpu_ram_efficient_loading") and not launched:
         reading.advice["cpu_ram_efficient_loading"] = (
             "from_pretrained loads the weights on every rank unless you set ACCELERATE_USE_FSDP=true"
@@ -59,6 +65,7 @@ PATCH = Patch(
     id="fsdp-config-keys",
     fixes="each key of fsdp_config takes effect, or draws a warning that says what to write instead",
     symptom="min_num_params, state_dict_type, version or mixed_precision in fsdp_config does nothing",
+    needs=MAKE_NEW_UNITS_SAFE,
     harm=Harm.MEMORY,
     affects={"transformers": Range(), "accelerate": Range()},
     upstream="https://github.com/huggingface/transformers/issues/42664",

@@ -6,8 +6,9 @@ Otherwise the model becomes one unit and saves no memory. Delete this patch when
 import os
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.toolkit.wrapping import policies
 
 UNSET_SIZES = ("0", "100000000")  # `accelerate launch` exports the second when the user has set none
 
@@ -19,7 +20,7 @@ def post_init(original: Original, plugin: Any) -> None:
         elif plugin.min_num_params or os.environ.get("FSDP_MIN_NUM_PARAMS", "0") not in UNSET_SIZES:
             plugin.auto_wrap_policy = "SIZE_BASED_WRAP"
         if plugin.auto_wrap_policy:
-            note(PATCH.id, f"no policy is named, and the plugin's settings imply {plugin.auto_wrap_policy}")
+            announce(PATCH.id, f"no wrap policy is named, so the plugin's settings select {plugin.auto_wrap_policy}")
     original(plugin)
 
 
@@ -27,6 +28,7 @@ PATCH = Patch(
     id="implied-wrap-policy",
     fixes="the FSDP plugin's min_num_params or layer names take effect when no policy is named",
     symptom="FullyShardedDataParallelPlugin(min_num_params=...) makes one unit, and FSDP saves no memory",
+    needs=policies.MAKE_NEW_UNITS_SAFE,
     harm=Harm.MEMORY,
     affects={"accelerate": Range("0.34")},
     targets=(Wrap("accelerate.utils.dataclasses", "FullyShardedDataParallelPlugin.__post_init__", post_init),),

@@ -10,7 +10,7 @@ import os
 import sys
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.wrapping import policies
 
@@ -24,21 +24,36 @@ def auto_wrap_policy(original: Original, model: Any) -> Any:
     class NoLayers(nn.Module):
         _no_split_modules = ("NoLayers",)
 
+    from fsdp_compat.toolkit.wrapping.blocks import block_classes
+
     note(PATCH.id, "peft's wrap policy takes the layers from the FSDP settings or the model's structure")
-    policy: Any = policies.any_of(original(NoLayers()), layer_policy(model))
+    adapters, blocks = original(NoLayers()), policies.by_class(block_classes(model))
+    chosen = users_policy(model)
+    by_size = "min_num_params" in getattr(chosen, "keywords", ())
+    policy: Any = policies.any_of(adapters, chosen or blocks)
+    if by_size:  # a size only adds units, so that no more is gathered at once than on stock
+        policy = policies.any_of(policy, blocks)
+        policy.for_checkpointing = policies.any_of(adapters, blocks)
+    if chosen and getattr(chosen, "keywords", None) != getattr(blocks, "keywords", None):
+        announce(PATCH.id, "the peft model is wrapped by the layers or the size that you set, which peft would ignore")
     policy.is_pefts = True
     return policy
 
 
-def layer_policy(model: Any) -> Any:
-    from fsdp_compat.toolkit.wrapping.blocks import block_classes
-
+def users_policy(model: Any) -> Any:
     state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
     if plugin := copy.copy(state and state._shared_state.get("fsdp_plugin")):
         plugin.set_auto_wrap_policy(model)
         if plugin.auto_wrap_policy and not hasattr(plugin.auto_wrap_policy, "is_pefts"):
             return policies.as_function(plugin.auto_wrap_policy, model)
-    return policies.by_class(block_classes(model))
+    return None
+
+
+def apply_checkpointing(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """accelerate uses the wrap policy again here. By now a size would be that of this rank's own shards."""
+    if blocks := getattr(kwargs.get("auto_wrap_policy"), "for_checkpointing", None):
+        kwargs["auto_wrap_policy"] = blocks
+    return original(*args, **kwargs)
 
 
 PATCH = Patch(
@@ -49,8 +64,16 @@ PATCH = Patch(
         "With LoRA, min_num_params does nothing and the frozen weights are gathered all at once"
     ),
     signatures=(r"Could not find the transformer layer class to wrap in the model",),
+    needs=policies.MAKE_NEW_UNITS_SAFE,
     harm=Harm.MEMORY,
     affects={"peft": Range(), "accelerate": Range()},
     upstream="https://github.com/huggingface/peft/issues/2166",
-    targets=(Wrap("peft.utils.other", "fsdp_auto_wrap_policy", auto_wrap_policy),),
+    targets=(
+        Wrap("peft.utils.other", "fsdp_auto_wrap_policy", auto_wrap_policy),
+        Wrap(
+            "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+            "apply_activation_checkpointing",
+            apply_checkpointing,
+        ),
+    ),
 )

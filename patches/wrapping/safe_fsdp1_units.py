@@ -8,7 +8,6 @@ the wrap rules. Delete this patch when torch's auto wrap has such rules.
 import contextvars
 from typing import Any
 
-from fsdp_compat.problems import note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 
 # The weights that the unit being built leaves to an outer one, by module and name.
@@ -31,8 +30,7 @@ def auto_wrap(
         wrapper = build(fsdp_fn, unit)
         for parent, name in plan.tree.places[unit.module]:
             setattr(parent, name, wrapper)
-    if plan.changes:
-        note(PATCH.id, plan.summary())
+    plan.report(PATCH.id)
 
 
 def validate_frozen_params(original: Original, root: Any, picked: Any, ignored: Any, use_orig_params: bool) -> None:

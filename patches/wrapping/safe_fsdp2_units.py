@@ -9,7 +9,6 @@ import contextvars
 import functools
 from typing import Any
 
-from fsdp_compat.problems import note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap, fsdp2_module
 from fsdp_compat.toolkit.overriding import overriding
 from fsdp_compat.toolkit.units import is_fsdp2
@@ -28,8 +27,8 @@ def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, 
             model = original(accelerator, model, *args, **kwargs)
     finally:
         _wrap.reset(token)
-    if wrap.plan and wrap.plan.changes:
-        note(PATCH.id, wrap.plan.summary())
+    if wrap.plan:
+        wrap.plan.report(PATCH.id)
     return model
 
 
@@ -76,6 +75,7 @@ PATCH = Patch(
         r"got mixed torch\.Tensor and DTensor",
         r"Cannot concatenate overlapping meshes",
     ),
+    needs=("scalar-parameters-fsdp2",),
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range("1.6"), "torch": Range("2.6")},
     targets=(

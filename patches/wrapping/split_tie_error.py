@@ -1,9 +1,10 @@
 """Two hand-made units that hold one parameter each shard a copy of it, so the tie is lost and the copies train apart.
 
-The units exist already and cannot be corrected, so the wrap stops with an error when a unit encloses both. Delete this
+The units exist already and cannot be corrected, so the first pass with gradients stops with an error. Delete this
 patch when FSDP1 and FSDP2 refuse such a wrap and name both parameters.
 """
 
+import functools
 from typing import Any
 
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap, fsdp2_module
@@ -15,7 +16,6 @@ def init_fsdp1_unit(original: Original, state: Any, module: Any, *args: Any, **k
     held = dict(claims.own_slots(module))
     for slot, parameter in held.items():
         claims.check(parameter, slot)
-    claims.refuse_splits(module, "pass an auto_wrap_policy instead")
     result = original(state, module, *args, **kwargs)
     if handle := getattr(state, "_handle", None):
         for info in (*handle.flat_param._param_infos, *handle.flat_param._shared_param_infos):
@@ -35,16 +35,20 @@ def get_param_module_infos(original: Original, params: Any, *args: Any, **kwargs
     return infos
 
 
-def fully_shard(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
-    from fsdp_compat.toolkit.wrapping import claims
+def before_pass(way_out: str, original: Original, state: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
 
-    result = original(module, *args, **kwargs)
-    if hasattr(module, "named_modules"):  # it may be a list
-        claims.refuse_splits(module, "pass their modules to one fully_shard call as a list")
-    return result
+    if state._is_root is not False and CHECKED not in vars(state) and torch.is_grad_enabled():
+        from fsdp_compat.toolkit.wrapping import claims
+
+        claims.refuse_splits(module, way_out)
+        vars(state)[CHECKED] = True
+    return original(state, module, *args, **kwargs)
 
 
-FULLY_SHARD = ("torch.distributed.fsdp._fully_shard._fully_shard", "torch.distributed._composable.fsdp.fully_shard")
+CHECKED = "_fsdp_compat_ties_checked"
+before_fsdp1_pass = functools.partial(before_pass, "pass an auto_wrap_policy instead")
+before_fsdp2_pass = functools.partial(before_pass, "pass their modules to one fully_shard call as a list")
 FSDP2 = {"torch": Range("2.4")}
 PATCH = Patch(
     id="split-tie-error",
@@ -60,6 +64,7 @@ PATCH = Patch(
     targets=(
         Wrap("torch.distributed.fsdp._init_utils", "_init_param_handle_from_module", init_fsdp1_unit),
         Wrap(fsdp2_module("_fsdp_param_group"), "_get_param_module_infos", get_param_module_infos, when=FSDP2),
-        Wrap(FULLY_SHARD, "fully_shard", fully_shard, when=FSDP2),
+        Wrap("torch.distributed.fsdp._runtime_utils", "_root_pre_forward", before_fsdp1_pass),
+        Wrap(fsdp2_module("_fsdp_state"), "FSDPState._root_pre_forward", before_fsdp2_pass, when=FSDP2),
     ),
 )

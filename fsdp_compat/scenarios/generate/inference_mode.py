@@ -19,7 +19,7 @@ def evaluate_between(fsdp: int, variant: str) -> str:
     return sampling.expect_training_unchanged(fsdp, evaluate, **sampling.bf16(fsdp) if options is None else options)
 
 
-FAULT = "[Ii]nference"
+FAULT = "[Ii]nference|`grad_fn` is needed"  # an inference tensor has none
 CASES = [
     Case(evaluate_between, (1, "nested"), fails_with=FAULT, proven_on=("latest", "v4.57", "oldest")),
     Case(evaluate_between, (1, "bf16"), fails_with=FAULT, proven_on=("latest", "v4.44"), needs=sampling.BF16),

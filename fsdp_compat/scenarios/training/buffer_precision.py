@@ -1,4 +1,4 @@
-"""accelerate's mixed precision leaves FSDP1's buffers as one process has them, and batch norm still runs."""
+"""accelerate's mixed precision rounds no frequency or noise schedule under FSDP1, and batch norm still runs."""
 
 import torch
 from torch import nn
@@ -23,17 +23,17 @@ def rotary_frequencies() -> str:
 class Scaled(nn.Sequential):
     def __init__(self) -> None:
         super().__init__(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
-        self.register_buffer("codebook", torch.full((2, 4), 1.001))
+        self.register_buffer("sigmas", torch.full((2, 4), 1.001))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return (super().forward(x) @ self.codebook.T).sum()
+        return (super().forward(x) @ self.sigmas.T).sum()
 
 
 def saved_buffer_and_batch_norm() -> str:
     jobs.launch(1, auto_wrap_policy="NO_WRAP")
     accelerator, model, _ = jobs.prepare(Scaled(), mixed_precision="bf16")
     accelerator.backward(model(torch.randn(3, 4, device=rig.device())))
-    drift = (accelerator.get_state_dict(model).get("codebook", model.codebook).float() - 1.001).abs().max().item()
+    drift = (accelerator.get_state_dict(model).get("sigmas", model.sigmas).float() - 1.001).abs().max().item()
     return rig.expect(drift == 0, f"the buffer is off by {drift:.0e}")
 
 

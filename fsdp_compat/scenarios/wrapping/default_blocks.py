@@ -5,7 +5,7 @@ from fsdp_compat.scenarios.case import FSDP2_ACCELERATE, Case
 
 
 def unnamed(fsdp: int, situation: str) -> str:
-    jobs.launch(fsdp, **({"auto_wrap_policy": "SIZE_BASED_WRAP"} if situation == "no-size" else {}))
+    jobs.launch(fsdp)
     model = tricky.build("tied-head")
     if situation == "absent-class":
         model._no_split_modules = ["Block", "AudioLayer"]
@@ -24,7 +24,6 @@ def second_model(fsdp: int) -> str:
 CASES = [
     Case(unnamed, (1, "plain"), fails_with="1 units|Could not find", proven_on=("latest", "v4.57", "v4.44", "oldest")),
     Case(unnamed, (2, "plain"), fails_with="1 units", proven_on=("latest", "v4.57"), needs=FSDP2_ACCELERATE),
-    Case(unnamed, (1, "no-size"), fails_with="1 units", proven_on=("latest", "oldest")),
     Case(unnamed, (2, "absent-class"), fails_with="Could not find", proven_on=("v4.57",), needs=FSDP2_ACCELERATE),
     Case(second_model, (1,), fails_with="1 units", proven_on=("latest",)),
 ]

@@ -24,9 +24,9 @@ def by_hand(fsdp: int, *flags: str) -> str:
         model.head = jobs.shard(fsdp, model.head, **options)
     try:
         model = jobs.shard(fsdp, model, **options)
+        tricky.train(model)
     except FsdpCompatError as error:
         return rig.expect("embedding.weight and head.weight" in str(error), f"refused: {error}")
-    tricky.train(model)
     return reference.expect_weights(model, want)
 
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fsdp_compat.problems import FsdpCompatError, error_like
 from fsdp_compat.toolkit.checkpoints.layout import Layout
-from fsdp_compat.toolkit.checkpoints.reading import Source, open_first
+from fsdp_compat.toolkit.checkpoints.reading import WAY_OUT, Source, open_first
 from fsdp_compat.toolkit.checkpoints.writing import write_sharded, write_whole
 from fsdp_compat.toolkit.units import is_sharded
 
@@ -56,6 +57,10 @@ class Place:
         if source and source.path.name == self.sharded_folder.name:
             source.contents = source.contents.get(self._top_key, {})
         return source
+
+    def missing(self, what: str, advice: str = "") -> FsdpCompatError:
+        message = f"The checkpoint has no {what}: {self.paths[0]} is missing. {WAY_OUT}{advice}"
+        return error_like(FileNotFoundError, message)
 
     @property
     def _top_key(self) -> str:

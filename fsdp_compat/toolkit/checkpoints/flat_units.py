@@ -24,7 +24,7 @@ def fsdp1_units(model: Any) -> list[Any]:
     if not getattr(inner, "_is_fsdp_managed_module", False):
         return inside
     if around := units_around(inner):
-        return around + inside
+        return [*filter(is_fsdp1, around), *inside]
     # It was wrapped before anything kept a record. One pass over the heap is small beside a save.
     alive = [found for found in gc.get_objects() if issubclass(type(found), FSDP) and "_handle" in vars(found)]
     return [unit for unit in alive if any(module is inner for module in unit.modules())] + inside

@@ -71,6 +71,11 @@ class Layout:
         return bool(slots) and all(flat_units.is_summoned(slot.unit) for slot in slots)
 
     @property
+    def needs_gather(self) -> bool:
+        """False if this rank holds every weight whole, so that it may save them alone."""
+        return any(_is_split(weight) for weight in self.weights)
+
+    @property
     def is_extended(self) -> bool:
         """Is there tensor parallelism too, or sharding by transformers itself? Their owners know how to save those."""
         by_transformers = getattr(getattr(self.model, "config", None), "distributed_config", None) is not None
@@ -134,6 +139,12 @@ class Layout:
             elif is_dtensor(weight.tensor) and (mesh := weight.tensor.device_mesh).size() > size:
                 size, group, device = mesh.size(), mesh.get_group(mesh.ndim - 1), torch.device(mesh.device_type)
         return (group if size and size < dist.get_world_size() else None), device
+
+
+def _is_split(weight: Weight) -> bool:
+    if weight.slot:
+        return weight.slot.unit._handle.uses_sharded_strategy and not flat_units.is_summoned(weight.slot.unit)
+    return is_dtensor(weight.tensor)
 
 
 def compiled_name(name: str) -> str:

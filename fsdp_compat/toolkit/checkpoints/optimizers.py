@@ -10,7 +10,8 @@ from fsdp_compat.toolkit.checkpoints.files import Call, Place
 from fsdp_compat.toolkit.checkpoints.layout import Layout, Weight, outside_autograd
 from fsdp_compat.toolkit.checkpoints.parts import is_dtensor, part_of
 from fsdp_compat.toolkit.checkpoints.reading import WAY_OUT, Request, Source, Stored, listed
-from fsdp_compat.toolkit.ranks import from_every_rank
+from fsdp_compat.toolkit.checkpoints.user_hooks import saves_its_own_way
+from fsdp_compat.toolkit.ranks import from_every_rank, raise_together
 from fsdp_compat.toolkit.units import plain_name
 from fsdp_compat.versions import Range
 
@@ -48,7 +49,7 @@ class OptimizerState:
         optimizer = call.optimizer
         while type(optimizer).__name__ == "AcceleratedOptimizer":
             optimizer = optimizer.optimizer
-        if type(optimizer).__module__.startswith(_QUANTIZING_LIBRARIES):
+        if type(optimizer).__module__.startswith(_QUANTIZING_LIBRARIES) or saves_its_own_way(optimizer):
             return None
         for model in (call.model, *call.accelerator._models):
             if (layout := call.layout(model)) is None:
@@ -63,6 +64,7 @@ class OptimizerState:
         return None
 
     def save(self, place: Place) -> bool:
+        raise_together(None)  # a rank whose part of the save has failed by now would join no gather
         held = {w: self.optimizer.state.get(p, {}) for group in self._groups for p, ws in group for w in ws}
         with outside_autograd():
             if not self.layout.fsdp1_units and not any(held.values()):
@@ -70,7 +72,9 @@ class OptimizerState:
             mine = {
                 w.name: _describe(w, state) for w, state in held.items() if state and (not w.slot or w.slot.is_here())
             }
-            reports = from_every_rank(mine)
+            reports = from_every_rank(mine if all(map(torch.is_tensor, self.optimizer.state)) else None)
+            if None in reports:  # it keeps state that belongs to no parameter
+                return False
             if not all(getattr(v, "fits", True) for report in reports for s in report.values() for v in s.values()):
                 return False
             described = {name: state for report in reversed(reports) for name, state in report.items()}
@@ -89,7 +93,9 @@ class OptimizerState:
     def load(self, place: Place) -> bool:
         source = place.open(self.layout.device)
         if source is None:
-            raise FsdpCompatError(f"The checkpoint has no optimizer: {place.paths[0]} is missing. {WAY_OUT}")
+            raise place.missing("optimizer")
+        if not all(isinstance(state, dict) for state in source.contents.get("state", {}).values()):
+            return False
         by_name = {plain_name(str(name)): state for name, state in source.contents.get("state", {}).items() if state}
         settings = self._saved_settings(source)
         weights = [weight for group in self._groups for _, held in group for weight in held]

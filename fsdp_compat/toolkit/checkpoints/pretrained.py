@@ -1,6 +1,7 @@
 """Runs a library's `save_pretrained` on the unsharded twin of a sharded model."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -13,10 +14,10 @@ from fsdp_compat.toolkit.checkpoints.adapters import is_peft
 from fsdp_compat.toolkit.checkpoints.gather import gather_weights, whole_on_cpu
 from fsdp_compat.toolkit.checkpoints.layout import Layout, Weight, outside_autograd
 from fsdp_compat.toolkit.checkpoints.parts import is_dtensor, part_of
-from fsdp_compat.toolkit.checkpoints.roll_call import roll_call
 from fsdp_compat.toolkit.checkpoints.staging import staged_alone
 from fsdp_compat.toolkit.checkpoints.twin import Twin
 from fsdp_compat.toolkit.ranks import failing_together, from_every_rank
+from fsdp_compat.toolkit.roll_call import roll_call
 from fsdp_compat.toolkit.units import plain_name
 
 WAY_OUT = (
@@ -41,10 +42,13 @@ def save_twin(
     weights = layout.weights if needed is None else list(needed)
     if given is not None and not any(map(is_dtensor, given.values())):
         state = _checked(layout, given)
+        os.makedirs(options["save_directory"], exist_ok=True)  # on every rank, as on stock
         # An empty dict is what gathering leaves on the other ranks.
         writes = is_main and (bool(state) or layout.is_leader)
         return _write(original, layout, options, _values(layout, state), state) if writes else None
-    if given is None and layout.is_summoned:
+    if given is None and not layout.needs_gather:
+        if not layout.is_summoned and hasattr(layout.model, "should_save_on_this_rank"):
+            is_main = layout.model.should_save_on_this_rank(is_main)
         has_data = not any(weight.part().local.is_meta for weight in weights)
         return _write(original, layout, options, gather_weights(weights, True)) if is_main and has_data else None
 
@@ -58,6 +62,7 @@ def save_twin(
         with outside_autograd():
             gathered = {k: whole_on_cpu(part_of(v), writes) if torch.is_tensor(v) else v for k, v in given.items()}
     with failing_together("save_pretrained failed", layout.group):
+        os.makedirs(options["save_directory"], exist_ok=True)
         if writes and gathered is not None:
             gathered = _checked(layout, gathered)
             values = _values(layout, gathered)

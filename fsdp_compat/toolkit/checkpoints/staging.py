@@ -1,98 +1,110 @@
-"""Keeps what a folder already holds safe until a save into it has succeeded on every rank."""
+"""Keeps what a folder already holds safe until a save into it has succeeded on every rank.
+
+Where the disk cannot rename or has no room for two copies, the save is made in place, as the libraries make it.
+"""
 
 import contextlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import socket
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
+from fsdp_compat.toolkit.checkpoints import folders
 from fsdp_compat.toolkit.ranks import failing_together, from_every_rank
-
-STAGING = ".unfinished-save"
-_WEIGHT_FILES = ("*.safetensors", "*.bin", "*/adapter_model.*", "*_[0-9]/.metadata")
-
-
-def holds_weights(folder: Path) -> bool:
-    return any(next(folder.glob(pattern), None) for pattern in _WEIGHT_FILES)
 
 
 @contextlib.contextmanager
 def staged_alone(folder: Path) -> Iterator[Path]:
     """The folder to write to: this one, or one inside it whose files replace its own at the end."""
-    if not holds_weights(folder):
+    staging = folder / f"{folders.STAGING}-{_rank()}"
+    if not (folders.holds_weights(folder) and folders.can_stage(folder, staging)):
         yield folder
         return
-    staging = folder / f"{STAGING}-{_rank()}"
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir()
     try:
         if (folder / "README.md").is_file():  # peft updates the model card that it finds
-            shutil.copy(folder / "README.md", staging)
+            shutil.copyfile(folder / "README.md", staging / "README.md")
         yield staging
-        _move_into(staging, folder)
+        for old in folders.superseded(staging, folder):
+            old.unlink(missing_ok=True)
+        folders.move_in(staging, folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-@contextlib.contextmanager
-def staged_together(folder: Path, group: Any = None) -> Iterator[Path]:
-    """As `staged_alone`, for a save in which every rank takes part. The block must end alike on all of them."""
-    staging = folder / STAGING
-    shutil.rmtree(staging, ignore_errors=True)
-    if not any(from_every_rank(holds_weights(folder), group)):
-        yield folder
-        return
-    try:
-        yield staging
-    except BaseException:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
-    with failing_together(f"moving the new files into {folder} failed", group):
-        # One rank wins the rename on each file system, whether or not the machines share it.
-        claimed = folder / f"{STAGING}-{_rank()}"
-        shutil.rmtree(claimed, ignore_errors=True)
-        try:
-            staging.rename(claimed)
-        except FileNotFoundError:
-            return
-        _move_into(claimed, folder)
-        shutil.rmtree(claimed, ignore_errors=True)
+class JointSave:
+    """A save in which every rank takes part, as a context manager. Write to `target`. Each method is a collective."""
 
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._staging = folder, folder / folders.STAGING
+        with self._together():
+            os.makedirs(folder, exist_ok=True)
+        # Machines may or may not share the disk, so one rank on each looks after the folder.
+        places = from_every_rank((socket.gethostname(), os.path.abspath(folder)))
+        self._keeps = places.index(places[_rank()]) == _rank()
+        self.target = self._staging if self._stages() else folder
 
-@contextlib.contextmanager
-def set_aside(folder: Path, marker: str) -> Iterator[None]:
-    """For a save whose folder cannot be chosen: a finished checkpoint there waits under another name meanwhile."""
-    earlier = folder.with_name(f".earlier-{folder.name}")
-    moved = False
-    with failing_together(f"making way for {folder} failed"):
-        if _rank() == 0 and (folder / marker).exists():
-            shutil.rmtree(earlier, ignore_errors=True)
-            folder.rename(earlier)
-            moved = True
-    try:
-        yield
-    except BaseException:
-        if moved:
-            shutil.rmtree(folder, ignore_errors=True)
-            earlier.rename(folder)
-        raise
-    if moved:
-        families = {_family(entry.name) for entry in folder.iterdir()} - {None}
-        for entry in earlier.iterdir():  # the user's own files stay
-            if not (folder / entry.name).exists() and _family(entry.name) not in families:
-                entry.rename(folder / entry.name)
-        shutil.rmtree(earlier, ignore_errors=True)
+    def __enter__(self) -> "JointSave":
+        if self.target == self.folder:
+            self._by_keepers(folders.mark_unfinished, self.folder)
+        return self
+
+    def __exit__(self, failed: object, *_: object) -> None:
+        if not failed:
+            self.publish()
+            self._by_keepers(folders.mark_finished, self.folder)
+        if self._keeps:
+            shutil.rmtree(self._staging, ignore_errors=True)
+        if not failed:
+            with self._together():  # or a late machine could clear away the next save's files
+                pass
+
+    def publish(self) -> None:
+        """Move in what has been staged so far. The folder counts as unfinished from here to the end of the save."""
+        if self.target != self.folder:
+            self._by_keepers(lambda: None)  # every rank has written its files
+            self._by_keepers(self._make_way)
+            self._by_keepers(folders.move_in, self._staging, self.folder)
+
+    def _make_way(self) -> None:
+        folders.mark_unfinished(self.folder)
+        for old in folders.superseded(self._staging, self.folder):
+            old.unlink(missing_ok=True)
+
+    def _stages(self) -> bool:
+        overwrites, able = False, True
+        with self._together():
+            if self._keeps and (overwrites := folders.holds_weights(self.folder)):
+                shutil.rmtree(self._staging, ignore_errors=True)  # a killed save's
+                probe = self.folder / f"{folders.STAGING}-{_rank()}"
+                able = folders.can_stage(self.folder, probe)
+                shutil.rmtree(probe, ignore_errors=True)
+        answers = from_every_rank((overwrites, able))
+        return any(answer[0] for answer in answers) and all(answer[1] for answer in answers)
+
+    def _by_keepers(self, step: Callable[..., None], *args: Any) -> None:
+        with self._together():
+            if self._keeps:
+                step(*args)
+
+    def _together(self) -> contextlib.AbstractContextManager[None]:
+        return failing_together(f"saving to {self.folder} failed")
 
 
 def numbered_checkpoints(accelerator: Any) -> list[Path]:
     """The folders of accelerate's automatic naming, oldest first."""
-    folders = Path(accelerator.project_dir, "checkpoints").glob("checkpoint_*")
-    numbers = {folder: re.fullmatch(r"checkpoint_(\d+)", folder.name) for folder in folders}
-    return [folder for _, folder in sorted((int(found[1]), folder) for folder, found in numbers.items() if found)]
+    found = Path(accelerator.project_dir, "checkpoints").glob("checkpoint_*")
+    numbers = {folder: re.fullmatch(r"checkpoint_(\d+)", folder.name) for folder in found}
+    return [folder for _, folder in sorted((int(match[1]), folder) for folder, match in numbers.items() if match)]
+
+
+def is_whole(folder: Path) -> bool:
+    """For a folder of `save_state`. One that was made, and got no further, holds no weights."""
+    return not folders.is_unfinished(folder) and any(entry.name != folders.MARKER for entry in folder.iterdir())
 
 
 @contextlib.contextmanager
@@ -103,43 +115,31 @@ def numbered_save(accelerator: Any, output_dir: Any) -> Iterator[Path]:
         yield Path(output_dir)
         return
     folder = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
-    earlier = from_every_rank(numbered_checkpoints(accelerator) if _rank() == 0 else None)[0]
-    surplus = [] if project.total_limit is None else earlier[: max(len(earlier) + 1 - project.total_limit, 0)]
-    if folder in earlier and folder not in surplus:
-        raise ValueError(f"{folder} already exists. Set accelerator.project_configuration.iteration past it.")
+    earlier: list[Path] = []
+    surplus: list[Path] = []
+    with failing_together(f"making way for {folder} failed"):
+        if _rank() == 0:
+            earlier = sorted(numbered_checkpoints(accelerator), key=is_whole)  # the remains of killed saves go first
+            surplus = [] if project.total_limit is None else earlier[: max(len(earlier) + 1 - project.total_limit, 0)]
+            if folder in earlier and folder not in surplus and is_whole(folder):
+                raise ValueError(f"{folder} already exists. Set accelerator.project_configuration.iteration past it.")
+            if surplus and not folders.has_room(folder.parent, earlier[-1].rglob("*")):
+                _discard(surplus, folder)
     try:
         yield folder
     except BaseException:
-        if _rank() == 0 and folder not in earlier:  # or load_state would take it for the latest
-            shutil.rmtree(folder, ignore_errors=True)
+        if _rank() == 0 and folder not in earlier and folder.exists():  # or stock would take it for the latest
+            with contextlib.suppress(OSError):  # the save's own error says more
+                folders.discard(folder)
         raise
     with failing_together("deleting old checkpoints failed"):
-        for old in surplus if _rank() == 0 else ():
-            if old != folder:
-                shutil.rmtree(old)
+        _discard(surplus, folder)
 
 
-def _move_into(source: Path, folder: Path) -> None:
-    entries = sorted(source.iterdir())
-    fresh = {entry.name for entry in entries}
-    families = {_family(name) for name in fresh} - {None}
-    stale = [old for old in folder.iterdir() if old.name not in fresh and _family(old.name) in families]
-    for entry in entries:
-        target = folder / entry.name
-        if entry.is_dir() and target.is_dir():
-            if not (entry / ".metadata").exists():
-                _move_into(entry, target)
-                continue
-            target.rename(source / f"{entry.name}.replaced")  # shard files of two saves must not mix
-        os.replace(entry, target)
-    for old in stale:
-        old.unlink(missing_ok=True)
-
-
-def _family(name: str) -> str | None:
-    """One name for a weights file, its numbered pieces and their index: an earlier save's would shadow the new ones."""
-    found = re.fullmatch(r"(.+?)(?:-\d{5}-of-\d{5})?\.(safetensors|bin)(?:\.index\.json)?", name)
-    return found and f"{found[1]}.{found[2]}"
+def _discard(checkpoints: list[Path], but: Path) -> None:
+    for checkpoint in checkpoints:
+        if checkpoint != but and checkpoint.exists():
+            folders.discard(checkpoint)
 
 
 def _rank() -> int:

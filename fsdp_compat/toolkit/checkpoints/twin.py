@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.toolkit.checkpoints.layout import Layout, Weight
+from fsdp_compat.toolkit.checkpoints.user_hooks import home_of
 from fsdp_compat.toolkit.units import is_fsdp2
 
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
@@ -54,6 +55,9 @@ class Twin:
         state.update({key: value for key, value in vars(module).items() if key not in _DROPPED})
         for table in ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"):
             state[table] = copy.copy(state[table])
+        # FSDP2's would reshard the real model, on this rank alone.
+        hooks = module._state_dict_pre_hooks.items()
+        twin._state_dict_pre_hooks = {key: hook for key, hook in hooks if not home_of(hook).startswith("torch.dist")}
         if is_fsdp2(module):
             twin._forward_hooks.clear()
             twin._forward_pre_hooks.clear()

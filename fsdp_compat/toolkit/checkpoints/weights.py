@@ -7,6 +7,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from fsdp_compat import versions
 from fsdp_compat.problems import FsdpCompatError, warn_once
+from fsdp_compat.toolkit.checkpoints import user_hooks
 from fsdp_compat.toolkit.checkpoints.adapters import adapter_keys, is_peft
 from fsdp_compat.toolkit.checkpoints.files import OPTIMIZER, Call, Place
 from fsdp_compat.toolkit.checkpoints.layout import Layout, Weight, compiled_name, outside_autograd
@@ -14,6 +15,7 @@ from fsdp_compat.toolkit.checkpoints.parts import Part
 from fsdp_compat.toolkit.checkpoints.reading import WAY_OUT, Source, Stored, as_rank_0_sees, listed, open_first
 from fsdp_compat.toolkit.checkpoints.twin import Twin
 from fsdp_compat.toolkit.units import plain_name
+from fsdp_compat.toolkit.wrapping.module_tree import bare
 from fsdp_compat.versions import Range
 
 _MODEL_FILES = (
@@ -38,11 +40,18 @@ class Weights:
         self._others = {key: value for key, value in state.items() if key not in self._by_key}
 
     @classmethod
-    def find(cls, call: Call) -> "Weights | None":
-        """None if the call has to be left to accelerate."""
-        layout = call.layout(call.model)
-        weights = layout and cls(layout)
-        return weights if weights and weights._is_plain(call.adapter_only) else None
+    def find(cls, call: Call, loading: bool = False) -> "Weights | None":
+        """None if the call has to be left to accelerate, which runs the user's hooks but loses parts of an adapter."""
+        layout, model = call.layout(call.model), call.model
+        if layout is None:
+            return None
+        hooked = user_hooks.takes_part_in_saving(model)
+        if loading:
+            hooked = hooked or user_hooks.edits_what_is_loaded(model) or any(user_hooks.hooks_after_loading(model))
+        if hooked and not (call.adapter_only and is_peft(bare(model))):
+            return None
+        weights = cls(layout)
+        return weights if weights._is_plain(call.adapter_only) else None
 
     def _is_plain(self, adapter_only: bool) -> bool:
         """False if the model's own state-dict hooks rework tensors; then only they can save and load it."""
@@ -77,7 +86,12 @@ class Weights:
             for scalar, part in parts:
                 if not isinstance(scalar, Stored):
                     part.fill(scalar)
-        return _IncompatibleKeys([key for key, weight in self._by_key.items() if weight not in found], unexpected)
+        keys = _IncompatibleKeys([key for key, weight in self._by_key.items() if weight not in found], unexpected)
+        if user_hooks.edits_what_is_loaded(self.layout.model):
+            warn_once("an adapter is loaded straight into the shards, so no load_state_dict pre-hook or override runs")
+        for hook, module in user_hooks.hooks_after_loading(self.layout.model):
+            hook(module, keys)
+        return keys
 
     def _all_entries(self) -> dict[str, Weight]:
         if not self.layout.fsdp1_units:
@@ -114,7 +128,7 @@ class Weights:
             if not place.index and not as_rank_0_sees(lambda: any(path.exists() for path in optimizer.paths)):
                 source = open_first(exported, device)
             if source is None:
-                raise FsdpCompatError(f"The checkpoint has no weights: {place.paths[0]} is missing. {WAY_OUT}")
+                raise place.missing("weights")
         elif self.is_peft and _is_useless(source) and (adapter := open_first(exported, device)):
             warn_once(f"{source.path} was saved without the whole adapter, so {adapter.path} is loaded in its place")
             return adapter

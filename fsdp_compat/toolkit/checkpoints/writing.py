@@ -1,5 +1,6 @@
 """Writes a full or a sharded checkpoint file. A failure raises on every rank."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItemType
 
-from fsdp_compat.problems import FsdpCompatError
+from fsdp_compat.problems import error_like
 from fsdp_compat.toolkit.checkpoints.gather import whole_on_cpu
 from fsdp_compat.toolkit.checkpoints.parts import Chunk, Part
+from fsdp_compat.toolkit.checkpoints.staging import staged_alone
 from fsdp_compat.toolkit.ranks import failing_together
 
 
@@ -23,12 +25,8 @@ def write_whole(contents: dict[str, Any], file: Path) -> None:
     with failing_together(f"writing {file} failed"):
         if writes:
             file.parent.mkdir(parents=True, exist_ok=True)
-            draft = file.with_name(f".{file.name}.unfinished")
-            try:
-                torch.save(contents, draft)
-                draft.replace(file)
-            finally:
-                draft.unlink(missing_ok=True)
+            with staged_alone(file.parent) if file.exists() else contextlib.nullcontext(file.parent) as folder:
+                torch.save(contents, folder / file.name)
 
 
 def write_sharded(contents: dict[str, Any], folder: Path) -> None:
@@ -50,7 +48,9 @@ def write_sharded(contents: dict[str, Any], folder: Path) -> None:
         save(contents, storage_writer=dcp.FileSystemWriter(folder), planner=_ChunkPlanner(chunks))
     except dcp.CheckpointException as error:  # raised on every rank, and not an Exception
         rank, (cause, _) = min(error.failures.items())
-        raise FsdpCompatError(f"writing {folder} failed on rank {rank}: {type(cause).__name__}: {cause}") from error
+        shared = error_like(type(error), f"writing {folder} failed on rank {rank}: {type(cause).__name__}: {cause}")
+        vars(shared).update(vars(error))
+        raise shared from error
 
 
 def _resolved(value: Any, resolve: Any, done: dict[int, Any]) -> Any:

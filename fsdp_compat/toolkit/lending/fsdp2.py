@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fsdp_compat.toolkit.left_gathered import copies_of
 from fsdp_compat.toolkit.lending.lender import Lender, Piece, Size, Weights, eager
 from fsdp_compat.toolkit.overriding import overriding
 from fsdp_compat.toolkit.owners import own_modules, param_groups
@@ -13,10 +14,13 @@ from fsdp_compat.toolkit.units import is_unit
 
 
 class Fsdp2Lender(Lender):
-    def __init__(self, unit: Any) -> None:
+    def __init__(self, unit: Any, as_stock: bool) -> None:
+        """With `as_stock`, what FSDP would leave gathered after a pass is left gathered after the loan."""
         super().__init__(unit)
-        state = self.state
+        state, self._as_stock = self.state, as_stock
         state._lazy_init()
+        if state._is_root:
+            copies_of(state).refresh(may_vote=False)
         self.modules = list(getattr(state, "_modules", [unit]))
         self.groups = param_groups(state)
         self.sharded = [group for group in self.groups if not group.is_unsharded]
@@ -32,6 +36,9 @@ class Fsdp2Lender(Lender):
 
     def step_in(self, stack: contextlib.ExitStack) -> None:
         state = self.state
+        if state._is_root:
+            copies_of(state).begin_pass()
+            stack.callback(copies_of(state).end_pass)
         changes: dict[str, Any] = {"_states_to_forward_prefetch": [], "_training_state": state._training_state}
         if "_fsdp_param_groups" in vars(state):
             changes["_fsdp_param_groups"] = []
@@ -79,7 +86,8 @@ class Fsdp2Lender(Lender):
         for group in self.groups:
             direct = buffers if group in self.sharded and _is_plain(group) else None
             if group in self.sharded and not direct:
-                stack.callback(group._to_sharded)
+                if not self._as_stock or group._reshard_after_forward:
+                    stack.callback(group._to_sharded)
                 group.unshard()
                 group.wait_for_unshard()
             for p in group.fsdp_params:

@@ -1,8 +1,11 @@
 """Opens a loan around `generate`, whichever class defines it."""
 
+import ast
 import contextlib
+import functools
 import inspect
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -96,10 +99,15 @@ class OwnGenerate:
             return self.__wrapped__(*args, **kwargs)
         return generate_on_loan(self.__wrapped__, self.model, args, kwargs)
 
+    @functools.cached_property
+    def _uses_weights(self) -> bool:
+        """A method of that name may only make masks or noise, and one rank may call it alone."""
+        return _may_reach_weights(self.model, self.__wrapped__)
+
     def _needs_loan(self) -> bool:
         import torch
 
-        if not on_ranks_and_sharded(self.model):
+        if not on_ranks_and_sharded(self.model) or not self._uses_weights:
             return False
         if not torch.is_grad_enabled() or _is_from_library(_definer(type(self.model)) or object):
             return True
@@ -112,6 +120,22 @@ class OwnGenerate:
 
 def _is_from_library(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in ("transformers", "peft")
+
+
+def _may_reach_weights(model: Any, method: Any) -> bool:
+    """False only if the method's source takes nothing from `self` but numbers, text, buffers and the device."""
+    from fsdp_compat.toolkit.wrapping.syntax import plain_function
+
+    try:
+        (function,) = ast.parse(textwrap.dedent(inspect.getsource(plain_function(method) or method))).body
+        owner = function.args.args[0].arg  # type: ignore[attr-defined]
+    except (OSError, TypeError, SyntaxError, ValueError, AttributeError, IndexError):  # no source, or no plain method
+        return True
+    plain = {name for name, value in vars(model).items() if isinstance(value, int | float | str)}
+    plain |= {*model._buffers, "device", "dtype", "config"}
+    nodes = list(ast.walk(function))
+    harmless = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in plain}
+    return any(isinstance(node, ast.Name) and node.id in (owner, "super") and node not in harmless for node in nodes)
 
 
 def _is_in_forward(unit: Any) -> bool:

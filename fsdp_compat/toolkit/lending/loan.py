@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.utils import _apply_to_tensors
 
-from fsdp_compat.toolkit.checkpoints.roll_call import roll_call
 from fsdp_compat.toolkit.lending.fsdp1 import Fsdp1Lender
 from fsdp_compat.toolkit.lending.fsdp2 import Fsdp2Lender
 from fsdp_compat.toolkit.lending.lender import Lender, eager, refuse_backward
 from fsdp_compat.toolkit.overriding import ordinary_tensors, overriding
 from fsdp_compat.toolkit.owners import LOAN, is_lent, state_of, units_around
+from fsdp_compat.toolkit.roll_call import roll_call
 from fsdp_compat.toolkit.units import is_fsdp1, units
 
 
@@ -43,7 +43,8 @@ class Loan:
         with ordinary_tensors(), torch.no_grad():
             free = {id(state_of(unit)): unit for unit in found if not is_lent(state_of(unit))}
             self.lenders = [
-                Fsdp1Lender(unit, mixed_precision) if is_fsdp1(unit) else Fsdp2Lender(unit) for unit in free.values()
+                Fsdp1Lender(unit, mixed_precision) if is_fsdp1(unit) else Fsdp2Lender(unit, as_stock=not keeps_all)
+                for unit in free.values()
             ]
         self._numbers = {id(lender.state): number for number, lender in enumerate(self.lenders)}
         self._users = [0] * len(self.lenders)

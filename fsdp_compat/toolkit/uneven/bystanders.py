@@ -5,7 +5,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from fsdp_compat.problems import FsdpCompatError, note
+from fsdp_compat.problems import FsdpCompatError, announce
 from fsdp_compat.toolkit.param_groups import complete_gradients
 from fsdp_compat.toolkit.uneven.peers import fsdp1_peers
 
@@ -17,7 +17,7 @@ class Fsdp2Bystander:
         self.patch_id = patch_id
 
     def check(self, group: Any) -> None:
-        note(self.patch_id, _CHANGE)
+        announce(self.patch_id, _CHANGE)
         if group._use_post_forward_mesh:
             raise FsdpCompatError(
                 f"only some ranks run {group._module_fqn or 'the root'}, and with an integer reshard_after_forward the "
@@ -53,7 +53,7 @@ class Fsdp1Bystander:
         self.received: dict[Any, Any] = {}  # handle -> this rank's shard of the other ranks' gradients
 
     def check(self, handle: Any) -> None:
-        note(self.patch_id, _CHANGE)
+        announce(self.patch_id, _CHANGE)
 
     def gather(self, handle: Any) -> None:
         shard = handle.flat_param._local_shard

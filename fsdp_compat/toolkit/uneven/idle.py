@@ -3,16 +3,19 @@
 A rank with an idle parameter counts itself in the process group's store before it joins the reduction. No reduction
 ends before all ranks have joined it, so afterwards the count is final. If it is short of all ranks, one of them used
 everything. Otherwise every rank reads the same full count, and they compare their idle parameters in one all-reduce.
+
+That is too late to leave those parameters out of the reduction. So in the first backward pass, and while a good part of
+a unit keeps going unused, the ranks compare ahead of that unit's reduction instead.
 """
 
 import secrets
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fsdp_compat.toolkit.uneven.peers import Peers
 
-Drop = Callable[[Any, set[int]], None]
 _LEDGERS = "_fsdp_compat_ledgers"
+_WORTH_LEAVING_OUT = 0.05  # of a unit's elements
+_COMPARISONS_IN_VAIN = 16
 
 
 class _Entry(NamedTuple):
@@ -21,6 +24,12 @@ class _Entry(NamedTuple):
     size: int
     idle: set[int]  # positions of the parameters that this rank has not used
     empty: set[int]  # of those, the ones with no gradient from an earlier backward pass
+
+
+class Unused(NamedTuple):
+    unit: Any
+    positions: set[int]  # of the parameters that no rank used
+    empty: set[int]  # of those, the ones whose gradient is only the zeros of this pass
 
 
 class Ledger:
@@ -35,6 +44,24 @@ class Ledger:
         self.round = 0
         self.key: str | None = None  # where this rank has counted itself in this round
         self.old_key: str | None = None
+        self.ahead: dict[int, int] = {}  # by a unit's id: for how many more reductions to compare ahead of them
+
+    def compare_ahead(self, unit: Any, sizes: list[int], idle: set[int], is_bound: bool) -> set[int] | None:
+        """The positions that no rank used, if the ranks compare now. `is_bound`: this rank cannot leave any out."""
+        if (self.round and not self.ahead.get(id(unit))) or self.peers.size == 1 or not self.peers.can_talk():
+            return None
+        bound, *used = self.peers.largest([is_bound, *(position not in idle for position in range(len(sizes)))])
+        unused = {position for position in idle if not used[position]}
+        self.ahead[id(unit)] = max(self.ahead.get(id(unit), 0) - 1, 0)
+        if bound:
+            return None
+        self.weigh(unit, sizes, unused)
+        return unused
+
+    def weigh(self, unit: Any, sizes: list[int], unused: set[int]) -> None:
+        """Call alike on every rank, with what none of them used."""
+        if sum(sizes[position] for position in unused) > _WORTH_LEAVING_OUT * sum(sizes):
+            self.ahead[id(unit)] = _COMPARISONS_IN_VAIN
 
     def record(self, unit: Any, order: Any, size: int, idle: set[int], empty: set[int]) -> None:
         """Call before each reduction of a unit's gradients."""
@@ -46,14 +73,15 @@ class Ledger:
             self.key = f"fsdp_compat/idle/{self.name}/{self.round}"
             _store().add(self.key, 1)
 
-    def settle(self, drop: Drop) -> None:
-        """Call at the end of a backward pass. Hands `drop` each unit with the positions that got no gradient."""
+    def settle(self) -> list[Unused]:
+        """Call at the end of a backward pass."""
         if not self.entries or self.partial:
-            return
+            return []
         entries, self.entries = self.entries, {}
         self.round += 1
         if (self.ask_directly and self.peers.can_talk()) or self._all_ranks_counted():
-            self._compare(sorted(entries.values(), key=lambda entry: entry.order), drop)
+            return self._compare(sorted(entries.values(), key=lambda entry: entry.order))
+        return []
 
     def _all_ranks_counted(self) -> bool:
         key, self.key = self.key, None
@@ -65,15 +93,16 @@ class Ledger:
         self.old_key = key
         return _store().add(key, 0) == self.peers.size
 
-    def _compare(self, entries: list[_Entry], drop: Drop) -> None:
+    def _compare(self, entries: list[_Entry]) -> list[Unused]:
         used = [int(position not in entry.idle) for entry in entries for position in range(entry.size)]
         self.name, one_used_all, *used = self.peers.largest([self.name or secrets.randbits(62), all(used), *used])
         self.ask_directly = not one_used_all or _store() is None
-        start = 0
+        start, found = 0, []
         for entry in entries:
-            if unused := {position for position in entry.empty if not used[start + position]}:
-                drop(entry.unit, unused)
+            if unused := {position for position in entry.idle if not used[start + position]}:
+                found.append(Unused(entry.unit, unused, unused & entry.empty))
             start += entry.size
+        return found
 
 
 def ledgers(shared: Any) -> dict[Peers, Ledger]:

@@ -4,17 +4,29 @@ While the ranks negotiate, each says which collective it wants before it starts 
 a rank that did not want it joins as a bystander: it gathers and discards, or reduces zeros. One that has finished its
 pass stays a bystander until all have. Negotiating costs an all-reduce for each collective, so it is on only for a
 model's first passes, for a few after the ranks' arguments or wishes last differed, and always if data routes the units.
+
+No rank waits for one that it would not wait for on stock. So replicas meet only in a backward pass that reduces across
+them. And where the units stay gathered, the passes between the first and that one are quiet: ranks may have different
+numbers of them, and one that wants a gather there is served when the others come to reduce.
 """
 
+import contextlib
 import enum
 import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
-from fsdp_compat.toolkit.uneven.peers import Peers
+from fsdp_compat.toolkit.residence import has_shards, is_gathered, keeps_all_gathered, shards_of, units_under
+from fsdp_compat.toolkit.roll_call import meet
+from fsdp_compat.toolkit.uneven.peers import Peers, peers_of
 from fsdp_compat.toolkit.uneven.skipping import Layout, Risk, fingerprint
 
 WATCHED_PASSES = 3
+_IN_STEP_SECONDS = 3.0
 _DONE = -1
+_NO_INPUTS = -(1 << 40)  # below every fingerprint and its negative
 _SEAT = "_fsdp_compat_seat"
 _LOCKSTEP = "_fsdp_compat_lockstep"
 
@@ -38,108 +50,171 @@ class Bystander(Protocol):
     def release(self, unit: Any) -> None: ...
 
 
+@dataclass
+class _Watch:
+    """What one set of peers knows together."""
+
+    peers: Peers
+    passes: float  # left to negotiate
+    inputs_differed: bool = False
+    ever_contested: bool = False
+
+
 class Lockstep:
-    def __init__(self, units: list[Any], layout: Layout, peers: Peers, bystander: Bystander) -> None:
-        """`units` are in the model's order, parents first."""
-        self.units, self.layout, self.peers, self.bystander = units, layout, peers, bystander
-        self.watch = math.inf if layout.risk is Risk.ROUTED else WATCHED_PASSES  # passes left to negotiate
+    def __init__(self, root: Any, layout: Layout, peers: Peers, bystander: Bystander) -> None:
+        self.root, self.units, self.layout, self.bystander = root, units_under(root), layout, bystander
+        passes = math.inf if layout.risk is Risk.ROUTED else WATCHED_PASSES
+        self.everyone = _Watch(peers, passes)
+        self.replica = _Watch(peers.within_replica(), passes) if len(peers.groups) > 1 else self.everyone
+        self.watch = self.replica  # this pass's
         self.phase: str | None = None  # "forward" or "backward"
-        self.inputs: int | None = None  # this pass's fingerprint, until the ranks have compared theirs
-        self.opened = False  # this pass has had a collective, so every rank is in it
-        self.inputs_differed = False
+        self.training = False
+        self.inputs: list[int] = []  # the fingerprint of each pass with gradients since the last reduction
+        self.current: int | None = None  # this pass's fingerprint, until the ranks have compared theirs
+        self.opened = False  # every rank is in this pass
+        self.quiet = False
+        self.may_be_quiet = not layout.is_declared  # changes only while all ranks are in one pass
+        self.evaluates_in_step = True  # until the others fail to come
+        self.warm = False  # a pass has ended since the last reduction
         self.awaits_reduction = False
         self.contested: set[int] = set()  # the units of this pass that not all ranks wanted at once
-        self.ever_contested = False
         self.serving = False
+
+    @property
+    def ever_contested(self) -> bool:
+        return self.replica.ever_contested or self.everyone.ever_contested
 
     def begin_forward(self, training: bool, args: Any, kwargs: Any) -> None:
         import torch
 
         if _in_backward():  # activation checkpointing around the whole model
             return
-        self.phase, self.opened, self.contested = "forward", False, set()
-        self.inputs = fingerprint(args, kwargs) if self.layout.risk is Risk.BY_INPUT else None
-        self.awaits_reduction |= torch.is_grad_enabled()
-        # Outside training, one rank alone may run a model whose weights are gathered, so wait for a collective.
-        if training and torch.is_grad_enabled():
+        self._begin("forward")
+        self.training = training and torch.is_grad_enabled()
+        self.current = fingerprint(args, kwargs) if self.layout.risk is Risk.BY_INPUT else None
+        if torch.is_grad_enabled():
+            self.awaits_reduction = True
+            self.inputs = [*{*self.inputs}, self.current] if self.current is not None else []
+        gathered, keeps = list(map(is_gathered, self.units)), keeps_all_gathered(self.root)
+        self.quiet = keeps and self.may_be_quiet and (all(gathered) or (self.warm and any(gathered)))
+        if self.quiet and not self.awaits_reduction and not all(gathered) and self.evaluates_in_step:
+            # No reduction will come, at which a late gather could be served. So vote, if the others are here too.
+            group = self.replica.peers.groups[0]
+            self.evaluates_in_step = meet("evaluation", lambda waited, _: waited < _IN_STEP_SECONDS, group)
+            self.quiet = not self.evaluates_in_step
+        # Outside training, one rank alone may run a model whose weights are whole.
+        may_gather = any(map(has_shards, self.units)) if keeps else not all(gathered)
+        if not self.quiet and (self.training or may_gather):
             self._open()
 
     def end_forward(self, output: Any) -> Any:
-        if _in_backward():
-            return output
-        if self.phase != "forward" or not self.opened:
-            self.phase = None
+        if _in_backward() or self.phase != "forward":
             return output
         self._finish(counts=not self.awaits_reduction)
-        if not self.awaits_reduction:  # no backward pass will even out which units are gathered
+        if not self.awaits_reduction and self.opened:  # no backward pass will even out which units are gathered
             for index in self.contested:
                 self.bystander.release(self.units[index])
-        return _in_the_graph(output) if self.watch and self.inputs_differed else output
+        is_unsure = self.layout.risk is Risk.BY_INPUT and (self.quiet or self.replica is not self.everyone)
+        differs = (self.watch.passes and self.watch.inputs_differed) or (self.training and is_unsure)
+        return _in_the_graph(output, self.units) if differs else output
 
-    def begin_backward(self) -> None:
-        if self.phase != "backward":
-            self.phase, self.opened, self.contested = "backward", True, set()
+    def begin_backward(self, reduces: bool, across_replicas: bool) -> None:
+        if self.phase == "backward":
+            return
+        self._begin("backward")
+        follows_quiet = self.may_be_quiet and keeps_all_gathered(self.root)
+        self.quiet = follows_quiet and not reduces
+        self.opened = not self.quiet
+        # The last pass decides the order of the reductions, and the others which units have one.
+        self.current = zlib.crc32(repr((sorted({*self.inputs}), self.inputs[-1:])).encode())
+        self.current = self.current if self.layout.risk is Risk.BY_INPUT else None
+        if follows_quiet and reduces and (self.watch.passes or self.current is not None):
+            self._negotiate(_DONE, self.current)
+        if across_replicas and self.replica is not self.everyone:
+            self.watch = self.everyone
+            self._open()
 
     def end_backward(self, reduced: bool) -> None:
         self._finish(counts=reduced)
         self.awaits_reduction = not reduced
+        if reduced:
+            self.warm, self.inputs = False, []
+            if self.watch is not self.replica:
+                self.replica.passes = max(self.replica.passes - 1, 0)
 
     @property
     def negotiating(self) -> bool:
-        return self.phase is not None and not self.serving and (self.watch > 0 or not self.opened)
+        if self.phase is None or self.serving:
+            return False
+        if self.quiet:
+            return self.watch.passes > 0 or self.layout.risk is Risk.BY_INPUT
+        return self.watch.passes > 0 or not self.opened
 
     def wait_for_turn(self, index: int, action: Action) -> None:
         """Returns when every rank is about to join this collective."""
-        if not self.opened:
+        if not self.opened and not self.quiet:
             self._open()
-        if self.watch:
+        if self.negotiating:
             # Ranks that are busy off the main chain, or further back, go first: the others then wait for them once.
-            size = len(self.units)
-            self._negotiate((2 * action + self.layout.side[index]) * size + self._urgency(index))
+            forward = self.phase == "forward"
+            kind = 2 * (2 * action + self.layout.side[index]) + forward
+            self._negotiate(kind * len(self.units) + self._urgency(index, forward))
+
+    def _begin(self, phase: str) -> None:
+        self.phase, self.watch, self.opened, self.contested = phase, self.replica, False, set()
 
     def _open(self) -> None:
         self.opened = True
-        if self.inputs is not None:
-            highest, lowest = self.peers.largest([self.inputs, -self.inputs])
-            if highest != -lowest:
-                self.inputs_differed = True
-                self.watch = max(self.watch, WATCHED_PASSES + 1)
+        if self.current is not None:
+            self._negotiate(_DONE, self.current)
 
     def _finish(self, counts: bool) -> None:
-        if self.watch:
-            self._negotiate(_DONE)
-            self.watch -= counts and not self.contested
-        self.phase = None
+        if self.opened:
+            if self.watch.passes:
+                self._negotiate(_DONE)
+                self.watch.passes -= counts and not self.contested
+            self.may_be_quiet &= not self.ever_contested
+        self.phase, self.warm = None, True
 
-    def _negotiate(self, wish: int) -> None:
+    def _negotiate(self, wish: int, inputs: int | None = None) -> None:
+        watch, compared = self.watch, [_NO_INPUTS] * 2 if inputs is None else [inputs, -inputs]
         while True:
-            winner, lowest = self.peers.largest([wish, -wish])
+            winner, lowest, highest_inputs, lowest_inputs = watch.peers.largest([wish, -wish, *compared])
+            if winner == _DONE and inputs is not None and highest_inputs != -lowest_inputs:
+                watch.inputs_differed = True
+                watch.passes = max(watch.passes, WATCHED_PASSES + 1)
             kind, urgency = divmod(winner, len(self.units))
-            index = self._urgency(urgency)
+            index = self._urgency(urgency, bool(kind % 2))
             if winner != -lowest:
                 self.bystander.check(self.units[index])
                 self.contested.add(index)
-                self.ever_contested = True
+                watch.ever_contested = True
                 # If the arguments gave no warning this time, they will give none next time.
-                self.watch = max(self.watch, WATCHED_PASSES) if self.inputs_differed else math.inf
+                watch.passes = max(watch.passes, WATCHED_PASSES) if watch.inputs_differed else math.inf
             if winner == wish:
                 return
-            self.serving = True
-            try:
-                serve = self.bystander.gather if kind // 2 == Action.GATHER else self.bystander.reduce
+            with self.in_turn():
+                serve = self.bystander.gather if kind // 4 == Action.GATHER else self.bystander.reduce
                 serve(self.units[index])
-            finally:
-                self.serving = False
 
-    def _urgency(self, index: int) -> int:
+    @contextlib.contextmanager
+    def in_turn(self) -> Iterator[None]:
+        before, self.serving = self.serving, True
+        try:
+            yield
+        finally:
+            self.serving = before
+
+    def _urgency(self, index: int, forward: bool) -> int:
         """Maps a unit's index to its urgency, and back."""
-        return len(self.units) - 1 - index if self.phase == "forward" else index
+        return len(self.units) - 1 - index if forward else index
 
 
-def attach(shared: Any, units: list[Any], layout: Layout, peers: Peers | None, bystander: Bystander) -> None:
+def attach(shared: Any, root: Any, layout: Layout, bystander: Bystander) -> None:
     """Give a model a lockstep if it needs one. `shared` is an object that all its units share."""
+    units, peers = units_under(root), peers_of(root)
     if layout.risk is not Risk.NONE and len(units) > 1 and peers and peers.size > 1 and peers.can_talk():
-        vars(shared)[_LOCKSTEP] = lockstep = Lockstep(units, layout, peers, bystander)
+        vars(shared)[_LOCKSTEP] = lockstep = Lockstep(root, layout, peers, bystander)
         for index, unit in enumerate(units):
             vars(unit)[_SEAT] = lockstep, index
 
@@ -159,13 +234,19 @@ def wait_for_turn(unit: Any, action: Action) -> None:
         lockstep.wait_for_turn(index, action)
 
 
+def turn(unit: Any, action: Action) -> contextlib.AbstractContextManager[None]:
+    """As `wait_for_turn`, for a block in which other wrappers would wait again."""
+    wait_for_turn(unit, action)
+    return vars(unit)[_SEAT][0].in_turn() if _SEAT in vars(unit) else contextlib.nullcontext()
+
+
 def _in_backward() -> bool:
     import torch
 
     return torch._C._current_graph_task_id() != -1
 
 
-def _in_the_graph(output: Any) -> Any:
+def _in_the_graph(output: Any, units: list[Any]) -> Any:
     """A rank that skipped all that trains must still be able to call backward, and so join the others."""
     import torch
     from torch.distributed.utils import _apply_to_tensors
@@ -182,4 +263,5 @@ def _in_the_graph(output: Any) -> Any:
     if not torch.is_grad_enabled():
         return output
     _apply_to_tensors(look, output)
-    return output if any(found) else _apply_to_tensors(anchor, output)
+    trains = not any(found) and any(shard.requires_grad for unit in units for shard in shards_of(unit))
+    return _apply_to_tensors(anchor, output) if trains else output

@@ -4,6 +4,8 @@ import contextlib
 import math
 from typing import Any, NamedTuple
 
+from fsdp_compat.toolkit.residence import units_under
+
 
 class Peers(NamedTuple):
     groups: tuple[Any, ...]  # the ranks that share the shards and, under hybrid sharding, the replicas
@@ -12,6 +14,10 @@ class Peers(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(group.size() for group in self.groups)
+
+    def within_replica(self) -> "Peers":
+        """Those that gather together."""
+        return self._replace(groups=self.groups[:1])
 
     def can_talk(self) -> bool:
         """False for the fake process groups of memory estimators, which move no data."""
@@ -59,6 +65,13 @@ def common_peers(of_each_unit: list[Peers | None]) -> Peers | None:
     distinct = set(of_each_unit)
     spreads = {peers and repr([dist.get_process_group_ranks(group) for group in peers.groups]) for peers in distinct}
     return of_each_unit[0] if len(spreads) == 1 else None
+
+
+def peers_of(root: Any) -> Peers | None:
+    """Those of a whole model, given its root's state."""
+    if "_state_ctx" in vars(root):
+        return common_peers(list(map(fsdp2_peers, units_under(root))))
+    return common_peers([fsdp1_peers(state) for state in root._all_fsdp_states if state._handle])
 
 
 def fsdp1_peers(state: Any) -> Peers:

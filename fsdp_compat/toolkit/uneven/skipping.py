@@ -23,6 +23,7 @@ class Risk(enum.IntEnum):
 class Layout(NamedTuple):
     risk: Risk
     side: list[bool]  # for each unit: does it lie off the model's longest chain of blocks?
+    is_declared: bool  # the user has set `fsdp_skips_units`
 
 
 def survey(root: Any, units: list[Any]) -> Layout:
@@ -36,7 +37,9 @@ def survey(root: Any, units: list[Any]) -> Layout:
     main = max(sizes, key=sizes.__getitem__, default="")
     side = [place.chain != main and not _holds(place.path, main) for place in mine]
     loose = [place.path for place, off in zip(mine, side, strict=True) if off and place.chain is None]
-    return Layout(max(_risk(root, mine, len(sizes), loose), _risk_in_code(places, mine)), side)
+    if any(map(_says_it_skips, root.modules())):
+        return Layout(Risk.ROUTED, side, True)
+    return Layout(max(_risk(root, mine, len(sizes), loose), _risk_in_code(places, mine)), side, False)
 
 
 def fingerprint(args: Any, kwargs: Any) -> int:
@@ -72,7 +75,7 @@ def _places(root: Any) -> Iterator[tuple[Any, _Place]]:
 
 def _risk(root: Any, places: list[_Place], chains: int, loose: list[str]) -> Risk:
     lists = {name for place in places for name in place.lists}
-    if any("expert" in name.lower() for name in lists) or any(_says_it_skips(module) for module in root.modules()):
+    if any("expert" in name.lower() for name in lists):
         return Risk.ROUTED
     config = getattr(root, "config", None)
     if not (hasattr(root, "base_model_prefix") and type(config).__module__.startswith("transformers.models.")):

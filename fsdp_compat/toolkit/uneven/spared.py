@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 _SPANS = "_fsdp_compat_spared"
-_saved: list[tuple[Any, Any]] = []  # (a view of a parameter or of its optimizer state, its values before the step)
+_saved: list[tuple[Any, Any, Any]] = []  # (a view of a parameter or its state, its values, whether it has a gradient)
 
 
 def spare(flat_param: Any, spans: list[slice]) -> None:
@@ -30,13 +30,15 @@ def _save(optimizer: Any, args: Any, kwargs: Any) -> None:
         if (spans := vars(param).get(_SPANS)) and param.grad is not None:
             # Quantized state is scaled by block, so a part of it means nothing alone.
             moments = [value for value in optimizer.state.get(param, {}).values() if _is_like(value, param)]
-            views = [tensor.detach()[span] for tensor in (param, *moments) for span in spans]
-            _saved.extend((view, view.clone()) for view in views)
+            for span in spans:
+                edited = param.grad[span].any()  # by the script, after the backward pass
+                views = [tensor.detach()[span] for tensor in (param, *moments)]
+                _saved.extend((view, view.clone(), edited) for view in views)
 
 
 def _restore(optimizer: Any, args: Any, kwargs: Any) -> None:
-    for view, before in _saved:
-        view.copy_(before)
+    for view, before, edited in _saved:
+        view.copy_(view.where(edited.to(view.device), before))
     _saved.clear()
 
 

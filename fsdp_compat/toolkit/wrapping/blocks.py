@@ -7,6 +7,7 @@ from collections import Counter
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from fsdp_compat.toolkit.wrapping.forward_uses import find_uses
 from fsdp_compat.toolkit.wrapping.module_tree import CONTAINERS, ModuleTree, bare, has_forward
 
 
@@ -23,11 +24,16 @@ def block_classes(model: nn.Module) -> list[type[nn.Module]]:
         sizes[type(block)] += finder.size[block]
     # The model's own list is added to only where that saves memory.
     missed = [cls for cls, size in sizes.items() if not named or 50 * size > finder.size[model]]
+    if missed and (listed := find_uses(tree).listed):  # as units, these would hand `forward` their shards
+        spared = {type(module) for module in tree.names if not listed.isdisjoint(tree.weights_in(module))}
+        missed = [cls for cls in missed if cls not in spared]
     return list(dict.fromkeys([*map(type, named), *missed]))
 
 
 def _declared(module: nn.Module) -> list[str]:
-    return list(vars(module).get("_no_split_modules") or getattr(type(module), "_no_split_modules", None) or ())
+    """Not through a wrapper's `__getattr__`: the module inside it is asked too."""
+    declares = "_no_split_modules" in vars(module) or hasattr(type(module), "_no_split_modules")
+    return list(getattr(module, "_no_split_modules", None) or ()) if declares else []
 
 
 class _Finder:

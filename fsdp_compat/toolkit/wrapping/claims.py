@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fsdp_compat.problems import FsdpCompatError
-from fsdp_compat.toolkit.units import is_unit, plain_name
+from fsdp_compat.problems import error_like
+from fsdp_compat.toolkit.owners import param_groups, state_of
+from fsdp_compat.toolkit.units import is_fsdp2, is_unit, plain_name, units
 from fsdp_compat.toolkit.wrapping.module_tree import Slot
 
 _WeakSlot = tuple["weakref.ref[nn.Module]", str]
@@ -42,15 +44,31 @@ def check(parameter: nn.Parameter, slot: Slot) -> None:
         _splits.append((earlier[0], here))
 
 
-def refuse_splits(unit: nn.Module, way_out: str) -> None:
-    """Raise once a unit encloses both sides of a split, since only then do the two have names."""
+def refuse_splits(root: nn.Module, way_out: str) -> None:
+    """Call as training begins. By then a script may have tied the two shards again, or frozen both."""
     _splits[:] = [split for split in _splits if all(holder() is not None for holder, _ in split)]
-    paths = {module: path for path, module in unit.named_modules()} if _splits else {}
-    for split in _splits:
-        names = [plain_name(f"{paths[held()]}.{name}".lstrip(".")) for held, name in split if held() in paths]
-        if len(names) == 2:
+    paths = {module: path for path, module in root.named_modules()} if _splits else {}
+    for split in [split for split in _splits if all(held() in paths for held, _ in split)]:
+        first, second = (_shard_in(root, held(), name) for held, name in split)
+        if (first is second and hasattr(first, "placements")) or not (first.requires_grad or second.requires_grad):
             _splits.remove(split)
-            raise FsdpCompatError(
-                f"{names[0]} and {names[1]} are one trainable parameter, and this wrap puts them in different FSDP "
-                f"units, which would train them apart. Leave both to a unit that contains both, or {way_out}."
-            )
+            continue
+        names = [plain_name(f"{paths[held()]}.{name}".lstrip(".")) for held, name in split]
+        raise error_like(
+            ValueError,  # as newer torch raises
+            f"{names[0]} and {names[1]} are one trainable parameter, and this wrap puts them in different FSDP "
+            f"units, which would train them apart. Leave both to a unit that contains both, or {way_out}.",
+        )
+
+
+def _shard_in(root: nn.Module, module: Any, name: str) -> Any:
+    """What the optimizer trains for this slot."""
+    for unit in units(root):
+        for group in param_groups(state_of(unit)) if is_fsdp2(unit) else ():
+            for param in group.fsdp_params if not group.is_sharded else ():
+                if param.unsharded_param is getattr(module, name):
+                    return param.sharded_param
+        flat = getattr(vars(unit).get("_handle"), "flat_param", None)
+        if flat is not None and flat._params is None and any(info[:2] == (name, module) for info in flat._param_infos):
+            return flat
+    return getattr(module, name)

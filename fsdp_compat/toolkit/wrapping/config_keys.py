@@ -1,6 +1,7 @@
 """What each key of Trainer's `fsdp_config` means to accelerate's FSDP plugin. Imports no torch."""
 
 import difflib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -92,6 +93,16 @@ ALIASES = {
     "backward_prefetch_policy": "backward_prefetch",
     "transformer_cls_names_to_wrap": "transformer_layer_cls_to_wrap",
 }
+# What the plugin takes if nothing is passed on, where that is not "no".
+DEFAULTS = {
+    "version": 1,
+    "auto_wrap_policy": NO_WRAP,
+    "sharding_strategy": "FULL_SHARD",
+    "reshard_after_forward": True,
+    "backward_prefetch": "NO_PREFETCH",
+    "state_dict_type": "FULL_STATE_DICT",
+    "limit_all_gathers": True,
+}
 ELSEWHERE = {
     "mixed_precision": "pass bf16=True or fp16=True to TrainingArguments",
     "mixed_precision_policy": "pass bf16=True or fp16=True to TrainingArguments",
@@ -99,6 +110,20 @@ ELSEWHERE = {
     "fp16": "pass fp16=True to TrainingArguments",
     "gradient_checkpointing": 'write "activation_checkpointing"',
 }
+
+
+def on_stock(name: str, fields: Mapping[str, Any], version: int) -> Any:
+    """The setting that the plugin would get from these arguments and the environment."""
+    key = KEYS[name]
+    value = fields.get(key.field, os.environ.get(key.variable or ""))
+    if name == "sharding_strategy" and value is None:  # FSDP1 takes either name for it
+        value = fields.get("reshard_after_forward", os.environ.get("FSDP_RESHARD_AFTER_FORWARD"))
+    if value is None:
+        return "SHARDED_STATE_DICT" if name == "state_dict_type" and version == 2 else DEFAULTS.get(name, False)
+    try:
+        return key.parse(value)
+    except ValueError:
+        return value
 
 
 class Reading:

@@ -24,6 +24,9 @@ from fsdp_compat.toolkit.wrapping.module_tree import ModuleTree, Weight, bare
 
 _MAX_DEPTH = 16
 _SAME_WHEN_SHARDED = {"dtype", "device", "requires_grad", "is_cuda", "is_meta", "is_floating_point", "element_size"}
+_SAME_WHEN_SHARDED |= {"is_cpu", "is_complex", "get_device"}
+_SAME_IN_A_DTENSOR = {"shape", "size", "numel", "ndim", "dim"}
+_LISTINGS = {"parameters": False, "named_parameters": True, "state_dict": False}  # does each item begin with a name?
 _ITERATING = {"enumerate", "zip", "reversed", "list", "tuple", "iter", "sorted", "islice", "chain", "zip_longest"}
 _OPAQUE = (nn.Module, functools.partial, BuiltinFunctionType, MethodType)
 _LOOKING = {"hasattr", "len", "callable", "id", "print", "str", "repr", "range"}
@@ -35,6 +38,7 @@ class Uses:
 
     reads: set[tuple[nn.Module, Weight]] = field(default_factory=set)
     calls: set[tuple[nn.Module, nn.Module]] = field(default_factory=set)
+    listed: set[Weight] = field(default_factory=set)  # it may be computed with through `parameters()`, in any branch
     handled: set[nn.Module] = field(default_factory=set)  # its class is tested or an attribute is set on it
 
 
@@ -55,6 +59,7 @@ class _Ref(NamedTuple):
     runner: nn.Module
     module: nn.Module
     boxed: bool = False  # it stands for a Python collection that holds the module
+    listing: str | None = None  # it stands for the module's parameters, as this method gives them
 
 
 _Value = frozenset[_Ref]
@@ -67,14 +72,16 @@ def _union(values: Iterable[_Value]) -> _Value:
 
 
 def _box(value: _Value, boxed: bool = True) -> _Value:
-    return frozenset(_Ref(ref.runner, ref.module, boxed) for ref in value)
+    return frozenset(ref._replace(boxed=boxed) for ref in value)
 
 
 class _Reader:
     def __init__(self, tree: ModuleTree, forward_is_call: bool) -> None:
         self.tree = tree
         self.call_names = {"__call__", "forward"} if forward_is_call else {"__call__"}
+        self.looks = _SAME_WHEN_SHARDED if forward_is_call else _SAME_WHEN_SHARDED | _SAME_IN_A_DTENSOR
         self.uses = Uses()
+        self.is_dormant = False  # in a branch that a setting of the module turns off
         self._results: dict[Any, _Value] = {}
 
     def follow(self, function: Any, args: list[_Value], kwargs: dict[str, _Value], depth: int) -> _Value:
@@ -86,7 +93,7 @@ class _Reader:
         scope = dict(zip(code.co_varnames[: code.co_argcount], args, strict=False)) | kwargs
         if code.co_flags & inspect.CO_VARARGS:
             scope[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] = _box(_union(args[code.co_argcount :]))
-        key = (function, frozenset(item for item in scope.items() if item[1]))
+        key = (function, self.is_dormant, frozenset(item for item in scope.items() if item[1]))
         if key not in self._results:
             self._results[key] = _NOTHING  # ends recursion
             frame = _Frame(self, function, scope, depth)
@@ -112,7 +119,7 @@ class _Frame:
             case ast.Name(id=name):
                 return self.scope.get(name, _NOTHING)
             case ast.Attribute(value=owner, attr=name):
-                return self.attribute(self.visit(owner, name in _SAME_WHEN_SHARDED), name, peek)
+                return self.attribute(self.visit(owner, name in self.reader.looks), name, peek)
             case ast.Subscript(value=owner, slice=index):
                 self.visit(index)
                 members = self.members(self.visit(owner, peek), index, peek)
@@ -125,8 +132,17 @@ class _Frame:
                 return _box(self.visit_children(node))
             case ast.Starred(value=inner):
                 return self.members(self.visit(inner))
-            case ast.IfExp() | ast.BoolOp() | ast.BinOp():
-                return self.visit_children(node, peek and not isinstance(node, ast.BinOp))
+            case ast.IfExp() | ast.BoolOp():
+                return self.visit_children(node, peek)
+            case ast.BinOp():
+                return self.compute_with(self.visit_children(node))
+            case ast.If(test=test, body=body, orelse=orelse):
+                self.visit(test)
+                was_dormant = self.reader.is_dormant
+                self.reader.is_dormant |= self.is_turned_off(test)
+                self.visit_children(ast.Module(body, []))
+                self.reader.is_dormant = was_dormant
+                self.visit_children(ast.Module(orelse, []))
             case ast.ListComp() | ast.GeneratorExp() | ast.SetComp():
                 for clause in node.generators:
                     self.assign(clause.target, self.members(self.visit(clause.iter)))
@@ -144,6 +160,7 @@ class _Frame:
             case ast.Return(value=ast.AST() as source):
                 self.returned |= self.visit(source)
                 if self.depth == 0:
+                    self.compute_with(self.returned)
                     self.hand_out(source)
             case ast.FunctionDef(name=name):
                 self.local_functions[name] = node
@@ -155,8 +172,32 @@ class _Frame:
                 for statement in node.body + node.orelse:
                     self.visit(statement)
             case _:
-                self.visit_children(node)
+                self.compute_with(self.visit_children(node))
         return _NOTHING
+
+    def compute_with(self, value: _Value) -> _Value:
+        """Listed parameters are read where they are used, not where they are listed. Returns the modules."""
+        for runner, module, _, listing in value:
+            if listing:
+                weights = self.reader.tree.weights_in(module)
+                self.uses.listed.update(weights)
+                # Keeping a whole model or tower unsharded on this evidence would cost too much.
+                if module is not runner and not _holds_blocks(module) and not self.reader.is_dormant:
+                    self.uses.reads.update((runner, weight) for weight in weights)
+        return frozenset(ref for ref in value if not ref.listing)
+
+    def is_turned_off(self, test: ast.expr) -> bool:
+        """For `if self.flag` and `if self.config.rate > 0`: is that setting off on every instance?"""
+        match test:
+            case ast.BoolOp(op=ast.And(), values=parts):
+                return any(map(self.is_turned_off, parts))
+            case ast.Compare(left=setting, ops=[ast.Gt() | ast.NotEq()], comparators=[ast.Constant(0)]):
+                return self.is_turned_off(setting)
+        first, *path = ast.unparse(test).split(".")
+        found: list[Any] = [ref.module for ref in self.scope.get(first, _NOTHING)] if path != ["training"] else []
+        for name in path:
+            found = [getattr(owner, "__dict__", {}).get(name, True) for owner in found]
+        return bool(found) and all(isinstance(value, int | float | None) and not value for value in found)
 
     def visit_children(self, node: ast.AST, peek: bool = False) -> _Value:
         return _union(self.visit(child, peek) for child in ast.iter_child_nodes(node))
@@ -166,14 +207,16 @@ class _Frame:
             case ast.Name(id=name) if value:
                 self.scope[name] = _union([self.scope.get(name, _NOTHING), value])
             case ast.Tuple(elts=parts) | ast.List(elts=parts):
+                unnamed = frozenset(ref for ref in value if not _LISTINGS.get(ref.listing or ""))
                 for part in parts:
-                    self.assign(part, _box(value, False))
+                    self.assign(part, _box(value if part is parts[-1] else unnamed, False))
             case ast.Attribute(value=ast.Name(id="self")):  # a method gets the module itself, never a wrapper
-                pass
+                self.compute_with(value)
             case ast.Attribute(value=owner):
                 self.handle(self.visit(owner))
             case ast.Subscript():
                 self.visit(target)
+                self.compute_with(value)
         return value
 
     def hand_out(self, result: ast.expr) -> None:
@@ -187,12 +230,13 @@ class _Frame:
             case ast.Name(id=name) if name in self.sources:
                 self.hand_out(ast.Tuple(self.sources.pop(name)))
             case ast.Attribute(value=owner, attr=name):
-                for runner, module, _ in self.visit(owner):
+                for runner, module, *_ in self.visit(owner):
                     if weight := self.reader.tree.weight_of(_look_up(module, name)):
                         self.uses.reads.update((parent, weight) for parent, _ in self.reader.tree.places[runner])
 
     def handle(self, refs: Iterable[_Ref]) -> None:
-        self.uses.handled.update(ref.module for ref in refs if ref.module is not ref.runner and not ref.boxed)
+        modules = (ref for ref in refs if not ref.boxed and not ref.listing)
+        self.uses.handled.update(ref.module for ref in modules if ref.module is not ref.runner)
 
     def refs(self, runner: nn.Module, found: Any, peek: bool) -> Iterator[_Ref]:
         """What a real attribute's value amounts to. A parameter is a read."""
@@ -213,9 +257,9 @@ class _Frame:
         with contextlib.suppress(ValueError, TypeError):
             key = ast.literal_eval(index) if index else None
         found: set[_Ref] = set()
-        for runner, module, boxed in value:
-            if boxed:
-                found.add(_Ref(runner, module))
+        for runner, module, boxed, listing in value:
+            if boxed or listing:
+                found.add(_Ref(runner, module, listing=listing))
             elif hasattr(type(module := bare(module)), "__getitem__"):
                 named = {**module._modules, **module._parameters}
                 items = list(named.values())
@@ -235,15 +279,20 @@ class _Frame:
         found: set[_Ref] = set()
         methods: dict[Any, set[_Ref]] = defaultdict(set)
         for ref in value:
-            runner, module, boxed = ref
-            if boxed:
+            runner, module, boxed, listing = ref
+            if listing and name in ("values", "items", "data", "detach"):
+                found.add(ref._replace(boxed=True, listing="named_parameters" if name == "items" else listing))
+            elif listing:  # under FSDP1 a shard has another size, but a count of parameters is seldom computed with
+                if name not in self.reader.looks | {"numel", "requires_grad_", "keys"}:
+                    self.compute_with(frozenset([ref]))
+            elif boxed:
                 continue
-            if name in ("children", "named_children") or (name in ("values", "items") and _is_dict(module)):
+            elif name in ("children", "named_children") or (name in ("values", "items") and _is_dict(module)):
                 items = [*bare(module)._modules.values(), *(module._parameters.values() if _is_dict(module) else ())]
                 found.update(_box(frozenset(r for item in items for r in self.refs(runner, item, peek))))
-            elif name in ("parameters", "named_parameters", "state_dict"):
-                if module is not runner and not (module._modules and (peek or _holds_blocks(module))):
-                    self.uses.reads.update((runner, weight) for weight in self.reader.tree.weights_in(module))
+            elif name in _LISTINGS:
+                if not (module._modules and peek):
+                    found.add(_Ref(runner, module, boxed=True, listing=name))
             elif isinstance(item := _look_up(module, name), property):
                 if not peek and name not in _SAME_WHEN_SHARDED:
                     methods[item.fget].add(ref)
@@ -274,6 +323,7 @@ class _Frame:
                 value, rest = self.visit(owner), [self.visit(default) for default in defaults]
                 if isinstance(name, ast.Constant):
                     return _union([self.attribute(value, str(name.value), peek), *rest])
+                value = self.compute_with(value)
                 items = [(r.runner, {**bare(r.module)._modules, **bare(r.module)._parameters}) for r in value]
                 return frozenset(
                     ref for runner, of in items for item in of.values() for ref in self.refs(runner, item, peek)
@@ -303,6 +353,9 @@ class _Frame:
             case ast.Call(func=ast.Name(id=name)) if name in _LOOKING:
                 self.visit_children(node, peek=name == "hasattr")
                 return _NOTHING
+            case ast.Call(func=ast.Attribute(value=owner, attr="to" | "type_as"), args=[other], keywords=[]):
+                self.visit(other, peek=True)  # only for its dtype and device
+                return self.compute_with(self.visit(owner))
             case ast.Call(func=ast.Name(id="next"), args=[source, *_]):
                 # A model's first parameter is fetched to learn its dtype or device.
                 return self.members(self.visit(source, peek=True))
@@ -312,9 +365,9 @@ class _Frame:
             case ast.Call(func=ast.Attribute(value=ast.Call(func=ast.Name(id="super")), attr=name)):
                 return self.call_super(name, node)
             case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name not in self.reader.call_names:
-                callee = self.visit(owner, name in _SAME_WHEN_SHARDED)
+                callee = self.visit(owner, name in self.reader.looks)
                 result = self.attribute(callee, name, peek, node)
-                if callee and all(_is_followed(_look_up(ref.module, name)) for ref in callee):
+                if callee and all(_is_followed(_look_up(ref.module, name)) and not ref.listing for ref in callee):
                     self.arguments_of(node)
                     return result
             case _:
@@ -325,10 +378,10 @@ class _Frame:
         if function := syntax.plain_function(self.static(node.func)):
             return self.follow(function, None, node)
         args, kwargs = self.arguments_of(node)
-        handed = _union([*args, *kwargs.values()])
+        handed = self.compute_with(_union([*args, *kwargs.values()]))
         self.record_calls(handed)  # as `checkpoint(layer, x)` does
         opaque = isinstance(self.static(node.func), _OPAQUE) or getattr(node.func, "id", None) in self.imported
-        for runner, module, boxed in handed:  # code that cannot be read may want a single layer for its weights
+        for runner, module, boxed, _ in handed:  # code that cannot be read may want a single layer for its weights
             if opaque and not boxed and not module._modules:
                 self.uses.reads.update((runner, weight) for weight in self.reader.tree.weights_in(module))
         return result
@@ -338,7 +391,7 @@ class _Frame:
         for name, value in (dict(zip((arg.arg for arg in function.args.args), args, strict=False)) | kwargs).items():
             self.assign(ast.Name(name), value)
         self.record_calls(_union([*args, *kwargs.values()]))
-        self.visit_children(function)
+        self.compute_with(self.visit_children(function))
         return _NOTHING
 
     def call_super(self, name: str, node: ast.Call) -> _Value:
@@ -355,7 +408,7 @@ class _Frame:
             return
         self.record_calls(callees)
         args, kwargs = self.arguments_of(node)
-        if any(args) or any(kwargs.values()):  # the callee may read the modules that it is handed
+        if self.compute_with(_union([*args, *kwargs.values()])):  # the callee may read the modules that it is handed
             receivers = defaultdict(set)
             for module in (bare(ref.module) for ref in callees):
                 receivers[type(module).forward].add(_Ref(module, module))
@@ -363,7 +416,7 @@ class _Frame:
                 self.follow(function, frozenset(refs), node)
 
     def record_calls(self, callees: _Value) -> None:
-        self.uses.calls.update((ref.runner, ref.module) for ref in callees)
+        self.uses.calls.update((ref.runner, ref.module) for ref in callees if not ref.listing)
 
     def static(self, node: ast.expr) -> Any:
         """The function, class or Python module that a name in the code refers to."""
@@ -391,7 +444,6 @@ class _Frame:
 
 
 def _holds_blocks(module: nn.Module) -> bool:
-    """The parameters of a whole tower are listed to learn its dtype or device, not to compute with."""
     return any(isinstance(inner, nn.ModuleList) for inner in module.modules())
 
 

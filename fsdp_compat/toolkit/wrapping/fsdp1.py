@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from fsdp_compat.problems import FsdpCompatError
 from fsdp_compat.toolkit.wrapping.module_tree import Slot, Weight
 from fsdp_compat.toolkit.wrapping.plan import WrapPlan
 from fsdp_compat.toolkit.wrapping.uniform_units import MixedUnitError, Units, uniform_units
@@ -50,24 +52,39 @@ class Picks:
         tree = self.plan.tree
         self.plan.take(tree.root, self.plan.split(tree.root)[0])
         taken_by, done, units = self._uniform(), set[Weight](), []
+        if packed := next(filter(self._cast_would_corrupt, taken_by[tree.root]), None):
+            raise FsdpCompatError(
+                f"Mixed precision would cast {packed.name}, which holds 4-bit values packed as {packed.dtype}, and "
+                "corrupt it. Set bnb_4bit_quant_storage to the dtype that the model computes in."
+            )
         owned = {weight for weights in taken_by.values() for weight in weights}
         for module in tree.bottom_up[:-1]:
             if module in taken_by:
                 if module not in self.options:
                     self.plan.changes[module] = "its weights differ in dtype or requires_grad from those around it"
                 options = next((self.options[m] for m in tree.upwards(module) if m in self.options), self.defaults)
+                if any(map(self._cast_would_corrupt, taken_by[module])):
+                    uncast = dataclasses.replace(options["mixed_precision"], param_dtype=None)
+                    options = options | {"mixed_precision": uncast}
                 done.update(taken_by[module])
                 left = {slot: w for slot, w in tree.slots_in(module) if w in owned and w not in done}
                 units.append(Unit(module, options, left))
         return units
 
+    def _cast_would_corrupt(self, weight: Weight) -> bool:
+        computes_in = getattr(self.defaults.get("mixed_precision"), "param_dtype", None)
+        return weight.is_packed and computes_in not in (None, weight.dtype)
+
     def _uniform(self) -> Units:
+        def dtype(weight: Weight) -> Any:
+            return weight.dtype, self._cast_would_corrupt(weight)
+
         may_mix = self.defaults.get("use_orig_params")
         # Beside an adapter, frozen weights would get gradients and, under mixed precision, an fp32 copy.
         if not may_mix or hasattr(self.plan.tree.root, "peft_config"):
             try:
-                return uniform_units(self.plan, lambda w: (w.dtype, w.requires_grad), last_resort=not may_mix)
+                return uniform_units(self.plan, lambda w: (dtype(w), w.requires_grad), last_resort=not may_mix)
             except MixedUnitError:
                 if not may_mix:
                     raise
-        return uniform_units(self.plan, lambda weight: weight.dtype, last_resort=True)
+        return uniform_units(self.plan, dtype, last_resort=True)

@@ -30,6 +30,7 @@ class Weight:
     def __init__(self, parameter: nn.Parameter, name: str) -> None:
         self.name, self.holders = name, list[Slot]()
         self.numel, self.dtype, self.requires_grad = parameter.numel(), parameter.dtype, parameter.requires_grad
+        self.is_packed = getattr(parameter, "quant_state", None) is not None  # 4-bit values in a float's bits
 
     @property
     def tensor(self) -> nn.Parameter:

@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from fsdp_compat import settings
+from fsdp_compat.problems import announce, note, warn_once
 from fsdp_compat.toolkit.wrapping.forward_uses import find_uses
 from fsdp_compat.toolkit.wrapping.module_tree import ModuleTree, Weight, has_forward, numel
 
@@ -141,7 +143,17 @@ class WrapPlan:
                 if 20 * numel(self.split(child)[0]) > total:
                     yield from self.offer_or_parts(child, is_part=True)
 
-    def summary(self) -> str:
-        module, reason = next(iter(self.changes.items()))
-        more = f", and of {len(self.changes) - 1} more modules" if len(self.changes) > 1 else ""
-        return f"changed the wrap of {self.tree.names.get(module, type(module).__name__)} ({reason}){more}"
+    def report(self, patch_id: str) -> None:
+        """Say where the plan departs from what was offered: aloud if that changes the numbers or costs sharding."""
+        for module, reason in self.changes.items():
+            change = f"changed the wrap of {self.tree.names.get(module, type(module).__name__)} ({reason})"
+            note(patch_id, change)
+            barred = self._barred.get(module, {})
+            if any(why == TIED and weight.requires_grad for weight, why in barred.items()) and TIED in reason:
+                announce(patch_id, f"{change}, so that its holders do not train apart")
+            is_block = module not in self.units and module._modules and self.tree.is_member(module)
+            if is_block and READ in reason and 2 * numel(barred) > numel(self.tree.weights_in(module)):
+                return warn_once(
+                    f"{patch_id} {change}: it is no unit, so its weights stay gathered with the module around it. "
+                    f"If the code that reads them never runs, set {settings.DISABLE}={patch_id}."
+                )

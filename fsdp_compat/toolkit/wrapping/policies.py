@@ -5,6 +5,12 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
+# For `Patch.needs`: a unit that stock did not make must not split a tie, be skipped or be recomputed from shards.
+MAKE_NEW_UNITS_SAFE = (
+    *("safe-fsdp1-units", "safe-fsdp2-units", "skipped-units", "skipped-units-fsdp1"),
+    *("checkpointing-reentrant", "checkpointing-recompute", "checkpointing-use-cache", "checkpointing-dropout"),
+)
+
 
 def by_class(classes: Iterable[type]) -> Callable[..., bool]:
     from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy

@@ -1,0 +1,52 @@
+"""Run drawn jobs on one process, on stock libraries and patched. Exits with 1 if the patches harm one."""
+
+import argparse
+import collections
+import sys
+
+import stacks
+from differential.trial import PRELOAD, Trial, try_seed
+from fsdp_compat.scenarios.launcher import Launcher
+
+
+def seeds(text: str) -> range:
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
+def verdict(trial: Trial) -> str:
+    if trial.alone.fault:
+        return "fails on one process"
+    if trial.harm:
+        return "HARM"
+    if trial.patched.fault:
+        return "still wrong"
+    return "fixed" if trial.stock.fault else "right"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m differential", description=__doc__)
+    parser.add_argument("seeds", nargs="*", type=seeds, default=[range(500)], metavar="SEED[-SEED]")
+    parser.add_argument("--log", action="store_true", help="print the ranks' output")
+    options = parser.parse_args()
+    counts: collections.Counter[str] = collections.Counter()
+    with Launcher(cpu=True, preload=PRELOAD) as launcher:
+        for seed in (seed for chosen in options.seeds for seed in chosen):
+            trial = try_seed(launcher, seed)
+            counts[verdict(trial)] += 1
+            print(f"{seed}: {verdict(trial)}: {trial.recipe}")
+            runs = {"alone": trial.alone, "stock": trial.stock, "patched": trial.patched}
+            details = {name: run.fault for name, run in runs.items()} | {"harm": trial.harm}
+            details["printed"] = ", ".join(trial.patched.said)
+            if trial.harm or trial.patched.fault:
+                details["again"] = f'nox -s "differential({stacks.current() or "latest"})" -- {seed} --log'
+            for name, text in details.items():
+                print(f"    {name}: {text}\n" if text else "", end="", flush=True)
+            for name, run in runs.items() if options.log else ():
+                print(f"=== {name}\n{run.outcome.log}")
+    print(", ".join(f"{count} {name}" for name, count in counts.most_common()))
+    return int(counts["HARM"] + counts["fails on one process"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,66 @@
+"""Counts the bytes that a rank puts through collectives, and the most bytes of weights that it holds gathered."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from fsdp_compat.toolkit import owners, units
+
+_OF_GROUPS = ("allreduce", "allgather", "all_gather", "_allgather", "broadcast", "reduce", "_reduce", "gather")
+_FUNCTIONAL = ("all_gather_into_tensor", "all_reduce", "reduce_scatter_tensor")
+
+
+class Gauges:
+    def __init__(self) -> None:
+        self.traffic = self.gathered = 0
+        self.model: Callable[[], Any] = torch.nn.Module  # Trainer replaces its model by the wrapped one
+        self.is_on = True
+        self._may_have_grown = False
+
+    def start(self) -> None:
+        for name in dir(dist.ProcessGroup):
+            if name.startswith(_OF_GROUPS):
+                setattr(dist.ProcessGroup, name, self._counting(name, getattr(dist.ProcessGroup, name)))
+        for name in _FUNCTIONAL:  # DTensor's
+            operator = getattr(torch.ops._c10d_functional, name)
+            operator._op = self._counting(name, operator._op)
+        torch.nn.modules.module.register_module_forward_pre_hook(
+            lambda module, _: self._sample() if isinstance(module, torch.nn.Linear) else None
+        )
+
+    def _counting(self, name: str, collective: Any) -> Any:
+        @functools.wraps(collective)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            self._sample()
+            self._may_have_grown = "gather" in name or "broadcast" in name
+            result = collective(*args, **kwargs)
+            sides = [[leaf for leaf in tree_leaves(side) if torch.is_tensor(leaf)] for side in (*args, result)]
+            self.traffic += self.is_on * max(sum(leaf.nbytes for leaf in side) for side in sides)
+            return result
+
+        return counted
+
+    def _sample(self) -> None:
+        if not self._may_have_grown:
+            return
+        self._may_have_grown = False
+        wholes = [whole for unit in units.units(self.model()) for whole in _wholes(unit)]
+        storages = {whole.untyped_storage().data_ptr(): whole.untyped_storage().nbytes() for whole in wholes}
+        self.gathered = max(self.gathered, self.is_on * sum(storages.values()))
+
+
+def _wholes(unit: Any) -> list[Any]:
+    state = owners.state_of(unit)
+    loan = vars(state).get(owners.LOAN)
+    lender = loan.lender(unit) if loan else None
+    found = list(lender._buffers) if lender else []
+    if units.is_fsdp2(unit):
+        groups = lender.groups if lender else owners.param_groups(state)
+        return found + [whole for group in groups for param in group.fsdp_params for whole in param.all_gather_outputs]
+    flat = getattr(lender.handle if lender else unit._handle, "flat_param", None)
+    names = ("_full_param_padded", "_full_prec_full_param_padded")
+    return found + [getattr(flat, name) for name in names if hasattr(flat, name)]

@@ -1,0 +1,164 @@
+"""A training loop of the user's own, on torch's FSDP or under accelerate."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointWrapper,
+    apply_activation_checkpointing,
+)
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
+
+from differential import models
+from differential.script import SIZE, STEPS, Script, log_into
+from fsdp_compat.scenarios import jobs, rig, uneven_use
+
+
+def _step(optimizer: Any, parameter: Any) -> None:
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+class Loop(Script):
+    accelerator: Any = None
+
+    def run(self) -> None:
+        recipe = self.recipe
+        self.start()
+        if recipe.evaluation == "first":
+            self.evaluate("first")
+        for step in range(STEPS):
+            self.step(step)
+            if recipe.evaluation in ("between", "uneven") and step % 2:
+                self.evaluate(f"after {step}")
+            if self.has("generates") and step == 1:
+                self.generate(self.model)
+            if recipe.saving == "resume" and step < 2:  # the second save overwrites the first
+                self.accelerator.save_state(str(self.folder))
+                self.wait()
+            if recipe.saving == "resume" and step == 1:
+                self.start()
+                self.accelerator.load_state(str(self.folder))
+        if recipe.saving == "model":
+            self.accelerator.save_model(self.model, self.folder / "final")
+        elif recipe.saving in ("pretrained", "by-rank-0"):
+            self.save_pretrained(self.model, self.accelerator)
+        self.finish(self.model)
+
+    def start(self) -> None:
+        recipe, model = self.recipe, self.build()
+        if recipe.checkpointing == "gradient":
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if recipe.route == "accelerate":
+            self.prepare(model)
+        else:
+            self.model = model if self.alone else self.shard(model)
+            self.optimizer = self.make_optimizer(self.model.parameters())
+        self.gauges.model = lambda: self.model
+        for parameter in self.trainable() if self.has("steps-in-backward") and not self.alone else ():
+            parameter.register_post_accumulate_grad_hook(functools.partial(_step, self.make_optimizer([parameter])))
+
+    def prepare(self, model: Any) -> None:
+        from accelerate import Accelerator
+
+        if not self.alone:
+            jobs.launch(self.recipe.fsdp, **self.settings())
+        self.accelerator = Accelerator(mixed_precision="bf16" if self.recipe.bf16 else "no", cpu=self.alone)
+        if self.recipe.flat:  # the wrap replaces the parameters
+            self.model = self.accelerator.prepare(model)
+            self.optimizer = self.accelerator.prepare(self.make_optimizer(self.model.parameters()))
+        else:
+            self.model, self.optimizer = self.accelerator.prepare(model, self.make_optimizer(model.parameters()))
+        if self.has("hooks"):
+            self.accelerator.register_save_state_pre_hook(lambda models, weights, folder: log_into(folder))
+
+    def shard(self, model: Any) -> Any:
+        rig.start()
+        recipe, blocks = self.recipe, tuple(models.block_classes(model))
+        options = uneven_use.options(recipe.fsdp, (recipe.strategy, "flat" * recipe.flat, "bf16" * recipe.bf16))
+        if recipe.wrap == "size":
+            options["auto_wrap_policy"] = functools.partial(size_based_auto_wrap_policy, min_num_params=SIZE)
+        if recipe.checkpointing == "activation":
+            apply_activation_checkpointing(model, check_fn=lambda module: isinstance(module, blocks))
+            blocks = (CheckpointWrapper,)
+        return jobs.shard(recipe.fsdp, model, *((torch.nn.Identity,) if recipe.wrap == "none" else blocks), **options)
+
+    def make_optimizer(self, parameters: Any) -> Any:
+        parameters = [parameter for parameter in parameters if parameter.requires_grad]
+        if self.recipe.optimizer == "sgd":
+            return torch.optim.SGD(parameters, lr=0.1)
+        return torch.optim.AdamW(parameters, lr=0.01, eps=1e-2, weight_decay=0.1)
+
+    def trainable(self) -> list[Any]:
+        return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+
+    def loss(self, number: int, step: int) -> Any:
+        casts = self.recipe.bf16 and self.alone and not self.accelerator
+        with torch.autocast("cpu", torch.bfloat16, enabled=casts):
+            return self.model(**models.batch(self.recipe, number, step))["loss"].float()
+
+    def step(self, step: int) -> None:
+        recipe = self.recipe
+        if self.has("skips-a-batch") and step == 1:
+            self.loss(99, step)
+        # Under hybrid sharding the ranks of one replica gather together, so they have one more batch together.
+        longer = (2 if recipe.strategy == "hybrid" else 1) * self.has("uneven-micro-batches")
+        count = recipe.ranks * recipe.accumulation + longer
+        numbers = [number for number in range(count) if number % recipe.ranks in self.ranks]
+        for number in numbers:
+            with self.syncing(number == numbers[-1]):
+                (self.loss(number, step) * (1 if self.alone else recipe.ranks) / count).backward()
+        if recipe.evaluation == "before-step" and step == 1:
+            self.evaluate("before the step")
+        if self.has("edits-gradients"):
+            for parameter in self.trainable():
+                penalty = 0.01 * parameter.detach()
+                parameter.grad = penalty if parameter.grad is None else parameter.grad.add_(penalty)
+        if self.has("clips-by-torch"):
+            self.numbers[f"norm {step}"] = torch.nn.utils.clip_grad_norm_(self.trainable(), 0.2).item()
+        elif self.has("clips"):
+            self.clip()
+        if self.alone or not self.has("steps-in-backward"):
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+    def clip(self) -> None:
+        if self.accelerator:
+            self.accelerator.clip_grad_norm_(self.model.parameters(), 0.2)
+        elif hasattr(self.model, "clip_grad_norm_"):
+            self.model.clip_grad_norm_(0.2)
+        else:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.2)
+
+    @contextlib.contextmanager
+    def syncing(self, last: bool) -> Iterator[None]:
+        if self.alone or last:
+            yield
+        elif self.accelerator or self.recipe.fsdp == 1:
+            with self.accelerator.no_sync(self.model) if self.accelerator else self.model.no_sync():
+                yield
+        else:
+            self.model.set_requires_gradient_sync(False)
+            self.model.set_reshard_after_backward(self.recipe.strategy != "zero2")
+            yield
+            self.model.set_requires_gradient_sync(True)
+            self.model.set_reshard_after_backward(True)
+
+    def evaluate(self, when: str) -> None:
+        count = 2 * self.recipe.ranks + (self.recipe.evaluation == "uneven") * (1 + (self.recipe.strategy == "hybrid"))
+        numbers = [number for number in range(count) if number % self.recipe.ranks in self.ranks]
+        self.model.eval()
+        with torch.no_grad():
+            self.numbers[f"loss {when}"] = self.total(sum(self.loss(50 + number, 0) for number in numbers))
+        if self.has("reads-head"):
+            words = torch.tensor([5, 9], device=self.model.device)
+            self.numbers[f"head {when}"] = self.model.lm_head.weight.detach()[words].float()
+        if self.has("averages-weights"):  # as a swap with a moving average does
+            for parameter in self.trainable():
+                parameter.data.mul_(0.9)
+            with torch.no_grad():
+                self.numbers[f"averaged {when}"] = self.total(sum(self.loss(50 + number, 0) for number in numbers))
+        self.model.train()

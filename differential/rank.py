@@ -1,0 +1,51 @@
+"""Runs a drawn job on one rank, and compares what it got with what one process got."""
+
+import math
+import os
+from typing import Any
+
+import torch
+
+from differential import models
+from differential.loop import Loop
+from differential.recipe import draw
+from differential.trainer import TrainerJob
+from fsdp_compat.scenarios import reference
+
+
+def run(seed: int, wanted: str) -> dict[str, Any]:
+    """The one-process run comes first, and leaves its results in the file `wanted`."""
+    recipe, alone = draw(seed), os.environ["WORLD_SIZE"] == "1"
+    script = (TrainerJob if recipe.by_trainer else Loop)(recipe, alone)
+    if alone:
+        del os.environ["LOCAL_RANK"]
+    script.gauges.start()
+    script.run()
+    got = {"weights": script.weights, "numbers": script.numbers, "files": script.files}
+    if alone:
+        torch.save(got, wanted)
+        return {}
+    want, start = torch.load(wanted), reference.weights(models.build(recipe))
+    numbers = [_relative(got["numbers"], {name: value}) for name, value in want["numbers"].items()]
+    errors = {
+        "weights": _distance(got["weights"], want["weights"]) / _distance(start, want["weights"]),
+        "numbers": max(numbers, default=0),
+        "files": _relative(got["files"], want["files"]),
+    }
+    # A weight's error is a share of how far training moved it, so rounding counts for more there.
+    limits = {"weights": 0.2, "numbers": 0.05, "files": 0.02} if recipe.bf16 else dict.fromkeys(errors, 1e-3)
+    wrong = {part: error for part, error in errors.items() if not error <= limits[part]}
+    return {"wrong": wrong, "traffic": script.gauges.traffic, "gathered": script.gauges.gathered}
+
+
+def _distance(got: dict[str, Any], want: dict[str, Any]) -> float:
+    total = 0.0
+    for name, value in want.items():
+        if name not in got or torch.as_tensor(got[name]).shape != torch.as_tensor(value).shape:
+            return math.inf
+        total += (torch.as_tensor(got[name]).double() - torch.as_tensor(value).double()).square().sum().item()
+    return math.sqrt(total)
+
+
+def _relative(got: dict[str, Any], want: dict[str, Any]) -> float:
+    return _distance(got, want) / (_distance({name: 0 * value for name, value in want.items()}, want) or 1)

@@ -1,0 +1,85 @@
+"""A job under transformers' Trainer."""
+
+from typing import Any
+
+import transformers as tf
+
+from differential import models
+from differential.script import STEPS, Script, log_into
+from fsdp_compat.scenarios import jobs, rig, toys
+
+
+class TrainerJob(Script):
+    def run(self) -> None:
+        recipe = self.recipe
+        if not self.alone:
+            rig.start() if recipe.route == "trainer-config" else jobs.launch(recipe.fsdp, **self.settings())
+        if recipe.saving == "resume":
+            for _ in range(2):  # the second run overwrites the first one's checkpoint
+                self.trainer(max_steps=2, save_strategy="steps", save_steps=2).train()
+                self.wait()
+        trainer = self.trainer()
+        if recipe.evaluation == "first":
+            self.numbers["loss first"] = trainer.evaluate()["eval_loss"]
+        trainer.train(resume_from_checkpoint=recipe.saving == "resume" or None)
+        for entry in trainer.state.log_history[-STEPS // 2 :]:
+            self.numbers |= {f"{key} {entry['step']}": entry[key] for key in ("eval_loss",) if key in entry}
+        if self.has("generates"):
+            self.generate(trainer.model)
+        if recipe.saving == "model":
+            trainer.save_model(str(self.folder / "final"))
+        elif recipe.saving in ("pretrained", "by-rank-0"):
+            self.save_pretrained(trainer.model, trainer.accelerator)
+        self.finish(trainer.model_wrapped)
+
+    def trainer(self, **options: Any) -> Any:
+        recipe = self.recipe
+        count = recipe.ranks * recipe.accumulation
+        rows = [row for number in range(count) for row in toys.rows_of(models.batch(recipe, number))]
+        options |= {"gradient_accumulation_steps": recipe.accumulation, "bf16": recipe.bf16, "adam_epsilon": 1e-2}
+        options |= {"max_grad_norm": 0.2 * self.has("clips"), "remove_unused_columns": False}
+        if recipe.optimizer == "sgd":
+            options |= {"optim": "sgd", "learning_rate": 0.1}
+        if recipe.evaluation == "between":
+            options |= {"eval_strategy": "steps", "eval_steps": 2, "prediction_loss_only": True}
+        if recipe.evaluation == "first":
+            options["prediction_loss_only"] = True
+        if recipe.checkpointing == "gradient":
+            options |= {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}}
+        if recipe.route == "trainer-config" and not self.alone:
+            options |= {"fsdp": "full_shard auto_wrap", "fsdp_config": self.config()}
+        arguments = tf.TrainingArguments(**jobs.arguments(len(rows) // recipe.accumulation, **options))
+        bases = [own for own, habit in ((OwnLoss, "own-loss"), (OwnSave, "own-save")) if self.has(habit)]
+        kind = type("Trainer", (*bases, tf.Trainer), {})
+        model = self.build()
+        trainer = kind(model=model, args=arguments, train_dataset=rows, eval_dataset=rows)
+        if self.alone and recipe.model in ("t5", "bert") and not (recipe.model == "t5" and self.has("own-loss")):
+            trainer.model_accepts_loss_kwargs = False  # or one process adds their accumulated means up
+        self.gauges.model = lambda: trainer.model
+        return trainer
+
+    def config(self) -> dict[str, Any]:
+        config = self.settings() | {"version": self.recipe.fsdp}
+        if names := config.pop("transformer_cls_to_wrap", None):
+            config["transformer_layer_cls_to_wrap"] = names.split(",")
+        return config
+
+
+class OwnLoss(tf.Trainer):
+    """Makes the loss a share of `num_items_in_batch` where the model does not, and adds a term of its own."""
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        labels = inputs["labels"]
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        if model.config.is_encoder_decoder and num_items_in_batch is not None:
+            loss = loss * labels.ne(-100).sum() / num_items_in_batch
+        loss = loss + 0.1 * outputs.logits.float().square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+class OwnSave(tf.Trainer):
+    def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
+        super()._save(output_dir, state_dict)
+        log_into(output_dir)

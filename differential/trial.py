@@ -1,0 +1,71 @@
+"""One drawn job's three runs, and the verdict on them."""
+
+import re
+import tempfile
+from dataclasses import dataclass
+
+from differential.recipe import Recipe, draw
+from fsdp_compat import settings
+from fsdp_compat.scenarios.launcher import Job, Launcher, Outcome
+
+PRELOAD = ("differential.rank", "transformers.models.bert.modeling_bert", "transformers.models.llava.modeling_llava")
+MORE_TRAFFIC = 1.1
+_STOCK = {settings.DISABLE: "all"}
+
+
+@dataclass(frozen=True)
+class Run:
+    outcome: Outcome
+
+    @property
+    def fault(self) -> str | None:
+        if not self.outcome.right:
+            return str(self.outcome)[:200]
+        wrong = next((values["wrong"] for values in self.outcome.values if values.get("wrong")), {})
+        return ", ".join(f"{part} off by {error:.2g}" for part, error in wrong.items()) or None
+
+    @property
+    def said(self) -> list[str]:
+        """The patches that printed their line."""
+        return re.findall(rf"^fsdp_compat: .*{settings.DISABLE}=(\S+)$", self.outcome.log, re.MULTILINE)
+
+    def most(self, gauge: str) -> int:
+        return max(values[gauge] for values in self.outcome.values)
+
+
+@dataclass(frozen=True)
+class Trial:
+    seed: int
+    recipe: Recipe
+    alone: Run
+    stock: Run
+    patched: Run
+
+    @property
+    def harm(self) -> str | None:
+        stock, patched = self.stock, self.patched
+        if self.alone.fault or stock.fault:
+            is_quieter = stock.outcome.kind == "crash" and patched.fault and patched.outcome.kind != "crash"
+            return f"stock crashes, and patched: {patched.fault}" if is_quieter and not self.alone.fault else None
+        if patched.fault:
+            return f"right on stock, and patched: {patched.fault}"
+        gathered, traffic = ([run.most(gauge) for run in (stock, patched)] for gauge in ("gathered", "traffic"))
+        if gathered[1] > gathered[0]:
+            return f"{gathered[1]} bytes are gathered at once, and {gathered[0]} on stock"
+        # A model that is now really sharded gathers more often, to hold less.
+        if traffic[1] > MORE_TRAFFIC * traffic[0] and gathered[1] == gathered[0]:
+            return f"{traffic[1]} bytes go through collectives, and {traffic[0]} on stock"
+        return None
+
+
+def try_seed(launcher: Launcher, seed: int) -> Trial:
+    recipe = draw(seed)
+    with tempfile.TemporaryDirectory() as folder:
+
+        def run(ranks: int, env: dict[str, str], patience: float) -> Run:
+            arguments = seed, f"{folder}/alone.pt"
+            job = Job("differential.rank:run", arguments, ranks=ranks, env=env, timeout=90, collective_timeout=patience)
+            return Run(launcher.run(job))
+
+        # Stock's hangs are many, so they get less patience.
+        return Trial(seed, recipe, run(1, _STOCK, 60), run(recipe.ranks, _STOCK, 6), run(recipe.ranks, {}, 20))

@@ -1,0 +1,44 @@
+"""A slice of the differential test, and its verdicts."""
+
+import pytest
+
+from differential.recipe import draw
+from differential.trial import PRELOAD, Run, Trial, try_seed
+from fsdp_compat.scenarios.launcher import Launcher, Outcome
+
+
+@pytest.fixture(scope="module")
+def drawing():
+    with Launcher(cpu=True, preload=PRELOAD) as launcher:
+        yield launcher
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(20), *(pytest.param(n, marks=pytest.mark.stacks("v4.57")) for n in range(20, 30))]
+)
+def test_a_drawn_job_is_not_harmed(drawing, seed):
+    trial = try_seed(drawing, seed)
+    assert not trial.alone.fault, trial.alone.outcome.log
+    assert not trial.harm, f"{trial.recipe}\n{trial.patched.outcome.log}"
+
+
+def run(kind="right", **values):
+    return Run(Outcome(kind, "", [{"wrong": {}, "traffic": 100, "gathered": 100} | values], "", 0, "gloo"))
+
+
+@pytest.mark.parametrize(
+    ("stock", "patched", "harm"),
+    [
+        (run(), run("hang"), "right on stock"),
+        (run(), run(wrong={"weights": 1}), "weights off"),
+        (run(), run(gathered=101), "gathered at once"),
+        (run(), run(traffic=111), "through collectives"),
+        (run("crash"), run(wrong={"weights": 1}), "stock crashes"),
+        (run(), run(traffic=110), None),
+        (run(), run(traffic=150, gathered=50), None),
+        (run(wrong={"weights": 1}), run(wrong={"weights": 1}), None),
+    ],
+)
+def test_what_counts_as_harm(stock, patched, harm):
+    found = Trial(0, draw(0), run(), stock, patched).harm
+    assert found is None if harm is None else harm in found
