@@ -1,7 +1,6 @@
 """Counts the bytes that a rank puts through collectives, and the most bytes of weights that it holds gathered."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ _FUNCTIONAL = ("all_gather_into_tensor", "all_reduce", "reduce_scatter_tensor")
 class Gauges:
     def __init__(self) -> None:
         self.traffic = self.gathered = 0
-        self.model: Callable[[], Any] = torch.nn.Module  # Trainer replaces its model by the wrapped one
+        self.units: set[Any] = set()  # those that have run
         self.is_on = True
         self._may_have_grown = False
 
@@ -28,9 +27,13 @@ class Gauges:
         for name in _FUNCTIONAL:  # DTensor's
             operator = getattr(torch.ops._c10d_functional, name)
             operator._op = self._counting(name, operator._op)
-        torch.nn.modules.module.register_module_forward_pre_hook(
-            lambda module, _: self._sample() if isinstance(module, torch.nn.Linear) else None
-        )
+        torch.nn.modules.module.register_module_forward_pre_hook(self._before_forward)
+
+    def _before_forward(self, module: Any, inputs: Any) -> None:
+        if isinstance(module, torch.nn.Linear):
+            self._sample()
+        if units.is_unit(module) and module not in self.units:
+            self.units.update(units.units(module))
 
     def _counting(self, name: str, collective: Any) -> Any:
         @functools.wraps(collective)
@@ -48,7 +51,7 @@ class Gauges:
         if not self._may_have_grown:
             return
         self._may_have_grown = False
-        wholes = [whole for unit in units.units(self.model()) for whole in _wholes(unit)]
+        wholes = [whole for unit in self.units for whole in _wholes(unit)]
         storages = {whole.untyped_storage().data_ptr(): whole.untyped_storage().nbytes() for whole in wholes}
         self.gathered = max(self.gathered, self.is_on * sum(storages.values()))
 

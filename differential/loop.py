@@ -32,7 +32,7 @@ class Loop(Script):
             self.evaluate("first")
         for step in range(STEPS):
             self.step(step)
-            if recipe.evaluation in ("between", "uneven") and step % 2:
+            if recipe.evaluation in ("between", "uneven") and step < 2:
                 self.evaluate(f"after {step}")
             if self.has("generates") and step == 1:
                 self.generate(self.model)
@@ -57,7 +57,7 @@ class Loop(Script):
         else:
             self.model = model if self.alone else self.shard(model)
             self.optimizer = self.make_optimizer(self.model.parameters())
-        self.gauges.model = lambda: self.model
+        self.gauges.units.clear()
         for parameter in self.trainable() if self.has("steps-in-backward") and not self.alone else ():
             parameter.register_post_accumulate_grad_hook(functools.partial(_step, self.make_optimizer([parameter])))
 

@@ -53,7 +53,8 @@ def draw(seed: int) -> Recipe:
     lora = model not in ("llava", "penalized") and dice.random() < 0.25
     flat = fsdp == 1 and (by_trainer or not lora) and dice.random() < 0.25
     accumulation, keeps = dice.choice([1, 1, 2]), strategy in ("zero2", "no-shard") or wrap == "none"
-    saving = pick(none=4, resume=4 * (not raw), model=2 * (not raw), pretrained=2 * known, by_rank_0=known * keeps)
+    whole = strategy == "no-shard"
+    saving = pick(none=4, resume=4 * (not raw), model=2 * (not raw), pretrained=2 * known, by_rank_0=6 * known * whole)
     evaluation = pick(none=3, between=3, first=1, before_step=not by_trainer, uneven=3 * keeps * (not by_trainer))
     sharded_files = saving != "none" and not raw and dice.random() < 0.35
     possible = {

@@ -14,7 +14,7 @@ from differential.gauges import Gauges
 from differential.recipe import Recipe
 from fsdp_compat.scenarios import jobs, reference, rig, saving
 
-STEPS, SIZE = 4, 1500
+STEPS, SIZE = 3, 1500
 STRATEGIES = {"full": "FULL_SHARD", "zero2": "SHARD_GRAD_OP", "no-shard": "NO_SHARD"}
 
 

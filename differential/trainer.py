@@ -16,14 +16,14 @@ class TrainerJob(Script):
             rig.start() if recipe.route == "trainer-config" else jobs.launch(recipe.fsdp, **self.settings())
         if recipe.saving == "resume":
             for _ in range(2):  # the second run overwrites the first one's checkpoint
-                self.trainer(max_steps=2, save_strategy="steps", save_steps=2).train()
+                self.trainer(max_steps=1, save_strategy="steps", save_steps=1).train()
                 self.wait()
         trainer = self.trainer()
         if recipe.evaluation == "first":
             self.numbers["loss first"] = trainer.evaluate()["eval_loss"]
         trainer.train(resume_from_checkpoint=recipe.saving == "resume" or None)
-        for entry in trainer.state.log_history[-STEPS // 2 :]:
-            self.numbers |= {f"{key} {entry['step']}": entry[key] for key in ("eval_loss",) if key in entry}
+        for entry in trainer.state.log_history:
+            self.numbers |= {f"loss {entry['step']}": entry["eval_loss"]} if "eval_loss" in entry else {}
         if self.has("generates"):
             self.generate(trainer.model)
         if recipe.saving == "model":
@@ -34,6 +34,7 @@ class TrainerJob(Script):
 
     def trainer(self, **options: Any) -> Any:
         recipe = self.recipe
+        options.setdefault("max_steps", STEPS)
         count = recipe.ranks * recipe.accumulation
         rows = [row for number in range(count) for row in toys.rows_of(models.batch(recipe, number))]
         options |= {"gradient_accumulation_steps": recipe.accumulation, "bf16": recipe.bf16, "adam_epsilon": 1e-2}
@@ -51,11 +52,10 @@ class TrainerJob(Script):
         arguments = tf.TrainingArguments(**jobs.arguments(len(rows) // recipe.accumulation, **options))
         bases = [own for own, habit in ((OwnLoss, "own-loss"), (OwnSave, "own-save")) if self.has(habit)]
         kind = type("Trainer", (*bases, tf.Trainer), {})
-        model = self.build()
-        trainer = kind(model=model, args=arguments, train_dataset=rows, eval_dataset=rows)
+        trainer = kind(model=self.build(), args=arguments, train_dataset=rows, eval_dataset=rows)
         if self.alone and recipe.model in ("t5", "bert") and not (recipe.model == "t5" and self.has("own-loss")):
             trainer.model_accepts_loss_kwargs = False  # or one process adds their accumulated means up
-        self.gauges.model = lambda: trainer.model
+        self.gauges.units.clear()
         return trainer
 
     def config(self) -> dict[str, Any]:

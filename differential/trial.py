@@ -1,14 +1,16 @@
 """One drawn job's three runs, and the verdict on them."""
 
+import pkgutil
 import re
 import tempfile
 from dataclasses import dataclass
 
 from differential.recipe import Recipe, draw
-from fsdp_compat import settings
+from fsdp_compat import settings, toolkit
 from fsdp_compat.scenarios.launcher import Job, Launcher, Outcome
 
 PRELOAD = ("differential.rank", "transformers.models.bert.modeling_bert", "transformers.models.llava.modeling_llava")
+PRELOAD += tuple(module.name for module in pkgutil.walk_packages(toolkit.__path__, f"{toolkit.__name__}."))
 MORE_TRAFFIC = 1.1
 _STOCK = {settings.DISABLE: "all"}
 
@@ -49,6 +51,8 @@ class Trial:
             return f"stock crashes, and patched: {patched.fault}" if is_quieter and not self.alone.fault else None
         if patched.fault:
             return f"right on stock, and patched: {patched.fault}"
+        if "fsdp-config-keys" in patched.said:  # stock ignored the user's settings, so it ran another job
+            return None
         gathered, traffic = ([run.most(gauge) for run in (stock, patched)] for gauge in ("gathered", "traffic"))
         if gathered[1] > gathered[0]:
             return f"{gathered[1]} bytes are gathered at once, and {gathered[0]} on stock"

@@ -13,9 +13,10 @@ def drawing():
         yield launcher
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(20), *(pytest.param(n, marks=pytest.mark.stacks("v4.57")) for n in range(20, 30))]
-)
+SEEDS = [*range(20), *(pytest.param(seed, marks=pytest.mark.stacks("v4.57")) for seed in range(20, 30))]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_drawn_job_is_not_harmed(drawing, seed):
     trial = try_seed(drawing, seed)
     assert not trial.alone.fault, trial.alone.outcome.log

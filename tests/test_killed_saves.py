@@ -40,9 +40,8 @@ def kill_at(number, run):
         inside = bool(args) and isinstance(args[0], str | Path) and str(args[0]).startswith(f"{run}/")
         if event == "open" and inside and args[1] and args[2] & (os.O_WRONLY | os.O_RDWR):
             writing(args[0])
-        elif (event in ("os.remove", "os.rmdir") and (inside or args[1] != -1)) or (
-            inside and (event == "os.rename" or (event == "os.mkdir" and not os.path.exists(args[0])))
-        ):  # rmtree goes by a folder's descriptor
+        is_deletion = event in ("os.remove", "os.rmdir") and (inside or args[1] != -1)  # rmtree uses descriptors
+        if is_deletion or (inside and (event == "os.rename" or (event == "os.mkdir" and not os.path.exists(args[0])))):
             operation()
 
     def save(value, file, *args, stock=torch.save, **kwargs):  # it opens its file in C++

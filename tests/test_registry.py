@@ -11,7 +11,7 @@ import warnings
 
 import pytest
 
-from fsdp_compat import FsdpCompatError, FsdpCompatWarning, State, locate, problems, versions
+from fsdp_compat import FsdpCompatError, FsdpCompatWarning, State, locate, problems, settings, versions
 from fsdp_compat.record import Harm, Patch, Range, Supply, Wrap
 from fsdp_compat.registry import Registry
 
@@ -72,7 +72,7 @@ class Library:
 def lib(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(problems, "_said", set())
-    for variable in ("DISABLE", "ENABLE", "STRICT"):
+    for variable in ("DISABLE", "ENABLE", "ONLY", "STRICT"):
         monkeypatch.delenv(f"FSDP_COMPAT_{variable}", raising=False)
     locate._spec.cache_clear()
     with warnings.catch_warnings():
@@ -242,6 +242,46 @@ def test_disable_is_forgiving_and_beats_apply(lib, monkeypatch, value):
     registry = applied(lib.patch(), lib.patch(lib.wrap("Thing.method"), id="other"))
     assert registry.apply("loud-greeting")[0].state is State.DISABLED
     assert lib.load().greet() == "hello"
+
+
+@pytest.mark.parametrize(
+    ("variables", "on"),
+    [
+        ({"ONLY": "a"}, "abc"),
+        ({"ONLY": '"B, opt"'}, "bco"),
+        ({"ONLY": "a", "DISABLE": "b"}, "ac"),
+        ({"ONLY": "c", "ENABLE": "opt"}, "co"),
+        ({"ONLY": "all"}, "abcd"),
+        ({"ONLY": ""}, "abcd"),
+    ],
+)
+def test_only_applies_the_named_patches_and_what_they_need(lib, monkeypatch, variables, on):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"FSDP_COMPAT_{name}", value)
+    needs = {"a": ("b",), "b": ("c",), "c": (), "d": ()}
+    patches = [lib.patch(lib.wrap(mark=name), id=name, needs=needed) for name, needed in needs.items()]
+    applied(*patches, lib.patch(lib.wrap(mark="o"), id="opt", opt_in=True))
+    assert lib.load().greet() == f"hello{on}"
+
+
+def test_only_with_a_mistyped_id_applies_nothing_and_says_so(lib, monkeypatch):
+    monkeypatch.setenv("FSDP_COMPAT_ONLY", "lowd-greeting")
+    with pytest.warns(FsdpCompatWarning, match="FSDP_COMPAT_ONLY.*'loud-greeting'"):
+        registry = applied(lib.patch())
+    assert registry.status()[0].reason == "left out of FSDP_COMPAT_ONLY"
+    assert registry.apply("loud-greeting")[0].state is State.PENDING
+
+
+@pytest.mark.parametrize(("value", "on"), [('"0"', False), (" 'off' ", False), ("N", False), ('"1"\r', True)])
+def test_a_switch_may_be_quoted(lib, monkeypatch, value, on):
+    monkeypatch.setenv("FSDP_COMPAT_GUARD", value)
+    assert settings.flag("FSDP_COMPAT_GUARD") is on
+
+
+def test_a_switch_that_is_neither_on_nor_off_warns(lib, monkeypatch):
+    monkeypatch.setenv("FSDP_COMPAT_GUARD", "maybe")
+    with pytest.warns(FsdpCompatWarning, match="FSDP_COMPAT_GUARD='maybe' is neither on nor off"):
+        settings.flag("FSDP_COMPAT_GUARD")
 
 
 def test_an_unknown_id_names_the_nearest(lib, monkeypatch):

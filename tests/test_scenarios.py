@@ -1,5 +1,6 @@
 """Every patch's scenario fails in the expected way without the patch, and is right with it."""
 
+import dataclasses
 import re
 
 import pytest
@@ -33,6 +34,18 @@ def test_every_patch_is_proven_on_some_stack(patch_id):
     cases = cases_of(patch_id)
     assert any(case.proven_on for case in cases)
     assert len({case.name for case in cases}) == len(cases)
+
+
+@pytest.mark.parametrize(("patch_id", "case"), {case.values[0]: case for case in reversed(CASES)}.values())
+def test_a_patch_works_with_only_what_it_needs(launcher, patch_id, case):
+    job = case.patched(patch_id)
+    outcome = launcher.run(dataclasses.replace(job, env={**job.env, "FSDP_COMPAT_ONLY": patch_id}))
+    assert outcome.right, f"{outcome}\n{outcome.log}"
+
+
+def test_what_a_patch_needs_exists():
+    patches = [status.patch for status in fsdp_compat.status()]
+    assert {need for patch in patches for need in patch.needs} <= {patch.id for patch in patches}
 
 
 @pytest.mark.stacks(*stacks.PINS)

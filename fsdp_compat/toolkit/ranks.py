@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fsdp_compat.problems import FsdpCompatError, error_like
-from fsdp_compat.toolkit.roll_call import has_peers, limits, meet
+from fsdp_compat.toolkit.roll_call import WAIT, has_peers, limits, meet
 
 _SHARED = "_fsdp_compat_on_every_rank"
+_TIMEOUTS_FOR_A_WRITER = 10
 
 
 def from_every_rank(value: Any, group: Any = None) -> list[Any]:
@@ -58,10 +59,19 @@ def failing_together(what: str, group: Any = None) -> Iterator[None]:
 
 def _exchange(failure: _Failure | None, group: Any, error: Exception | None = None) -> None:
     if has_peers(group):
-        # A rank that is writing may take longer than a collective would wait for it.
-        limit = limits(group)[1] if error else math.inf
+        import torch.distributed as dist
+
+        # Rank 0 may write for longer than a collective would wait. If it dies, the store or the launcher says so.
+        general, short = limits(group)
+        limit = max(_TIMEOUTS_FOR_A_WRITER * general, 60) if dist.get_rank(group) == 0 else math.inf
+        limit = short if error else limit
         if not meet("errors", lambda waited, _: waited < limit, group):
-            return
+            if error:
+                return
+            raise FsdpCompatError(
+                f"Some rank has not ended its part of a save or load after {limit:.0f} s, and may have died. "
+                f"If it is only slow, set {WAIT} to more seconds."
+            )
     failures = from_every_rank(failure, group) if has_peers(group) else [failure]
     if first := next(filter(None, failures), None):
         ranks = [str(rank) for rank, other in enumerate(failures) if other == first]

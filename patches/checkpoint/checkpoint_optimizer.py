@@ -8,7 +8,7 @@ state without these limits.
 
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 
 
@@ -20,6 +20,8 @@ def save_fsdp_optimizer(original: Original, *args: Any, **kwargs: Any) -> Any:
     state = OptimizerState.find(call)
     if state is None or not state.save(call.place(OPTIMIZER)):
         return original(*args, **kwargs)
+    if not state.layout.fsdp1_units and not call.optimizer.state and "betas" in call.optimizer.defaults:
+        announce(PATCH.id, "saving an optimizer that has taken no step does not count as its first step")
     return note(PATCH.id, "optimizer state is saved as it is, for the parameters that have any")
 
 

@@ -7,7 +7,8 @@ and each rank fills its own shards. Delete this patch when accelerate loads adap
 
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat import versions
+from fsdp_compat.problems import announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 
 
@@ -19,8 +20,12 @@ def load_fsdp_model(original: Original, *args: Any, **kwargs: Any) -> Any:
     weights = Weights.find(call, loading=True)
     if weights is None:
         return original(*args, **kwargs)
+    result = weights.load(call.place(MODEL))
+    was_lost = bool(weights.layout.fsdp1_units) or not versions.matches(accelerate=Range("1.15"))
+    if weights.is_peft and call.adapter_only and was_lost:
+        announce(PATCH.id, "the whole adapter is loaded from the checkpoint, of which accelerate may lose all or part")
     note(PATCH.id, "checkpoints are checked against the model, and loaded whole or not at all")
-    return weights.load(call.place(MODEL))
+    return result
 
 
 PATCH = Patch(

@@ -6,7 +6,7 @@ patch runs such a pass on the summoned weights and leaves them in place. Delete 
 
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.owners import is_lent
 from fsdp_compat.toolkit.units import is_fsdp1, units
@@ -28,7 +28,8 @@ def forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     from fsdp_compat.toolkit.lending.loan import Loan
 
-    note(PATCH.id, "a forward pass inside summon_full_params leaves the weights gathered")
+    would_overwrite = vars(unit).get(WRITES_BACK, True) and unit.sharding_strategy.name != "NO_SHARD"
+    (announce if would_overwrite else note)(PATCH.id, "a forward pass inside summon_full_params overwrites no weight")
     mixed_precision = unit._is_root or not _fed_full_precision(unit, [*args, *kwargs.values()])
     with Loan(units(unit), apart=False, mixed_precision=mixed_precision).open():
         return original(unit, *args, **kwargs)

@@ -7,9 +7,10 @@ either FSDP it also asks for `synced_gpus`, which is not enough for Whisper. Thi
 
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.lending import generation
+from fsdp_compat.toolkit.units import is_fsdp1
 
 
 def prediction_step(
@@ -18,7 +19,8 @@ def prediction_step(
     generates = trainer.args.predict_with_generate and not prediction_loss_only
     if not generates or not generation.on_ranks_and_sharded(trainer.model):
         return original(trainer, model, inputs, prediction_loss_only, *args, **kwargs)
-    note(PATCH.id, "predict_with_generate gathers only the units in use")
+    say = announce if is_fsdp1(trainer.model) and trainer.model.sharding_strategy.name != "NO_SHARD" else note
+    say(PATCH.id, "predict_with_generate gathers only the units in use, and overwrites no weight")
     options = {name: value for name, value in kwargs.items() if name != "ignore_keys"}
     # In a loan, summon_full_params finds nothing to gather or to write back.
     with generation.generating(trainer.model, options or getattr(trainer, "_gen_kwargs", {})):

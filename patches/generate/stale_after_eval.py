@@ -18,10 +18,13 @@ _IN_PASS = "_fsdp_compat_evaluates"
 def root_pre_forward(original: Original, state: Any, *args: Any, **kwargs: Any) -> Any:
     import torch
 
-    if state._is_root and not is_lent(state):
+    is_nested = getattr(vars(state).get("_state_ctx"), "iter_forward_root", None) is not None
+    if is_nested or is_lent(state):
+        return original(state, *args, **kwargs)
+    if state._is_root:
         copies_of(state).refresh()
     result = original(state, *args, **kwargs)
-    if state._is_root and not is_lent(state):
+    if state._is_root:
         vars(state)[_IN_PASS] = not torch.is_grad_enabled()
         copies_of(state).hand_over() if torch.is_grad_enabled() else copies_of(state).begin_pass()
     return result
@@ -38,6 +41,7 @@ def fsdp1_summon(original: Original, module: Any, state: Any, *args: Any, **kwar
     """State dicts begin here too. Both would read the copy, and free it afterwards."""
     if state._is_root and not is_lent(state):
         copies_of(state).refresh(may_vote=False)
+        copies_of(state).was_freed = False  # every rank is here
     elif (handle := state._handle) and is_resting(handle) and not handle._skipped_use_sharded_views:
         root = state._exec_order_data.all_handles[0]
         if root._training_state.name != "SUMMON_FULL_PARAMS":  # or it has been seen to just now

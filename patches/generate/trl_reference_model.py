@@ -7,7 +7,7 @@ accelerate shard it. Delete it when trl's `prepare_fsdp` does.
 
 from typing import Any
 
-from fsdp_compat.problems import note
+from fsdp_compat.problems import announce, note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.units import is_sharded
 
@@ -16,7 +16,8 @@ def prepare_fsdp(original: Original, model: Any, accelerator: Any, *args: Any, *
     if getattr(accelerator, "is_fsdp2", False) and not is_sharded(model):
         from accelerate.utils import fsdp_utils
 
-        note(PATCH.id, "the reference model is sharded as the trained model is")
+        say = announce if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading else note
+        say(PATCH.id, "the reference model is loaded and sharded as the trained model is")
         model = fsdp_utils.fsdp2_prepare_model(accelerator, model)
     return original(model, accelerator, *args, **kwargs)
 
@@ -26,6 +27,7 @@ PATCH = Patch(
     fixes="trl's reference model works under FSDP2",
     symptom="KeyError: True in trl's prepare_fsdp, or a reference model that is wrong or fills the memory",
     signatures=(r"KeyError: (True|False)$",),
+    needs=("safe-fsdp2-units", "ram-efficient-buffers", "ram-efficient-ties"),
     harm=Harm.SILENTLY_WRONG,
     affects={"trl": Range(), "accelerate": Range()},
     targets=(Wrap("trl.models.utils", "prepare_fsdp", prepare_fsdp, optional=True),),

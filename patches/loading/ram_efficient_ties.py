@@ -34,8 +34,9 @@ def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, 
 def prepare_all(original: Original, accelerator: Any, *objects: Any) -> Any:
     import torch
 
-    models = [each for each in objects if isinstance(each, torch.nn.Module) and not is_sharded(each)]
-    for model in models if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading else ():
+    if not accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
+        return original(accelerator, *objects)
+    for model in [each for each in objects if isinstance(each, torch.nn.Module) and not is_sharded(each)]:
         before = set(model.parameters())
         for paths in from_every_rank([[holder.path for holder in tie] for tie in find_ties(model)])[0]:
             places = [(path, *path.rpartition(".")[::2]) for path in paths]

@@ -116,8 +116,6 @@ def on_stock(name: str, fields: Mapping[str, Any], version: int) -> Any:
     """The setting that the plugin would get from these arguments and the environment."""
     key = KEYS[name]
     value = fields.get(key.field, os.environ.get(key.variable or ""))
-    if name == "sharding_strategy" and value is None:  # FSDP1 takes either name for it
-        value = fields.get("reshard_after_forward", os.environ.get("FSDP_RESHARD_AFTER_FORWARD"))
     if value is None:
         return "SHARDED_STATE_DICT" if name == "state_dict_type" and version == 2 else DEFAULTS.get(name, False)
     try:

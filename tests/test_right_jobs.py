@@ -1,0 +1,247 @@
+"""Jobs that are right on stock libraries, and that pass through a patch, stay right. Each runs both ways."""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+from differential.gauges import Gauges
+from fsdp_compat.scenarios import jobs, reference, rig, sampling, toys, tricky, uneven_use
+from fsdp_compat.toolkit import units
+
+
+def uneven_evaluation(fsdp, kind):
+    """The units stay gathered, so passes after the first hold no collective. Nobody runs llava's tower."""
+    rig.start()
+    alone = (uneven_use.llava() if kind == "llava" else toys.llama()).eval()
+    model = jobs.shard(fsdp, copy.deepcopy(alone), *uneven_use.layers_of(alone), **sampling.kept_after_forward(fsdp))
+    with torch.no_grad():
+        for seed in range(2 + 2 * rig.rank()):
+            ids = toys.tokens(1, seed=seed)
+            torch.testing.assert_close(model(input_ids=ids).logits, alone(input_ids=ids).logits)
+    dist.barrier()
+
+
+def uneven_generation():
+    rig.start()
+    alone = sampling.build("llama")
+    model = jobs.shard(2, copy.deepcopy(alone), reshard_after_forward=False)
+    for _ in range(1 + 2 * rig.rank()):
+        assert model.generate(**sampling.prompt(), synced_gpus=False).equal(alone.generate(**sampling.prompt()))
+    dist.barrier()
+
+
+def one_replica_evaluates(fsdp):
+    rig.start()
+    alone = tricky.build("plain")
+    model = jobs.shard(fsdp, copy.deepcopy(alone), tricky.Block, **uneven_use.options(fsdp, ("hybrid",)))
+    with torch.no_grad():
+        for _ in range(2 * (rig.rank() < 2)):
+            torch.testing.assert_close(model(**tricky.batch())["loss"], alone(**tricky.batch())["loss"])
+    tricky.train(model)
+    reference.expect_weights(model, reference.sgd(alone, tricky.batch(), steps=2))
+
+
+def uneven_micro_batches(fsdp, strategy):
+    """Rank 0 has one, so it reduces while the other has yet to run two more."""
+    rig.start()
+    model, batch = tricky.build("plain"), toys.lm_batch(4)
+    model.tower = nn.ModuleList([tricky.Block(), tricky.Block()])  # never run
+    want = reference.sgd(model, batch, steps=5)
+    model = jobs.shard(fsdp, model, tricky.Block, **uneven_use.options(fsdp, (strategy,)))
+    optimizer, rows = torch.optim.SGD(model.parameters(), lr=0.1), [[0], [1, 2, 3]][rig.rank()]
+    for row in rows * 5:
+        last = row == rows[-1]
+        if fsdp == 2:
+            model.set_requires_gradient_sync(last)
+            model.set_reshard_after_backward(last)
+        with model.no_sync() if fsdp == 1 and not last else torch.enable_grad():
+            (model(**{key: value[row : row + 1] for key, value in batch.items()})["loss"] / 2).backward()
+        if last:
+            optimizer.step()
+            optimizer.zero_grad()
+    reference.expect_weights(model, want)
+
+
+def rank_0_logs_the_norm():
+    rig.start()
+    model = jobs.shard(1, tricky.build("plain"), tricky.Block, use_orig_params=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    if rig.rank() == 0:
+        optimizer.register_step_pre_hook(lambda *_: print(nn.utils.clip_grad_norm_(model.parameters(), torch.inf)))
+    tricky.train(model, optimizer)
+    reference.expect_weights(model, reference.sgd(tricky.build("plain"), tricky.batch(), steps=2))
+
+
+class Sampler(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.width = 3
+
+    def generate(self):
+        return torch.ones(self.width)
+
+
+def another_generate(fsdp):
+    model = tricky.build("plain")
+    model.sampler = Sampler()
+    model = jobs.shard(fsdp, model, tricky.Block)
+    with torch.no_grad():
+        assert rig.rank() or model.sampler.generate().sum() == 3
+    dist.barrier()
+
+
+class Watching(tricky.Net):
+    def __init__(self):
+        super().__init__()
+        self.shows_norms = False
+
+    def body(self, hidden):
+        for layer in self.layers:
+            for name, parameter in layer.named_parameters():
+                if name.endswith("bias") and not parameter.requires_grad:
+                    raise ValueError(name)
+            if self.shows_norms:
+                print([parameter.norm() for parameter in layer.parameters()])
+            hidden = layer(hidden.to(next(iter(layer.parameters()))))
+        return hidden
+
+
+class Declaring(tricky.Net):
+    @property
+    def _no_split_modules(self):
+        return ["Block"]
+
+
+def blocks_stay_units(fsdp, kind):
+    jobs.launch(fsdp, **({"transformer_cls_to_wrap": "Block"} if kind == "watching" else {}))
+    torch.manual_seed(0)
+    model = Watching() if kind == "watching" else Declaring()
+    want = reference.sgd(model, tricky.batch(), steps=2)
+    _, model, optimizer = jobs.prepare(model)
+    tricky.train(model, optimizer)
+    tricky.expect_sharded_and_right(model, want)
+
+
+def auto_wrap_turned_off():
+    jobs.launch(1, auto_wrap_policy="SIZE_BASED_WRAP", min_num_params=0)
+    assert len(units.units(jobs.prepare(toys.llama())[1])) == 1
+
+
+def split_tie(use):
+    rig.start()
+    alone = toys.llama(tied=True)
+    model = jobs.shard(2, copy.deepcopy(alone), nn.Embedding, *toys.blocks(alone))
+    if use == "inference":
+        with torch.no_grad():
+            return torch.testing.assert_close(model(toys.tokens(1)).logits, alone(toys.tokens(1)).logits)
+    model.tie_weights()
+    tricky.train(model)
+    reference.expect_weights(model, reference.sgd(alone, tricky.batch(), steps=2))
+
+
+def unused_tower_traffic():
+    rig.start()
+    model, gauges = toys.llama(), Gauges()
+    model.tower = nn.Linear(256, 512)
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    model = jobs.shard(2, model)
+    gauges.start()
+    tricky.train(model, steps=3)
+    assert weights < gauges.traffic / 3 < 1.5 * weights  # the tower is gathered with the root, and not reduced
+
+
+def newly_unused_with_hooks():
+    """The optimizer steps in backward. A small parameter goes unused after the ranks have stopped comparing."""
+
+    def train(model, batch):
+        for parameter in model.parameters():
+            optimizer = torch.optim.AdamW([parameter], **reference.ADAM)
+            parameter.register_post_accumulate_grad_hook(lambda _, own=optimizer: own.step() or own.zero_grad())
+        for step in range(4):
+            (model(**batch)["loss"] + model.shift.sum() * 0.1 if step < 2 else model(**batch)["loss"]).backward()
+        return model
+
+    rig.start()
+    model = tricky.build("plain")
+    model.shift = nn.Parameter(torch.ones(2))
+    want = train(copy.deepcopy(model), tricky.batch())
+    reference.expect_weights(train(jobs.shard(2, model, tricky.Block), toys.mine(tricky.batch())), want)
+
+
+def torchs_optimizer_state(kind):
+    rig.start()
+    model = tricky.build("plain")
+    model.spare = nn.Linear(8, 8)
+    make = {"adam": torch.optim.Adam, "rmsprop": torch.optim.RMSprop}[kind]
+    want = copy.deepcopy(model)
+    plain = make(want.parameters(), lr=0.01, eps=0.01)
+    for _ in range(2):
+        want(**tricky.batch())["loss"].backward()
+        plain.step()
+        plain.zero_grad()
+    model = jobs.shard(1, model, tricky.Block, use_orig_params=True)
+    first, second = (make(model.parameters(), lr=0.01, eps=0.01) for _ in range(2))
+    tricky.train(model, first, steps=1)
+    second.load_state_dict(FSDP.optim_state_dict_to_load(model, second, FSDP.optim_state_dict(model, first)))
+    tricky.train(model, second, steps=1)
+    reference.expect_weights(model, want)
+
+
+def accumulated_means():
+    """With no factor for the ranks, Trainer adds them up as it does on one process."""
+    jobs.launch(1)
+    model, batch = toys.t5(), {"input_ids": toys.tokens(4), "labels": toys.tokens(4, seed=2)}
+    want = reference.sgd(model, batch, lr=0.2)
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2, "max_steps": 1, "optim": "sgd"}
+    trainer = jobs.trainer(model, batch, learning_rate=0.1, average_tokens_across_devices=False, **options)
+    trainer.train()
+    reference.expect_weights(trainer.model, want)
+
+
+def unfrozen_later():
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+    jobs.launch(2)
+    model = toys.llama().bfloat16()
+    model.lm_head.requires_grad_(False)
+    _, model, _ = jobs.prepare(model)
+    model.lm_head.requires_grad_(True)
+    tricky.train(model)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
+def case(job, *args, stack="latest", ranks=2):
+    name = "-".join([job.__name__, *map(str, args)])
+    return pytest.param(job, args, ranks, id=name, marks=pytest.mark.stacks(stack))
+
+
+@pytest.mark.parametrize(
+    ("job", "args", "ranks"),
+    [
+        case(uneven_evaluation, 1, "llama"),
+        case(uneven_evaluation, 2, "llava"),
+        case(uneven_generation),
+        *(case(one_replica_evaluates, fsdp, ranks=4) for fsdp in (1, 2)),
+        case(uneven_micro_batches, 1, "zero2"),
+        case(uneven_micro_batches, 1, "no-shard"),
+        case(uneven_micro_batches, 2, "zero2", stack="v4.57"),
+        case(rank_0_logs_the_norm),
+        case(another_generate, 1),
+        *(case(blocks_stay_units, fsdp, kind) for fsdp in (1, 2) for kind in ("watching", "declaring")),
+        case(auto_wrap_turned_off),
+        *(case(split_tie, use, stack="v4.57") for use in ("inference", "tied again")),
+        case(unused_tower_traffic),
+        case(newly_unused_with_hooks),
+        case(torchs_optimizer_state, "adam"),
+        case(torchs_optimizer_state, "rmsprop", stack="v4.57"),
+        case(accumulated_means),
+        case(unfrozen_later, stack="v4.57"),
+    ],
+)
+def test_it_stays_right(on_ranks, job, args, ranks):
+    for disabled in ("all", ""):
+        on_ranks(job, *args, ranks=ranks, env={"FSDP_COMPAT_DISABLE": disabled}, collective_timeout=20)
