@@ -64,12 +64,12 @@ def draw(seed: int) -> Recipe:
         "edits-gradients": not by_trainer,
         "skips-a-batch": not by_trainer,
         "uneven-micro-batches": raw and accumulation > 1 and strategy in ("zero2", "no-shard", "hybrid"),
-        "steps-in-backward": raw and fsdp == 2 and accumulation == 1,
+        "steps-in-backward": raw and fsdp == 2 and accumulation == 1 and evaluation != "before-step",
         "averages-weights": raw and evaluation in ("between", "uneven") and (fsdp == 1 or not keeps),
         "reads-head": raw and fsdp == 2 and model.endswith("llama") and evaluation != "none",
         "generates": model in GENERATE,
         "own-loss": by_trainer and known,
-        "own-save": by_trainer and saving in ("resume", "model"),
+        "own-save": by_trainer and (saving == "model" or (saving == "resume" and not sharded_files)),
         "hooks": saving in ("resume", "model"),
         "no-rename": saving != "none" and not sharded_files,  # torch's own writer renames
     }

@@ -40,7 +40,7 @@ class Script:
             "activation_checkpointing": recipe.checkpointing == "activation",
         }
         if recipe.fsdp == 1:
-            chosen["use_orig_params"] = not recipe.flat
+            chosen |= {"use_orig_params": not recipe.flat, "sharding_strategy": STRATEGIES[recipe.strategy]}
         if wrap == "size":
             chosen["min_num_params"] = SIZE
         if wrap == "named":

@@ -1,5 +1,6 @@
 """A job under transformers' Trainer."""
 
+import os
 from typing import Any
 
 import transformers as tf
@@ -14,6 +15,7 @@ class TrainerJob(Script):
         recipe = self.recipe
         if not self.alone:
             rig.start() if recipe.route == "trainer-config" else jobs.launch(recipe.fsdp, **self.settings())
+            os.environ["FSDP_VERSION"] = str(recipe.fsdp)  # transformers 4 takes it from nowhere else
         if recipe.saving == "resume":
             for _ in range(2):  # the second run overwrites the first one's checkpoint
                 self.trainer(max_steps=1, save_strategy="steps", save_steps=1).train()

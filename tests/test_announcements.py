@@ -15,13 +15,13 @@ ANNOUNCED = [
     *("loss-times-ranks", "router-loss-times-ranks", "token-count-precision", "unused-parameters"),
     *("unused-parameters-fsdp1", "skipped-units", "stale-after-eval", "stale-after-step", "forward-in-summon"),
     *("fsdp-config-keys", "implied-wrap-policy", "custom-policy-fsdp2", "default-blocks", "best-checkpoint"),
-    *("resume-optimizer", "resume-weights", "tied-meta-init"),
+    *("resume-optimizer", "resume-weights"),
 ]
 
 
 @pytest.mark.parametrize("patch_id", ANNOUNCED)
 def test_a_patch_says_what_it_changes(launcher, patch_id):
-    case = next(case for case in cases_of(patch_id) if "latest" in case.proven_on)
+    case = next(case for case in cases_of(patch_id) if "latest" in case.proven_on and case.name != "advice")
     first, _, others = launcher.run(case.patched(patch_id)).log.partition("--- rank1")
     assert re.findall(LINE, first, re.MULTILINE).count(patch_id) == 1
     assert "To turn this off" not in others

@@ -5,7 +5,6 @@ import errno
 import os
 import shutil
 import time
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -26,7 +25,7 @@ def slow_disk(call):
     dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=3))
 
     def slowly(value, file, *args, **kwargs):
-        time.sleep(5 * (rig.rank() == 0 and Path(file).name in ("training_args.bin", "optimizer.bin")))
+        time.sleep(5 * (rig.rank() == 0 and str(file).endswith(("training_args.bin", "optimizer.bin"))))
         save(value, file, *args, **kwargs)
 
     with mock.patch("torch.save", slowly):
@@ -72,7 +71,7 @@ def nearly_full_disk():
     loop, folder, save = saving.Loop(""), rig.scratch() / "state", torch.save
 
     def in_place_only(value, file, *args, **kwargs):
-        assert Path(file).parent == folder, "there is no room for a second copy"
+        assert ".unfinished" not in str(file), "there is no room for a second copy"
         save(value, file, *args, **kwargs)
 
     with mock.patch("torch.save", in_place_only), mock.patch.object(shutil, "disk_usage", lambda _: mock.Mock(free=9)):

@@ -21,9 +21,8 @@ def holds_fsdp_state(accelerator: Any) -> bool:
 
 
 def is_overridden(trainer: Any, method: str) -> bool:
-    from transformers import Trainer
-
-    return getattr(getattr(trainer, method), "__func__", None) is not getattr(Trainer, method)
+    """By a subclass, or on Trainer itself."""
+    return getattr(getattr(trainer, method), "__module__", None) != "transformers.trainer"
 
 
 def checkpoint_folder(trainer: Any, trial: Any) -> Path:

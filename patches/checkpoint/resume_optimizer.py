@@ -20,7 +20,8 @@ def load_fsdp_optimizer(original: Original, *args: Any, **kwargs: Any) -> Any:
     was_empty = not any(call.optimizer.state.values())
     if state is not None and state.load(place):
         is_mended = not state.layout.fsdp1_units and "get_optimizer_state_dict" in original.__code__.co_names
-        say = announce if was_empty and place.sharded and not is_mended else note
+        differs = was_empty and any(call.optimizer.state.values()) and place.sharded and not is_mended
+        say = announce if differs else note
         return say(PATCH.id, "the optimizer goes on from the checkpoint's state, where accelerate would restart it")
     result = original(*args, **kwargs)
     # accelerate had to load this optimizer itself, so see that it did.

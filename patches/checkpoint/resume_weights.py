@@ -21,8 +21,8 @@ def load_fsdp_model(original: Original, *args: Any, **kwargs: Any) -> Any:
     if weights is None:
         return original(*args, **kwargs)
     result = weights.load(call.place(MODEL))
-    was_lost = bool(weights.layout.fsdp1_units) or not versions.matches(accelerate=Range("1.15"))
-    if weights.is_peft and call.adapter_only and was_lost:
+    loses_it = {"peft": Range("0.19")} if weights.layout.fsdp1_units else {"accelerate": Range(fixed="1.15")}
+    if weights.is_peft and call.adapter_only and versions.matches(**loses_it):
         announce(PATCH.id, "the whole adapter is loaded from the checkpoint, of which accelerate may lose all or part")
     note(PATCH.id, "checkpoints are checked against the model, and loaded whole or not at all")
     return result

@@ -335,6 +335,14 @@ class _Frame:
                 for part in path.split("."):
                     value = self.attribute(value, part, peek)
                 return value
+            case ast.Call(
+                func=ast.Attribute(value=owner, attr="get_input_embeddings" | "get_output_embeddings" as name)
+            ):
+                # These try many names, so reading them would find weights that they never touch.
+                asked = [(ref.runner, _ask(ref.module, name)) for ref in self.visit(owner) if not ref.boxed]
+                return frozenset(ref for runner, found in asked for ref in self.refs(runner, found, peek))
+            case ast.Call(func=ast.Attribute(attr="unmerge")):  # peft's, which edits weights, and only after a merge
+                return _NOTHING
             case ast.Call(func=ast.Name(id="isinstance"), args=[subject, classes]):
                 names = self.class_names(classes)
                 refs = self.visit(subject, peek=True)
@@ -445,6 +453,13 @@ class _Frame:
 
 def _holds_blocks(module: nn.Module) -> bool:
     return any(isinstance(inner, nn.ModuleList) for inner in module.modules())
+
+
+def _ask(module: nn.Module, getter: str) -> Any:
+    try:
+        return getattr(module, getter)()
+    except (AttributeError, NotImplementedError, TypeError):  # in a branch that this model never takes
+        return None
 
 
 def _is_dict(module: nn.Module) -> bool:

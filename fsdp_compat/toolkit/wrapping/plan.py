@@ -143,13 +143,16 @@ class WrapPlan:
                 if 20 * numel(self.split(child)[0]) > total:
                     yield from self.offer_or_parts(child, is_part=True)
 
+    def _is_tied(self, weight: Weight) -> bool:
+        return len(weight.holders) > 1 or len(self.tree.places[weight.holders[0][0]]) > 1
+
     def report(self, patch_id: str) -> None:
         """Say where the plan departs from what was offered: aloud if that changes the numbers or costs sharding."""
         for module, reason in self.changes.items():
             change = f"changed the wrap of {self.tree.names.get(module, type(module).__name__)} ({reason})"
             note(patch_id, change)
             barred = self._barred.get(module, {})
-            if any(why == TIED and weight.requires_grad for weight, why in barred.items()) and TIED in reason:
+            if reason.startswith("it holds") and any(w.requires_grad and self._is_tied(w) for w in barred):
                 announce(patch_id, f"{change}, so that its holders do not train apart")
             is_block = module not in self.units and module._modules and self.tree.is_member(module)
             if is_block and READ in reason and 2 * numel(barred) > numel(self.tree.weights_in(module)):
