@@ -18,7 +18,7 @@ import fsdp_compat
 from fsdp_compat import FsdpCompatError, FsdpCompatWarning, versions
 from fsdp_compat.scenarios import jobs, reference, rig, sampling, toys
 from fsdp_compat.scenarios.case import FSDP2
-from fsdp_compat.toolkit.checkpoints import roll_call
+from fsdp_compat.toolkit import roll_call
 
 both = pytest.mark.parametrize("fsdp", [1, 2] if versions.matches(**FSDP2) else [1])
 

@@ -58,7 +58,7 @@ def only_what_is_in_use(fsdp):
     with sampling.watching_shares(model) as shares:
         model.generate(**sampling.prompt())
     assert max(shares) == pytest.approx((2 + 7) / (2 + 6 * 7))  # the embedding, the head and one block
-    assert sampling.whole_share(model) == 0
+    assert sampling.whole_share(model) == (fsdp == 2) * 2 / (2 + 6 * 7)  # FSDP2 keeps the root, as on stock
 
 
 @both

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from differential.gauges import Gauges
-from fsdp_compat.scenarios import jobs, reference, rig, sampling, toys, tricky, uneven_use
+from fsdp_compat.scenarios import jobs, reference, rig, sampling, skipping, toys, tricky, uneven_use
 from fsdp_compat.toolkit import units
 
 
@@ -224,6 +224,7 @@ def case(job, *args, stack="latest", ranks=2):
     [
         case(uneven_evaluation, 1, "llama"),
         case(uneven_evaluation, 2, "llava"),
+        *(case(skipping.text_only_evaluation, fsdp, "zero2") for fsdp in (1, 2)),
         case(uneven_generation),
         *(case(one_replica_evaluates, fsdp, ranks=4) for fsdp in (1, 2)),
         case(uneven_micro_batches, 1, "zero2"),

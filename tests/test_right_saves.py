@@ -94,6 +94,21 @@ def state_dict_hook_on_every_rank(fsdp):
     saving.expect_saved(rig.scratch() / "final", reference.adam(saving.build(""), saving.batch(""), 1))
 
 
+def hooks_on_rank_0_alone():
+    saving.launch(2, "")
+    loop, calls, folder = saving.Loop(""), [], str(rig.scratch() / "state")
+    if rig.rank() == 0:
+        loop.accelerator.register_save_state_pre_hook(lambda models, weights, given: calls.append(given))
+        loop.model.register_state_dict_pre_hook(lambda *_: None)
+    for _ in range(2):
+        loop.train(1)
+        loop.accelerator.save_state(folder)
+        loop.accelerator.get_state_dict(loop.model)
+    assert calls == [folder] * 2 * (rig.rank() == 0)
+    loop.accelerator.load_state(folder)
+    loop.expect_steps(2)
+
+
 def load_hook_edits_the_weights():
     def halve(state, prefix, *_):
         state[f"{prefix}weight"] = state[f"{prefix}weight"] / 2
@@ -155,6 +170,7 @@ JOBS = [
     (missing_checkpoint,),
     (nearly_full_disk,),
     (state_dict_hook_on_every_rank, 1),
+    (hooks_on_rank_0_alone,),
     (load_hook_edits_the_weights,),
     (own_files,),
     (rank_0_saves_alone,),

@@ -37,12 +37,18 @@ def raise_together(problem: str | None, group: Any = None, kind: type[Exception]
     _exchange(_Failure(problem, kind) if problem else None, group)
 
 
+def on_any_rank(fact: bool, group: Any = None) -> bool:
+    """For a choice between two ways to save or load. A collective, which a rank that has failed by now can answer."""
+    raise_together(None, group)
+    return any(from_every_rank(fact, group))
+
+
 @contextlib.contextmanager
 def failing_together(what: str, group: Any = None) -> Iterator[None]:
     """If the block raises on any rank, raise on all of them an FsdpCompatError that is of the error's own type too.
 
     A rank that fails meets the others at their next exchange, which may be one inside the block. So put a
-    `raise_together(None)` before collectives in it. If they never come, it raises its own error alone.
+    `on_any_rank` or the like before collectives in it. If they never come, it raises its own error alone.
     """
     try:
         yield

@@ -10,7 +10,6 @@ from typing import Any
 
 from fsdp_compat.problems import note
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
-from fsdp_compat.toolkit.ranks import raise_together
 
 
 def save_fsdp_model(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -21,7 +20,6 @@ def save_fsdp_model(original: Original, *args: Any, **kwargs: Any) -> Any:
     weights = Weights.find(call)
     if weights is None:
         return original(*args, **kwargs)
-    raise_together(None)  # a rank whose part of the save has failed by now would join no gather
     note(PATCH.id, "checkpoints get every trainable tensor, whole")
     return weights.save(call.place(MODEL), call.adapter_only)
 

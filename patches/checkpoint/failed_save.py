@@ -13,7 +13,7 @@ from typing import Any
 
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.overriding import overriding
-from fsdp_compat.toolkit.ranks import failing_together
+from fsdp_compat.toolkit.ranks import failing_together, on_any_rank
 from fsdp_compat.toolkit.roll_call import roll_call
 from fsdp_compat.toolkit.saving_trainers import checkpoint_folder, holds_fsdp_state, trains_with_fsdp
 from fsdp_compat.toolkit.units import is_sharded
@@ -29,7 +29,7 @@ def save_state(original: Original, accelerator: Any, output_dir: Any = None, *ar
     with numbered_save(accelerator, output_dir) as folder, JointSave(folder) as save:
         hooks = list(accelerator._save_model_state_pre_hook.values())
         asked = str(folder) if project.automatic_checkpoint_naming else output_dir
-        in_folder = {0: functools.partial(run_hooks, hooks, save, asked)} if hooks else {}
+        in_folder = {0: functools.partial(run_hooks, hooks, save, asked)} if on_any_rank(bool(hooks)) else {}
         with overriding(accelerator, {"_save_model_state_pre_hook": in_folder}):
             # The count goes up only if every rank's part went well.
             with overriding(project, {"automatic_checkpoint_naming": False, "iteration": project.iteration}):

@@ -27,15 +27,17 @@ def save_model(original: Original, trainer: Any, output_dir: Any = None, _intern
     from fsdp_compat.toolkit.checkpoints.adapters import weights_peft_may_save
     from fsdp_compat.toolkit.checkpoints.gather import gather_weights
     from fsdp_compat.toolkit.checkpoints.layout import Layout
-    from fsdp_compat.toolkit.checkpoints.user_hooks import takes_part_in_saving
+    from fsdp_compat.toolkit.checkpoints.user_hooks import hooked_on_any_rank
 
     layout = Layout(trainer.model)
-    if layout.is_extended or layout.group is not None or (is_full and takes_part_in_saving(trainer.model)):
+    if layout.is_extended or layout.group is not None:
         return original(trainer, output_dir, _internal_call)
-    note(PATCH.id, "save_model gathers the model and writes it as one process would")
     folder = trainer.args.output_dir if output_dir is None else output_dir
     if layout.needs_gather:  # otherwise one rank may call it alone
         roll_call("trainer.save_model", "Call it on every rank; only rank 0 writes.")
+    if is_full and hooked_on_any_rank(layout):
+        return original(trainer, output_dir, _internal_call)
+    note(PATCH.id, "save_model gathers the model and writes it as one process would")
     # Trainer saves only a peft model's adapter. A subclass may want more.
     needed = layout.weights if is_overridden(trainer, "_save") else weights_peft_may_save(layout)
     values = gather_weights(needed, trainer.args.should_save)

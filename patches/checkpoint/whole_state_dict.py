@@ -17,15 +17,17 @@ def get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any,
         return original(accelerator, model, *args, **kwargs)
     from fsdp_compat.toolkit.checkpoints.gather import gather_state_dict
     from fsdp_compat.toolkit.checkpoints.layout import Layout
-    from fsdp_compat.toolkit.checkpoints.user_hooks import takes_part_in_saving
+    from fsdp_compat.toolkit.checkpoints.user_hooks import hooked_on_any_rank
     from fsdp_compat.toolkit.roll_call import roll_call
 
     layout = Layout(model)
-    if layout.is_extended or takes_part_in_saving(model):
+    if layout.is_extended:
         return original(accelerator, model, *args, **kwargs)
-    note(PATCH.id, "the state dict is gathered one tensor at a time, with its ties and plain names")
     if layout.needs_gather:
         roll_call("accelerator.get_state_dict", "Call it on every rank; rank 0 gets the weights.", layout.group)
+    if hooked_on_any_rank(layout):
+        return original(accelerator, model, *args, **kwargs)
+    note(PATCH.id, "the state dict is gathered one tensor at a time, with its ties and plain names")
     each_node = accelerator.project_configuration.save_on_each_node
     return gather_state_dict(layout, keep=layout.is_leader or (each_node and accelerator.is_local_main_process))
 

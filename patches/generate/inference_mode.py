@@ -30,6 +30,7 @@ PATCH = Patch(
         r"Inplace update to inference tensor outside InferenceMode",
         r"Inference tensors (cannot be saved for backward|do not track version counter)",
     ),
+    needs=("stale-after-eval",),
     harm=Harm.CRASH,
     affects={"torch": Range()},
     targets=(

@@ -56,6 +56,7 @@ PATCH = Patch(
     fixes="training goes on unchanged after an exception in an evaluation pass",
     symptom="After an error in evaluation was caught, some layers train on old weights, or: expected to be in states "
     "[<TrainingState.IDLE: 1>] but current state is TrainingState.FORWARD_BACKWARD",
+    needs=("stale-after-eval",),
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(

@@ -45,7 +45,9 @@ def buffers_and_dtypes(original: Original, state: Any, root: Any) -> Any:
 
 
 def is_rounded(buffer: Any, dtype: Any) -> bool:
-    return dtype is not None and buffer.is_floating_point() and dtype.itemsize < buffer.element_size()
+    """Not the zeros or ones that running statistics start from."""
+    narrows = dtype is not None and buffer.is_floating_point() and dtype.itemsize < buffer.element_size()
+    return narrows and not buffer.is_meta and not buffer.equal(buffer.to(dtype).to(buffer.dtype))
 
 
 PATCH = Patch(

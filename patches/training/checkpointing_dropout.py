@@ -12,6 +12,8 @@ from fsdp_compat.problems import announce
 from fsdp_compat.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.toolkit.units import is_fsdp1
 
+WATCHED = "_fsdp_compat_watched"  # a layer's first run has shown whether it draws random numbers
+
 
 def apply_checkpointing(original: Original, accelerator: Any, model: Any) -> Any:
     by_the_user = checkpoint_wrappers(model)
@@ -38,11 +40,10 @@ def checkpoint_wrappers(model: Any) -> set[Any]:
 
 def keep_random_state(wrappers: set[Any]) -> None:
     for wrapper in wrappers:
-        stock = wrapper.checkpoint_fn
-        wrapper.checkpoint_fn = functools.partial(checkpoint_with_random_state, stock, {"watched": False})
+        wrapper.checkpoint_fn = functools.partial(checkpoint_with_random_state, wrapper.checkpoint_fn)
 
 
-def checkpoint_with_random_state(checkpoint: Any, seen: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def checkpoint_with_random_state(checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     import torch
 
     tensor = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)), None)
@@ -50,11 +51,13 @@ def checkpoint_with_random_state(checkpoint: Any, seen: Any, layer: Any, /, *arg
     if hidden:
         layer, args = functools.partial(call_without_first, layer), (tensor, *args)
     run = functools.partial(checkpoint, layer, *args, preserve_rng_state=True, **kwargs)
-    was_lost = hidden or not checkpoint.keywords.get("preserve_rng_state", True)
-    if not was_lost or tensor is None or is_compiling() or seen["watched"] or not torch.is_grad_enabled():
+    if tensor is None or is_compiling() or WATCHED in vars(checkpoint) or not torch.is_grad_enabled():
         return run()
-    generator = torch if tensor.device.type == "cpu" else getattr(torch, tensor.device.type)
-    seen["watched"], before = True, generator.get_rng_state()
+    vars(checkpoint)[WATCHED] = True
+    generator = torch if tensor.device.type == "cpu" else getattr(torch, tensor.device.type, None)
+    if generator is None or (not hidden and checkpoint.keywords.get("preserve_rng_state", True)):
+        return run()
+    before = generator.get_rng_state()
     result = run()
     if not torch.equal(before, generator.get_rng_state()):
         announce(PATCH.id, "activation checkpointing recomputes each layer with the dropout masks of its first run")

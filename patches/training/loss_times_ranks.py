@@ -32,11 +32,11 @@ def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
 
 def first_loss(trainer: Any, replaced: Any, *args: Any, **kwargs: Any) -> Any:
     own = vars(trainer)
+    args, kwargs = args[:2], dict(zip(("return_outputs", "num_items_in_batch"), args[2:], strict=False), **kwargs)
+    if kwargs.get("num_items_in_batch") is None:  # there is nothing to watch yet
+        return (replaced or functools.partial(type(trainer).compute_loss, trainer))(*args, **kwargs)
     del own["compute_loss"]
     own.update({"compute_loss": replaced} if replaced else {})
-    if kwargs.get("num_items_in_batch") is None:
-        del own[_JUDGED]
-        return trainer.compute_loss(*args, **kwargs)
     kwargs["num_items_in_batch"], reads = watched(kwargs["num_items_in_batch"], trainer.args.device)
     multiplied: list[Any] = own.setdefault(_LOSSES, [])
     try:

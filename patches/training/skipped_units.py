@@ -76,6 +76,7 @@ PATCH = Patch(
     id="skipped-units",
     fixes="an FSDP2 rank may skip units that others run, such as the vision tower or an expert",
     symptom="A vision-language job hangs under FSDP2 when one rank's batch has no image",
+    needs=("unused-parameters",),
     harm=Harm.HANG,
     affects={"torch": Range("2.4")},
     collective=(

@@ -86,6 +86,7 @@ PATCH = Patch(
     fixes="an FSDP1 rank may skip units that others run, such as the vision tower or an expert",
     symptom="A vision-language job hangs under FSDP1 when one rank's batch has no image",
     signatures=(r"Forward order differs across ranks",),
+    needs=("unused-parameters-fsdp1",),
     harm=Harm.HANG,
     affects={"torch": Range()},
     collective=(

@@ -44,6 +44,7 @@ PATCH = Patch(
         "ValueError: Module ... does not have a parameter, a buffer, or a parametrized element with name ..."
     ),
     signatures=(r"Module already has an attribute named", r"a buffer, or a parametrized element with name"),
+    needs=("safe-fsdp1-units",),
     harm=Harm.CRASH,
     affects={"peft": Range("0.17")},
     targets=(Wrap("peft.tuners.lora.layer", "ParamWrapper._activate_lora", activate_lora),),

@@ -64,7 +64,7 @@ PATCH = Patch(
         "With LoRA, min_num_params does nothing and the frozen weights are gathered all at once"
     ),
     signatures=(r"Could not find the transformer layer class to wrap in the model",),
-    needs=policies.MAKE_NEW_UNITS_SAFE,
+    needs=("default-blocks",),
     harm=Harm.MEMORY,
     affects={"peft": Range(), "accelerate": Range()},
     upstream="https://github.com/huggingface/peft/issues/2166",

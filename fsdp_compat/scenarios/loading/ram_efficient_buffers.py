@@ -8,8 +8,8 @@ from fsdp_compat.versions import Range
 
 
 def load(model_name: str) -> str:
-    jobs.launch(2, cpu_ram_efficient_loading=True)
     model = tricky.build(model_name)
+    jobs.launch(2, cpu_ram_efficient_loading=True, transformer_cls_to_wrap=type(model.layers[0]).__name__)
     want = reference.sgd(model, tricky.batch(), steps=2)
     if rig.rank():
         with torch.no_grad():

@@ -8,7 +8,8 @@ from fsdp_compat.versions import Range
 
 
 def load(model_name: str, *flags: str) -> str:
-    jobs.launch(2, cpu_ram_efficient_loading=True)
+    blocks = "LlamaDecoderLayer" if model_name == "peft" else "Block"
+    jobs.launch(2, cpu_ram_efficient_loading=True, transformer_cls_to_wrap=blocks)
     if model_name == "peft":
         model = toys.lora(toys.llama(tied=True, layers=3), modules_to_save=["lm_head", "embed_tokens"])
     else:

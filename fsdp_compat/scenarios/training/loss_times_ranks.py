@@ -1,8 +1,10 @@
 """Trainer's step is one process's whether or not the model's loss reads `num_items_in_batch`."""
 
+import copy
 from typing import Any
 
 import torch
+import transformers as tf
 from torch import nn
 
 from fsdp_compat.scenarios import jobs, reference, rig, toys
@@ -22,6 +24,29 @@ class Tagger(nn.Module):
         return {"loss": nn.functional.cross_entropy(self.layers(input_ids).transpose(1, 2), labels)}
 
 
+class WithPenalty(tf.Trainer):
+    """Passes the count on and adds a term of its own, which stock does not multiply."""
+
+    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        loss, outputs = super().compute_loss(model, inputs, True, kwargs["num_items_in_batch"])
+        return penalized(loss, outputs)
+
+
+def penalized(loss: torch.Tensor, outputs: Any) -> torch.Tensor:
+    return 0.5 * loss + outputs.logits.square().mean()
+
+
+def overridden() -> str:
+    jobs.launch(1)
+    model, batch = toys.t5(), {"input_ids": toys.tokens(4), "labels": toys.tokens(4, seed=2)}
+    alone = copy.deepcopy(model)
+    alone.register_forward_hook(lambda _, __, outputs: {"loss": penalized(outputs.loss, outputs)})
+    options = jobs.arguments(4, optim="sgd", learning_rate=0.1, max_steps=2, average_tokens_across_devices=True)
+    trainer = WithPenalty(model=model, args=tf.TrainingArguments(**options), train_dataset=toys.rows_of(batch))
+    trainer.train()
+    return reference.expect_weights(trainer.model_wrapped, reference.sgd(alone, batch, steps=2))
+
+
 def train(fsdp: int, kind: str, batches: int = 1) -> str:
     jobs.launch(fsdp, **({} if kind == "t5" else {"auto_wrap_policy": "NO_WRAP"}))
     model, rows = toys.t5() if kind == "t5" else Tagger(), batches * rig.world()
@@ -37,5 +62,6 @@ DIFFER, COUNTS = "weights differ", {"transformers": Range("4.49")}
 CASES = [
     Case(train, (1, "plain"), fails_with=DIFFER, proven_on=("latest", "v4.54"), needs=COUNTS),
     Case(train, (1, "t5"), fails_with=DIFFER, proven_on=("latest",), needs=COUNTS),
+    Case(overridden, fails_with=DIFFER, proven_on=("latest",), needs={"transformers": Range("5.0")}),
     Case(train, (2, "plain", 2), fails_with=DIFFER, proven_on=("latest", "v4.57"), needs=FSDP2_TRAINER, ranks=3),
 ]

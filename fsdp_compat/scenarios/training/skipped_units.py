@@ -18,5 +18,5 @@ CASES = [
     case(text_only_ranks, "no-sync", "bf16", on="v4.57"),
     case(text_only_ranks, "projector", "zero2", on="v5.0"),
     case(experts_as_units, "hybrid", "offload", ranks=4),
-    case(text_only_evaluation, "zero2"),
+    case(text_only_evaluation),
 ]

@@ -18,5 +18,5 @@ CASES = [
     case(experts_as_units, "no-sync", "zero2", "flat", on="oldest"),
     case(experts_as_units, "no-sync", "no-shard"),
     case(experts_as_units, "hybrid", "offload", "flat", ranks=4),
-    case(text_only_evaluation, "zero2"),
+    case(text_only_evaluation),
 ]

@@ -11,7 +11,7 @@ from fsdp_compat.toolkit.checkpoints.layout import Layout, Weight, outside_autog
 from fsdp_compat.toolkit.checkpoints.parts import is_dtensor, part_of
 from fsdp_compat.toolkit.checkpoints.reading import WAY_OUT, Request, Source, Stored, listed
 from fsdp_compat.toolkit.checkpoints.user_hooks import saves_its_own_way
-from fsdp_compat.toolkit.ranks import from_every_rank, raise_together
+from fsdp_compat.toolkit.ranks import from_every_rank, on_any_rank
 from fsdp_compat.toolkit.units import plain_name
 from fsdp_compat.versions import Range
 
@@ -49,7 +49,7 @@ class OptimizerState:
         optimizer = call.optimizer
         while type(optimizer).__name__ == "AcceleratedOptimizer":
             optimizer = optimizer.optimizer
-        if type(optimizer).__module__.startswith(_QUANTIZING_LIBRARIES) or saves_its_own_way(optimizer):
+        if type(optimizer).__module__.startswith(_QUANTIZING_LIBRARIES):
             return None
         for model in (call.model, *call.accelerator._models):
             if (layout := call.layout(model)) is None:
@@ -60,11 +60,10 @@ class OptimizerState:
             for weight in layout.weights:
                 weights.setdefault(id(weight.tensor), []).append(weight)
             if all(id(p) in weights for group in optimizer.param_groups for p in group["params"]):
-                return cls(layout, optimizer, weights)
+                return None if on_any_rank(saves_its_own_way(optimizer)) else cls(layout, optimizer, weights)
         return None
 
     def save(self, place: Place) -> bool:
-        raise_together(None)  # a rank whose part of the save has failed by now would join no gather
         held = {w: self.optimizer.state.get(p, {}) for group in self._groups for p, ws in group for w in ws}
         with outside_autograd():
             if not self.layout.fsdp1_units and not any(held.values()):

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.nn.modules.module import _WrappedHook
 
+from fsdp_compat.toolkit.ranks import on_any_rank
+
 _LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes")
 _SAVING = ("_state_dict_pre_hooks", "_state_dict_hooks"), ("state_dict", "_save_to_state_dict")
 _BEFORE_LOADING = ("_load_state_dict_pre_hooks",), ("load_state_dict", "_load_from_state_dict")
@@ -18,6 +20,12 @@ def home_of(function: Any) -> str:
 
 def takes_part_in_saving(model: Any) -> bool:
     return any(_own(module, *_SAVING) for module in model.modules())
+
+
+def hooked_on_any_rank(layout: Any) -> bool:
+    """As `takes_part_in_saving`. A collective if the save is one: a script may register its hook on rank 0 alone."""
+    hooked = takes_part_in_saving(layout.model)
+    return on_any_rank(hooked, layout.group) if layout.needs_gather else hooked
 
 
 def edits_what_is_loaded(model: Any) -> bool:

@@ -14,6 +14,7 @@ from fsdp_compat.toolkit.checkpoints.layout import Layout, Weight, compiled_name
 from fsdp_compat.toolkit.checkpoints.parts import Part
 from fsdp_compat.toolkit.checkpoints.reading import WAY_OUT, Source, Stored, as_rank_0_sees, listed, open_first
 from fsdp_compat.toolkit.checkpoints.twin import Twin
+from fsdp_compat.toolkit.ranks import on_any_rank
 from fsdp_compat.toolkit.units import plain_name
 from fsdp_compat.toolkit.wrapping.module_tree import bare
 from fsdp_compat.versions import Range
@@ -48,7 +49,7 @@ class Weights:
         hooked = user_hooks.takes_part_in_saving(model)
         if loading:
             hooked = hooked or user_hooks.edits_what_is_loaded(model) or any(user_hooks.hooks_after_loading(model))
-        if hooked and not (call.adapter_only and is_peft(bare(model))):
+        if on_any_rank(hooked) and not (call.adapter_only and is_peft(bare(model))):
             return None
         weights = cls(layout)
         return weights if weights._is_plain(call.adapter_only) else None
