@@ -35,7 +35,12 @@ def run(seed: int, wanted: str) -> dict[str, Any]:
     # A weight's error is a share of how far training moved it, so rounding counts for more there.
     limits = {"weights": 0.2, "numbers": 0.05, "files": 0.02} if recipe.bf16 else dict.fromkeys(errors, 1e-3)
     wrong = {part: error for part, error in errors.items() if not error <= limits[part]}
-    return {"wrong": wrong, "traffic": script.gauges.traffic, "gathered": script.gauges.gathered}
+    return {
+        "wrong": wrong,
+        "error": errors["weights"],
+        "traffic": script.gauges.traffic,
+        "gathered": script.gauges.gathered,
+    }
 
 
 def _distance(got: dict[str, Any], want: dict[str, Any]) -> float:

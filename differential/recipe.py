@@ -76,15 +76,23 @@ def draw(seed: int) -> Recipe:
     habits = [habit for habit, fits in possible.items() if fits and dice.random() < _CHANCES.get(habit, 0.4)]
     if "steps-in-backward" in habits:  # no gradient is left to work on
         habits = [habit for habit in habits if not habit.startswith(("clips", "edits"))]
+    ranks = 4 if strategy == "hybrid" else dice.choice([2, 2, 2, 3])
+    bf16 = dice.random() < (0.6 if model == "normalizing" else 0.2)
+    if bf16 and "averages-weights" in habits:  # rounding would hide a stale copy
+        habits.remove("averages-weights")
+    if model == "tied-plain" and by_trainer and saving != "none":  # Trainer cannot save an undeclared tie
+        model = "plain"
+    if model == "llava" and by_trainer and saving == "resume":  # on one process, transformers 4.57 loses its weights
+        model = "llama"
     return Recipe(
         route=route,
         model=model,
         fsdp=fsdp,
-        ranks=4 if strategy == "hybrid" else dice.choice([2, 2, 2, 3]),
+        ranks=ranks,
         strategy=strategy,
         flat=flat,
         wrap=wrap,
-        bf16=dice.random() < (0.6 if model == "normalizing" else 0.2),
+        bf16=bf16,
         accumulation=accumulation,
         checkpointing=pick(none=5, activation=1.5 * (wrap != "none"), gradient=known * 1.5),
         lora=lora,

@@ -12,6 +12,7 @@ from fsdp_compat.scenarios.launcher import Job, Launcher, Outcome
 PRELOAD = ("differential.rank", "transformers.models.bert.modeling_bert", "transformers.models.llava.modeling_llava")
 PRELOAD += tuple(module.name for module in pkgutil.walk_packages(toolkit.__path__, f"{toolkit.__name__}."))
 MORE_TRAFFIC = 1.1
+PADDING = 1.001  # each unit is padded to a multiple of the ranks, so another wrap differs by a few bytes
 _STOCK = {settings.DISABLE: "all"}
 
 
@@ -47,17 +48,20 @@ class Trial:
     def harm(self) -> str | None:
         stock, patched = self.stock, self.patched
         if self.alone.fault or stock.fault:
-            is_quieter = stock.outcome.kind == "crash" and patched.fault and patched.outcome.kind != "crash"
+            is_loud = patched.outcome.kind == "crash" or "FsdpCompatWarning" in patched.outcome.log
+            is_quieter = stock.outcome.kind == "crash" and patched.fault and not is_loud
             return f"stock crashes, and patched: {patched.fault}" if is_quieter and not self.alone.fault else None
         if patched.fault:
             return f"right on stock, and patched: {patched.fault}"
         if "fsdp-config-keys" in patched.said:  # stock ignored the user's settings, so it ran another job
             return None
+        if stock.most("error") > 3 * patched.most("error") + 1e-3:  # a fault that bf16's tolerance let through
+            return None
         gathered, traffic = ([run.most(gauge) for run in (stock, patched)] for gauge in ("gathered", "traffic"))
-        if gathered[1] > gathered[0]:
+        if gathered[1] > PADDING * gathered[0]:
             return f"{gathered[1]} bytes are gathered at once, and {gathered[0]} on stock"
         # A model that is now really sharded gathers more often, to hold less.
-        if traffic[1] > MORE_TRAFFIC * traffic[0] and gathered[1] == gathered[0]:
+        if traffic[1] > MORE_TRAFFIC * traffic[0] and gathered[1] >= gathered[0]:
             return f"{traffic[1]} bytes go through collectives, and {traffic[0]} on stock"
         return None
 

@@ -40,7 +40,8 @@ def test_quiet(launcher, quiet, lines):
 
 
 def healthy(fsdp, route):
-    options = {"max_grad_norm": 1.0, "eval_strategy": "steps", "eval_steps": 1}
+    clips = fsdp == 1 or torch.__version__ >= "2.16"  # older FSDP2 reports one rank's part of the norm
+    options = {"max_grad_norm": float(clips), "eval_strategy": "steps", "eval_steps": 1}
     if route == "launcher":
         saving.launch(fsdp, "checkpointing")
     else:

@@ -24,7 +24,7 @@ def test_a_drawn_job_is_not_harmed(drawing, seed):
 
 
 def run(kind="right", **values):
-    return Run(Outcome(kind, "", [{"wrong": {}, "traffic": 100, "gathered": 100} | values], "", 0, "gloo"))
+    return Run(Outcome(kind, "", [{"wrong": {}, "error": 0, "traffic": 100, "gathered": 100} | values], "", 0, "gloo"))
 
 
 @pytest.mark.parametrize(
@@ -36,6 +36,7 @@ def run(kind="right", **values):
         (run(), run(traffic=111), "through collectives"),
         (run("crash"), run(wrong={"weights": 1}), "stock crashes"),
         (run(), run(traffic=110), None),
+        (run(error=0.05), run(traffic=150), None),
         (run(), run(traffic=150, gathered=50), None),
         (run(wrong={"weights": 1}), run(wrong={"weights": 1}), None),
     ],

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from fsdp_compat import FsdpCompatWarning
 from fsdp_compat.toolkit.wrapping.blocks import block_classes
 from fsdp_compat.toolkit.wrapping.config_keys import Reading
 from fsdp_compat.toolkit.wrapping.plan import WrapPlan
@@ -152,6 +153,27 @@ def test_asking_a_tower_for_its_dtype_leaves_its_blocks_free():
     model = Net()
     model.tower = Tower(nn.ModuleList([nn.Linear(4, 4)]))
     assert WrapPlan(model, wrappers=True).offer(model.tower[0][0])
+
+
+class Penalizing(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) + sum(weight.square().sum() for weight in self.parameters())
+
+
+class Summing(nn.Sequential):
+    def forward(self, x):
+        return sum(weight.square().sum() for weight in self[0].parameters())
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_unit", "words"), [(Penalizing, True, "this rank's shards"), (Summing, False, "no unit")]
+)
+def test_computing_with_listed_parameters_is_not_silent(kind, is_unit, words):
+    model = kind(nn.Sequential(nn.Linear(4, 4)))
+    plan = WrapPlan(model, wrappers=True)
+    assert plan.offer(model[0]) is is_unit
+    with pytest.warns(FsdpCompatWarning, match=words):
+        plan.report("safe-fsdp1-units")
 
 
 def test_a_returned_bias_stays_with_the_caller():

@@ -50,6 +50,8 @@ class Weights:
         if loading:
             hooked = hooked or user_hooks.edits_what_is_loaded(model) or any(user_hooks.hooks_after_loading(model))
         if on_any_rank(hooked) and not (call.adapter_only and is_peft(bare(model))):
+            if loading:
+                layout.prepare_to_load()  # accelerate would take what an evaluation left gathered for the shards
             return None
         weights = cls(layout)
         return weights if weights._is_plain(call.adapter_only) else None

@@ -39,6 +39,7 @@ class Uses:
     reads: set[tuple[nn.Module, Weight]] = field(default_factory=set)
     calls: set[tuple[nn.Module, nn.Module]] = field(default_factory=set)
     listed: set[Weight] = field(default_factory=set)  # it may be computed with through `parameters()`, in any branch
+    listed_now: set[tuple[nn.Module, Weight]] = field(default_factory=set)  # of those, outside dormant branches
     handled: set[nn.Module] = field(default_factory=set)  # its class is tested or an attribute is set on it
 
 
@@ -181,6 +182,8 @@ class _Frame:
             if listing:
                 weights = self.reader.tree.weights_in(module)
                 self.uses.listed.update(weights)
+                if not self.reader.is_dormant:
+                    self.uses.listed_now.update((runner, weight) for weight in weights)
                 # Keeping a whole model or tower unsharded on this evidence would cost too much.
                 if module is not runner and not _holds_blocks(module) and not self.reader.is_dormant:
                     self.uses.reads.update((runner, weight) for weight in weights)

@@ -37,6 +37,7 @@ class WrapPlan:
         self._barred: dict[nn.Module, dict[Weight, str]] = defaultdict(dict)
 
         uses = find_uses(tree, forward_is_call=wrappers)
+        self._listed = uses.listed_now
         self.handled = uses.handled if wrappers else set()
         readers = defaultdict(set)
         for runner, weight in uses.reads:
@@ -148,6 +149,12 @@ class WrapPlan:
 
     def report(self, patch_id: str) -> None:
         """Say where the plan departs from what was offered: aloud if that changes the numbers or costs sharding."""
+        owners = {weight: unit for unit, weights in self.units.items() for weight in weights} if self._listed else {}
+        if stray := [pair for pair in self._listed if owners.get(pair[1], pair[0]) not in self.tree.around(pair[0])]:
+            warn_once(
+                f"the forward of {min(type(runner).__name__ for runner, _ in stray)} computes with parameters(), which "
+                "gives it this rank's shards of the units inside. If the loss depends on that, compute it in each unit."
+            )
         for module, reason in self.changes.items():
             change = f"changed the wrap of {self.tree.names.get(module, type(module).__name__)} ({reason})"
             note(patch_id, change)
