@@ -28,10 +28,9 @@ class Gauges:
             operator = getattr(torch.ops._c10d_functional, name)
             operator._op = self._counting(name, operator._op)
         torch.nn.modules.module.register_module_forward_pre_hook(self._before_forward)
+        torch.nn.modules.module.register_module_forward_hook(lambda *_: self._sample())  # ahead of FSDP's own
 
     def _before_forward(self, module: Any, inputs: Any) -> None:
-        if isinstance(module, torch.nn.Linear):
-            self._sample()
         if units.is_unit(module) and module not in self.units:
             self.units.update(units.units(module))
 

@@ -13,8 +13,9 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
+from differential.gauges import Gauges
 from fsdp_compat import FsdpCompatError
-from fsdp_compat.scenarios import jobs, reference, rig, saving, toys
+from fsdp_compat.scenarios import jobs, reference, rig, sampling, saving, toys
 
 
 def every_way(fsdp, flags):
@@ -129,6 +130,26 @@ def from_one_rank(fsdp, flags, caller):
 @pytest.mark.parametrize(("fsdp", "flags", "caller"), [(1, "", 0), (2, "lora", 2)])
 def test_a_lone_rank_gets_an_error_and_the_run_goes_on(on_ranks, fsdp, flags, caller):
     on_ranks(from_one_rank, fsdp, flags, caller, ranks=3, env={"FSDP_COMPAT_SAVE_WAIT": "0.1"})
+
+
+def saved_after_an_evaluation(edited):
+    """The evaluation leaves every unit gathered. The edit reaches only the last rank's shard."""
+    want, folder = toys.llama(), rig.scratch() / "final"
+    model = jobs.shard(1, toys.llama(), **sampling.kept_after_forward(1))
+    with torch.no_grad():
+        model(toys.tokens(1))
+    for each in (model, want) if edited else ():
+        each.model.norm.weight.data.add_(1)
+    gauges = Gauges()
+    gauges.start()
+    model.save_pretrained(str(folder))
+    assert (gauges.traffic > 10_000) == edited
+    saving.expect_saved(folder, want)
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_gathered_copy_is_saved_only_if_it_is_current(on_ranks, edited):
+    on_ranks(saved_after_an_evaluation, edited)
 
 
 def users_own_gather():

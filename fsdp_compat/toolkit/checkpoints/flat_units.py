@@ -69,6 +69,19 @@ class FlatSlot:
             part.local = self.parameter.detach().reshape(-1).to(shard.dtype)
         return part
 
+    def in_copy(self) -> FlatPart:
+        """From what a pass has left gathered."""
+        whole = self.flat._full_param_padded[self.offset :][: math.prod(self.shape)]
+        return self._part(whole, 0, self._strides(), gathers=False)
+
+    def matches_copy(self) -> bool:
+        """Is there such a copy, with this rank's elements exactly as they are now?"""
+        if not hasattr(self.flat, "_full_param_padded") or not self.flat._full_param_padded.untyped_storage().nbytes():
+            return False
+        own = self.weight()
+        copied = self.in_copy().local[own.start :][: own.local.numel()]
+        return (copied.dtype, copied.device) == (own.local.dtype, own.local.device) and copied.equal(own.local)
+
     def _was_replaced(self, shard: Any) -> bool:
         """After `parameter.data = ...`, the flat parameter is stale until the next forward."""
         if not self.unit._use_orig_params or self.unit._handle._training_state.name != "IDLE":

@@ -6,6 +6,7 @@ from typing import Any
 from fsdp_compat.toolkit.checkpoints.layout import Layout, Weight, outside_autograd
 from fsdp_compat.toolkit.checkpoints.parts import Part, on_cpu
 from fsdp_compat.toolkit.checkpoints.twin import Twin
+from fsdp_compat.toolkit.ranks import from_every_rank
 
 
 def whole_on_cpu(part: Part, keep: bool) -> Any:
@@ -17,8 +18,18 @@ def whole_on_cpu(part: Part, keep: bool) -> Any:
 def gather_weights(weights: Iterable[Weight], keep: bool) -> dict[Weight, Any]:
     """The whole weights on the ranks that keep them, and nothing on the others. A collective."""
     with outside_autograd():
-        values = {weight: whole_on_cpu(weight.part(), keep) for weight in weights}
+        values = {weight: whole_on_cpu(part, keep) for weight, part in _parts(list(weights)).items()}
         return {weight: value.to(weight.dtype) for weight, value in values.items() if keep}
+
+
+def _parts(weights: list[Weight]) -> dict[Weight, Part]:
+    """As on stock, an FSDP1 model that an evaluation has left gathered is not gathered again."""
+    parts = {weight: weight.part() for weight in weights}
+    split = {weight: weight.slot for weight, part in parts.items() if weight.slot and getattr(part, "group", None)}
+    groups = {slot.unit.process_group for slot in split.values()}
+    if len(groups) == 1 and all(from_every_rank(all(slot.matches_copy() for slot in split.values()), *groups)):
+        parts |= {weight: slot.in_copy() for weight, slot in split.items()}
+    return parts
 
 
 def gather_state_dict(layout: Layout, keep: bool) -> dict[str, Any]:

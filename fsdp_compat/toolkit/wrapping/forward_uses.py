@@ -37,6 +37,7 @@ class Uses:
     """In each pair, the first module is the one whose `forward` is running."""
 
     reads: set[tuple[nn.Module, Weight]] = field(default_factory=set)
+    looks: set[tuple[nn.Module, Weight]] = field(default_factory=set)  # at its dtype, say
     calls: set[tuple[nn.Module, nn.Module]] = field(default_factory=set)
     listed: set[Weight] = field(default_factory=set)  # it may be computed with through `parameters()`, in any branch
     listed_now: set[tuple[nn.Module, Weight]] = field(default_factory=set)  # of those, outside dormant branches
@@ -247,8 +248,8 @@ class _Frame:
             if found in self.reader.tree.names:
                 yield _Ref(runner, found)
         elif isinstance(found, nn.Parameter):
-            if not peek and (weight := self.reader.tree.weight_of(found)):
-                self.uses.reads.add((runner, weight))
+            if weight := self.reader.tree.weight_of(found):
+                (self.uses.looks if peek else self.uses.reads).add((runner, weight))
         elif type(found) in (list, tuple, dict, OrderedDict):
             items = found.values() if isinstance(found, dict) else found
             if isinstance(next((item for item in items if item is not None), None), (nn.Module, nn.Parameter)):

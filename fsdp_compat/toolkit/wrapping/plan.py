@@ -39,6 +39,9 @@ class WrapPlan:
         uses = find_uses(tree, forward_is_call=wrappers)
         self._listed = uses.listed_now
         self.handled = uses.handled if wrappers else set()
+        self._lookers: dict[Weight, set[nn.Module]] = defaultdict(set)
+        for runner, weight in uses.looks:
+            self._lookers[weight].add(runner)
         readers = defaultdict(set)
         for runner, weight in uses.reads:
             readers[weight].add(runner)
@@ -84,6 +87,10 @@ class WrapPlan:
 
     def may_take(self, module: nn.Module, weight: Weight) -> bool:
         return weight not in self._barred.get(module, ())
+
+    def is_looked_at_outside(self, module: nn.Module, weight: Weight) -> bool:
+        """There a shard shows the dtype that it is stored in, not the one that mixed precision computes in."""
+        return any(module not in self.tree.around(runner) for runner in self._lookers.get(weight, ()))
 
     def is_only_read_outside(self, module: nn.Module, weight: Weight) -> bool:
         return self._barred.get(module, {}).get(weight) == READ and len(weight.holders) == 1

@@ -34,7 +34,8 @@ def uniform_units(plan: WrapPlan, kind: Kind, last_resort: bool = False) -> Unit
 
     def inner_home(weight: Weight, unit: nn.Module) -> nn.Module | None:
         inside = itertools.takewhile(lambda module: module is not unit, plan.tree.upwards(weight.holders[0][0]))
-        return next((module for module in inside if plan.may_take(module, weight) and fits(weight, module)), None)
+        homes = [module for module in inside if plan.may_take(module, weight) and fits(weight, module)]
+        return min(homes, key=lambda module: plan.is_looked_at_outside(module, weight), default=None)
 
     def outer_home(weight: Weight, unit: nn.Module) -> nn.Module | None:
         around = (module for module in plan.tree.upwards(unit) if module is not unit and module in plan.units)
