@@ -29,6 +29,7 @@ PATCH = Patch(
     fixes="a checkpoint holds every trainable tensor, whole",
     symptom="pytorch_model_fsdp.bin holds one rank's part of the adapter, or lacks a layer that was trained",
     signatures=(r"chunk expects at least a 1-dimensional tensor",),
+    needs=("resume-weights", "resume-random-state"),  # to resume from what it writes
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     targets=(Wrap("accelerate.utils.fsdp_utils", "save_fsdp_model", save_fsdp_model),),

@@ -42,33 +42,35 @@ def save_model(original: Original, trainer: Any, output_dir: Any = None, _intern
     needed = layout.weights if is_overridden(trainer, "_save") else weights_peft_may_save(layout)
     values = gather_weights(needed, trainer.args.should_save)
     with failing_together(f"saving the model to {folder} failed") if layout.needs_gather else contextlib.nullcontext():
-        save_twin(original, trainer, layout, values, folder)
+        save_twin(trainer, layout, values, folder)
     if trainer.args.push_to_hub and not _internal_call:
         revision = {"revision": trainer.args.hub_revision} if hasattr(trainer.args, "hub_revision") else {}
         trainer.push_to_hub(commit_message="Model save", **revision)
     return None
 
 
-def save_twin(original: Original, trainer: Any, layout: Any, values: Any, folder: Any) -> None:
-    """Through Trainer's branch for a full state dict, since releases differ in which ranks call `_save`."""
-    from torch.distributed.fsdp import StateDictType
+def save_twin(trainer: Any, layout: Any, values: Any, folder: Any) -> None:
+    from transformers.trainer import Trainer
 
     from fsdp_compat.toolkit.checkpoints.pretrained import ready_to_save
     from fsdp_compat.toolkit.checkpoints.staging import staged_alone
 
-    accelerator, plugin, writes = trainer.accelerator, trainer.accelerator.state.fsdp_plugin, trainer.args.should_save
+    accelerator, writes = trainer.accelerator, trainer.args.should_save
+    # A release whose `_save` tests the rank calls it on every rank, and an override may count on that.
+    if not writes and not (is_overridden(trainer, "_save") and "should_save" in Trainer._save.__code__.co_names):
+        return
     (twin, state), of_others = ready_to_save(layout, values), accelerator.get_state_dict
+    state = state if writes else {}
 
     def get_state_dict(model: Any, *args: Any, **kwargs: Any) -> Any:
-        return (state if writes else {}) if model is twin else of_others(model, *args, **kwargs)
+        return state if model is twin else of_others(model, *args, **kwargs)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(overriding(trainer, {"model": twin}))
         stack.enter_context(overriding(accelerator, {"get_state_dict": get_state_dict}))
-        stack.enter_context(overriding(plugin, {"state_dict_type": StateDictType.FULL_STATE_DICT}))
-        if writes and not is_overridden(trainer, "_save"):  # an override gets the folder that was asked for
+        if not is_overridden(trainer, "_save"):  # an override gets the folder that was asked for
             folder = str(stack.enter_context(staged_alone(Path(folder))))
-        original(trainer, folder, True)
+        trainer._save(folder, state_dict=state)
 
 
 PATCH = Patch(

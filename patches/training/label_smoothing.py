@@ -33,6 +33,7 @@ PATCH = Patch(
     id="label-smoothing",
     fixes="with label_smoothing_factor under FSDP2, a causal model still learns the next token",
     symptom="With label smoothing under FSDP2 the loss falls fast, and the model only repeats its last token",
+    needs=("loss-times-ranks",),
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range(), "torch": Range("2.4")},
     targets=(Wrap("transformers.trainer", "Trainer.compute_loss", compute_loss),),
