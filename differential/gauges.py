@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from fsdp_compat.toolkit import owners, units
 
@@ -40,7 +40,7 @@ class Gauges:
             self._sample()
             self._may_have_grown = "gather" in name or "broadcast" in name
             result = collective(*args, **kwargs)
-            sides = [[leaf for leaf in tree_leaves(side) if torch.is_tensor(leaf)] for side in (*args, result)]
+            sides = [[leaf for leaf in tree_flatten(side)[0] if torch.is_tensor(leaf)] for side in (*args, result)]
             self.traffic += self.is_on * max(sum(leaf.nbytes for leaf in side) for side in sides)
             return result
 

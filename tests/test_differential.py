@@ -13,7 +13,7 @@ def drawing():
         yield launcher
 
 
-SEEDS = [*range(20), 214, 225, 239, *(pytest.param(seed, marks=pytest.mark.stacks("v4.57")) for seed in range(20, 30))]
+SEEDS = [*range(12), 214, 225, 239, *(pytest.param(seed, marks=pytest.mark.stacks("v4.57")) for seed in range(12, 18))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -100,9 +100,10 @@ class Trainer:
         self.flags, self.run = flags, run
 
     def save(self, steps, arm):
-        # To overwrite a checkpoint with another, take as many steps at another rate.
-        length = {"max_steps": 1, "learning_rate": steps / 100} if "overwritten" in self.flags else {"max_steps": steps}
-        options = {"save_strategy": "steps", "save_steps": length["max_steps"], "save_total_limit": 1, **length}
+        # The second run has another rate, so that its checkpoint cannot pass for the first one's.
+        last = 1 if "overwritten" in self.flags else steps
+        options = {"save_strategy": "steps", "save_steps": last, "save_total_limit": 1}
+        options |= {"max_steps": last, "learning_rate": steps / 100}
         trainer = saving.trainer(self.flags, output_dir=self.run, **options)
         arm()
         trainer.train()
@@ -161,7 +162,7 @@ def judge(fsdp, flags, whole, killed):
         (2, "overwritten+sharded+hook", True),
         (1, "overwritten+no-rename", True),
         (1, "numbered", False),
-        (2, "trainer", False),
+        (1, "trainer", False),
         (1, "trainer+overwritten", False),
     ],
 )
