@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fsdp_compat import FsdpCompatWarning
+from fsdp_compat.scenarios import toys
 from fsdp_compat.toolkit.wrapping.blocks import block_classes
 from fsdp_compat.toolkit.wrapping.config_keys import Reading
 from fsdp_compat.toolkit.wrapping.plan import WrapPlan
@@ -174,6 +175,14 @@ def test_computing_with_listed_parameters_is_not_silent(kind, is_unit, words):
     assert plan.offer(model[0]) is is_unit
     with pytest.warns(FsdpCompatWarning, match=words):
         plan.report("safe-fsdp1-units")
+
+
+@pytest.mark.stacks("latest", "v4.57")
+@pytest.mark.parametrize("dora", [False, True])
+def test_an_adapter_is_a_unit_unless_dora_reads_it(dora):
+    model = toys.lora(toys.llama(), use_dora=dora)
+    adapter = model.get_base_model().model.layers[0].self_attn.q_proj.lora_A["default"]
+    assert WrapPlan(model, wrappers=True).offer(adapter) is not dora
 
 
 def test_a_returned_bias_stays_with_the_caller():

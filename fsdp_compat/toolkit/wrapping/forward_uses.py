@@ -345,8 +345,10 @@ class _Frame:
                 # These try many names, so reading them would find weights that they never touch.
                 asked = [(ref.runner, _ask(ref.module, name)) for ref in self.visit(owner) if not ref.boxed]
                 return frozenset(ref for runner, found in asked for ref in self.refs(runner, found, peek))
-            case ast.Call(func=ast.Attribute(attr="unmerge")):  # peft's, which edits weights, and only after a merge
-                return _NOTHING
+            case ast.Call(func=ast.Attribute(value=owner, attr="unmerge")) if all(
+                map(_is_plain_lora, self.visit(owner))
+            ):
+                return _NOTHING  # it edits weights, and only after a merge
             case ast.Call(func=ast.Name(id="isinstance"), args=[subject, classes]):
                 names = self.class_names(classes)
                 refs = self.visit(subject, peek=True)
@@ -457,6 +459,12 @@ class _Frame:
 
 def _holds_blocks(module: nn.Module) -> bool:
     return any(isinstance(inner, nn.ModuleList) for inner in module.modules())
+
+
+def _is_plain_lora(ref: _Ref) -> bool:
+    """A variant such as DoRA reads its adapters in ways that only `unmerge` gives away."""
+    own = vars(ref.module)
+    return "lora_A" in ref.module._modules and not own.get("lora_variant") and not any(own.get("use_dora", {}).values())
 
 
 def _ask(module: nn.Module, getter: str) -> Any:
