@@ -18,4 +18,5 @@ def _is_installed(pin):
 
 def current():
     """The stack's name, or None in any other environment."""
-    return next((name for name, pins in PINS.items() if all(map(_is_installed, pins))), None)
+    installed = [name for name, pins in PINS.items() if all(map(_is_installed, pins))]
+    return max(installed, key=lambda name: len(PINS[name]), default=None)  # one stack may hold another

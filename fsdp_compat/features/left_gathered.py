@@ -11,12 +11,20 @@ from fsdp_compat.engine.overriding import ordinary_tensors
 from fsdp_compat.fsdp import shard_listing
 from fsdp_compat.fsdp.param_groups import is_gathered, is_resting, reshard, shards_of
 from fsdp_compat.fsdp.peers import peers_of
-from fsdp_compat.fsdp.states import ParamGroup, UnitState, groups_under, keeps_all_gathered, runs_on_copy
+from fsdp_compat.fsdp.states import (
+    ParamGroup,
+    UnitState,
+    groups_under,
+    is_in_pass,
+    is_root,
+    keeps_all_gathered,
+    runs_on_copy,
+)
 from fsdp_compat.fsdp.tensors import edits_of, local_part
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 AFTER_EVAL, AFTER_STEP = "stale-after-eval", "stale-after-step"
-_CHANGE = "weights that a pass left gathered are gathered again after their shards change"
+CHANGE = "weights that a pass left gathered are gathered again after their shards change"
 _COPIES = "_fsdp_compat_copies"
 _waiting: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()  # root -> the patch that watches it
 _step_hooks: list[Any] = []  # only while a root waits: a healthy job's step runs as it did
@@ -64,7 +72,7 @@ class LeftGathered:
         else:
             self.was_freed = True
         if changed:
-            announce(AFTER_EVAL, _CHANGE)
+            announce(AFTER_EVAL, CHANGE)
         if changed or self.was_freed:
             with ordinary_tensors():
                 for group in self.groups:
@@ -82,13 +90,24 @@ def left_gathered(root: UnitState) -> LeftGathered:
     return vars(root).get(_COPIES) or vars(root).setdefault(_COPIES, LeftGathered(root))
 
 
+def free_copies(root: UnitState) -> None:
+    """Ahead of an edit that every rank makes: free what passes have left gathered, and not what the user has."""
+    if is_root(root) and not runs_on_copy(root) and not is_in_pass(root):
+        left = left_gathered(root)
+        shard_listing.end(left.listed)
+        with ordinary_tensors():
+            for group in filter(is_resting, groups_under(root) if _waiting.get(root) == AFTER_STEP else left.groups):
+                reshard(group)
+        left.groups, left.marks = [], {}
+
+
 def free_before_step(root: UnitState, patch_id: str) -> None:
     """A step reaches every rank, also one that holds no part of what it changes."""
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     _waiting.setdefault(root, patch_id)
     if not _step_hooks:
-        _step_hooks.append(register_optimizer_step_pre_hook(_free_stepped))
+        _step_hooks.append(register_optimizer_step_pre_hook(free_stepped))
 
 
 def stop_waiting(root: UnitState, patch_id: str) -> None:
@@ -98,13 +117,13 @@ def stop_waiting(root: UnitState, patch_id: str) -> None:
         _step_hooks.pop().remove()
 
 
-def _free_stepped(optimizer: Any, *_: Any) -> None:
+def free_stepped(optimizer: Any, *_: Any) -> None:
     stepped = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
     for root, patch_id in list(_waiting.items()):
         for group in groups_under(root) if not runs_on_copy(root) else ():
             if is_resting(group) and not stepped.keys().isdisjoint(map(id, shards_of(group))):
                 if any(parameter.grad is not None for parameter in stepped.values()):
-                    announce(patch_id, _CHANGE)
+                    announce(patch_id, CHANGE)
                 with ordinary_tensors():
                     reshard(group)
 

@@ -1,4 +1,4 @@
-"""Leads from a parameter that FSDP2 has replaced, and that a script may still hold, to the shard in its place."""
+"""Leads from a parameter that FSDP has replaced, and that a script may still hold, to the shard in its place."""
 
 import weakref
 from collections.abc import Iterable
@@ -17,9 +17,14 @@ def remember(modules: Iterable[Any]) -> None:
                 vars(parameter).setdefault(_PLACE, (id(module), name))
 
 
+def place_of(parameter: Any) -> tuple[int, str]:
+    """The id of the module that held it, and its name there."""
+    return vars(parameter).get(_PLACE, (0, ""))
+
+
 def current(parameter: Any) -> Any:
     """The parameter itself if it is still in use."""
-    holder, name = vars(parameter).get(_PLACE, (0, ""))
+    holder, name = place_of(parameter)
     if holder not in _holders or parameter.grad is not None or hasattr(parameter, "placements"):
         return parameter
     return _holders[holder]._parameters.get(name, parameter)

@@ -57,6 +57,11 @@ class FlatSlot:
         """What an optimizer holds for it."""
         return self.flat._params[self.index] if self.unit._use_orig_params else self.flat
 
+    @property
+    def is_flattened(self) -> bool:
+        """False only for an original parameter under NO_SHARD, which keeps its shape."""
+        return self.unit._handle.uses_sharded_strategy or not self.unit._use_orig_params
+
     def weight(self) -> FlatPart:
         shard, flat = _shard(self.flat), self.flat.data
         if is_summoned(self.unit):

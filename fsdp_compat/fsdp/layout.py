@@ -50,7 +50,18 @@ class Weight:
         gradient = self.tensor.grad
         if gradient is None or gradient.shape != self.tensor.shape:
             return None
-        return self.slot.state(gradient) if self.slot else part_of(gradient)
+        return self.state(gradient)
+
+    def state(self, tensor: Any) -> Part:
+        """This weight's elements in a tensor that is shaped and sharded like `self.tensor`."""
+        return self.slot.state(tensor) if self.slot else part_of(tensor)
+
+    def cut(self, whole: Any) -> Any:
+        """A new tensor of that kind, with this rank's elements of the whole one."""
+        shard = torch.zeros_like(self.tensor, dtype=whole.dtype)
+        part = self.state(shard)
+        part.fill(part.box.cut(whole))
+        return shard
 
 
 class Layout:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fsdp_compat.fsdp.packed import is_packed
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, param_groups, stage_of, state_of
 from fsdp_compat.fsdp.units import is_fsdp2, units
 
@@ -45,14 +46,13 @@ def computes_in_lower_precision(handle: ParamGroup) -> bool:
     return handle._uses_param_mixed_precision
 
 
-def is_scalar(handle: ParamGroup, position: int) -> bool:
-    return not handle.flat_param._shapes[position]
+def whole_shape(handle: ParamGroup, position: int) -> Any:
+    return handle.flat_param._shapes[position]
 
 
-def is_packed(param: Any) -> bool:
+def holds_packed(param: Any) -> bool:
     """Does this parameter of an FSDP2 group hold quantized weights?"""
-    info = param._module_info
-    return info.param_name == "weight" and hasattr(info.module, "quant_storage")
+    return is_packed(param._module_info.module, param._module_info.param_name)
 
 
 def own_size(unit: Any) -> int:

@@ -163,6 +163,18 @@ class FlatPart(Part):
         return Chunk(on_cpu(box.cut(whole)), box, self.shape)
 
 
+@dataclass
+class LazyPart(Part):
+    """`local` is a function that makes the part, so that only one at a time takes the device's memory."""
+
+    def gather(self) -> Any:
+        return self.local().gather()
+
+    def to_write(self) -> Any:
+        share = self.local().to_write()
+        return share.to("cpu") if torch.is_tensor(share) else share
+
+
 def part_of(tensor: Any) -> Part:
     """The part for a DTensor or an ordinary tensor."""
     return (MeshPart if is_dtensor(tensor) else Part)(tensor.detach())

@@ -93,6 +93,11 @@ def runs_on_copy(state: UnitState) -> bool:
     return GATHERING in vars(state)
 
 
+def is_in_use(state: UnitState) -> bool:
+    """Is a forward or backward pass running on the unit's gathered weights, or may one?"""
+    return runs_on_copy(state) or stage_of(state) in ("FORWARD", "FORWARD_BACKWARD", "PRE_BACKWARD")
+
+
 def keeps_all_gathered(root: UnitState) -> bool:
     """After a forward pass, so that the next holds no collective among all the ranks."""
     groups = groups_under(root)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.fsdp.states import modules_of, param_groups, runs_on_copy, state_of
+from fsdp_compat.fsdp.states import is_root, modules_of, param_groups, runs_on_copy, state_of
 from fsdp_compat.fsdp.tensors import local_part
 from fsdp_compat.fsdp.units import class_name, is_fsdp1, is_unit, plain_name
 
@@ -22,6 +22,7 @@ class Weight:
     local: Any  # this rank's part of it, flat
     start: int = 0  # where that part begins, as far as it is needed to line up two weights of one shape
     handed_out: Any = None  # what an optimizer is given for it
+    gathered_as: Any = None  # the dtype, if it is in a unit
 
     @property
     def whole_bytes(self) -> int:
@@ -63,6 +64,10 @@ class Layout:
         self.outside = _unmanaged(self.paths, managed)
         self.weights = managed + self.outside.weights
         self.by_slot = {slot: weight for weight in self.weights for slot in weight.slots}
+
+    @property
+    def has_run(self) -> bool:
+        return any(is_root(state_of(module)) for module in self.paths if is_unit(module))
 
     def name(self, slot: Slot) -> str:
         return f"{self.paths.get(slot[0], '')}.{slot[1]}".lstrip(".")
@@ -127,14 +132,14 @@ def _fsdp1_unit(module: Any, path: str, root: bool) -> Unit:
     flat = handle.flat_param
     shard = getattr(flat, "_local_shard", flat).detach()
     shards = handle.world_size if handle.uses_sharded_strategy else 1
-    compute = precision.param_dtype or shard.dtype
+    compute = precision.param_dtype if handle._low_prec_param_dtype_specified else shard.dtype
     gradient = compute if precision.keep_low_precision_grads else shard.dtype
     copied = shards > 1 or compute != shard.dtype or handle._offload_params
     unreduced = shards > 1 and flat.grad is not None and flat.grad.numel() > shard.numel()
     return Unit(
         path,
         class_name(module),
-        list(_flat_weights(flat, shard)),
+        list(_flat_weights(flat, shard, compute)),
         shard_bytes=local_bytes(shard),
         gradient_bytes=flat.requires_grad * shard.numel() * gradient.itemsize,
         fsdp=1,
@@ -153,14 +158,14 @@ def _fsdp1_unit(module: Any, path: str, root: bool) -> Unit:
     )
 
 
-def _flat_weights(flat: Any, shard: Any) -> Iterator[Weight]:
+def _flat_weights(flat: Any, shard: Any, compute: Any) -> Iterator[Weight]:
     slots = {(module, name): [(module, name)] for name, module, _ in flat._param_infos}
     for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
         slots[first_module, first_name].append((module, name))
     tensors = flat._params or [flat] * len(slots)
     for places, shape, tensor, part in zip(slots.values(), flat._shapes, tensors, flat._shard_param_infos, strict=True):
         local = shard[part.offset_in_shard or 0 :][: part.numel_in_shard or 0]
-        yield Weight(places, shape, tensor.requires_grad, local, part.intra_param_start_idx or 0, tensor)
+        yield Weight(places, shape, tensor.requires_grad, local, part.intra_param_start_idx or 0, tensor, compute)
 
 
 def _fsdp2_unit(state: Any, group: Any, module: Any, path: str, root: bool) -> Unit:
@@ -174,10 +179,12 @@ def _fsdp2_unit(state: Any, group: Any, module: Any, path: str, root: bool) -> U
         tensor = current[0] if group.is_sharded and current[0] is not None else param.sharded_param
         slots = [slot for slot, held in zip(slots, current, strict=True) if held is current[0]]
         weights.append(_weight(slots, tensor))
+        planned = policy.param_dtype if tensor.is_floating_point() else None
+        weights[-1].gathered_as = compute = getattr(param, "param_dtype", planned) or tensor.dtype
         padded = param.padded_sharded_param_size.numel()
         stored += padded * tensor.element_size()
         gradients += tensor.requires_grad * padded * tensor.element_size()
-        gathered += padded * shards * (policy.param_dtype or tensor.dtype).itemsize
+        gathered += padded * shards * compute.itemsize
         whole = getattr(param, "unsharded_accumulated_grad", None)
         whole = getattr(getattr(param, "_unsharded_param", None), "grad", None) if whole is None else whole
         unreduced += 0 if whole is None or shards == 1 else local_bytes(whole)

@@ -17,6 +17,18 @@ def is_shard(parameter: Any) -> bool:
     return is_dtensor(parameter) or hasattr(parameter, "_fsdp_flattened")
 
 
+def like_shard(values: Any, parameter: Any) -> Any:
+    """This rank's values, shaped and sharded as the parameter is."""
+    import torch
+
+    values = values.view(local_part(parameter).shape)
+    if not is_dtensor(parameter):
+        return values
+    shard = torch.empty_like(parameter, dtype=values.dtype)
+    local_part(shard).copy_(values)
+    return shard
+
+
 def replicated(tensor: Any) -> Any:
     """A DTensor that holds the whole value on every rank. A collective, unless it does so already."""
     from torch.distributed._tensor import Replicate
@@ -56,6 +68,32 @@ def as_plain_tensors() -> Any:
     import torch
 
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def integers_as_parameters() -> Any:
+    """A block in which an integer DTensor can be made a parameter. Older FSDP2 asks for its gradient first."""
+    import torch
+
+    class Frozen(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function is torch.Tensor.requires_grad_ and not args[0].dtype.is_floating_point:
+                return args[0]
+            return function(*args, **kwargs or {})
+
+    return Frozen()
+
+
+def without_collectives() -> Any:
+    """A block in which a collective raises before it starts."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Refusing(TorchDispatchMode):
+        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if "c10d" in function.namespace:
+                raise RuntimeError(f"{function} is a collective")
+            return function(*args, **kwargs or {})
+
+    return Refusing()
 
 
 def is_being_compiled() -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.fsdp.layout import Layout, Weight
+from fsdp_compat.fsdp.packed import as_weight, has_scales, is_packed
 from fsdp_compat.fsdp.units import is_fsdp2
 from fsdp_compat.fsdp.user_hooks import home_of
 
@@ -21,20 +22,27 @@ class UnshardedCopy:
     def __init__(self, layout: Layout, values: Mapping[Weight, Any] | None = None) -> None:
         self._copies: dict[int, Any] = {}
         self._weights: dict[int, Weight] = {}
+        self._originals: list[Any] = []
         self.model = self._copy(layout.model)
         for weight in layout.weights:
             value = (values or {}).get(weight)
             if value is None:
                 value = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-            if not weight.is_buffer:
+            if is_packed(*weight.holders[0]) and has_scales(weight.holders[0][0]):
+                value = as_weight(weight.holders[0][0], value)
+            elif not weight.is_buffer:
                 value = torch.nn.Parameter(value, weight.trainable and value.is_floating_point())
-                if hasattr(weight.tensor, "quant_state"):  # bitsandbytes saves it beside the weight
-                    value.quant_state = weight.tensor.quant_state
+                for scales in {"quant_state", "SCB"} & vars(weight.tensor).keys():  # of a weight that FSDP ignores
+                    setattr(value, scales, getattr(weight.tensor, scales))
             self._weights[id(value)] = weight
             for module, attribute in weight.holders:
                 holder = self._copies[id(module)]
                 vars(holder).pop(attribute, None)  # FSDP1 leaves views here
                 (holder._buffers if weight.is_buffer else holder._parameters)[attribute] = value
+
+    def pairs(self) -> list[tuple[Any, Any]]:
+        """Each module of the model with its copy, wrappers aside."""
+        return [(module, self._copies[id(module)]) for module in self._originals]
 
     def weight_of(self, value: Any) -> Weight | None:
         """The weight that a tensor of the unsharded copy stands for."""
@@ -47,6 +55,7 @@ class UnshardedCopy:
         return self._copies[id(module)]
 
     def _copy_plain(self, module: Any) -> Any:
+        self._originals.append(module)
         kind = type(module)
         if is_fsdp2(module):
             kind = next(base for base in kind.__mro__ if not any(b.__name__ == "FSDPModule" for b in base.__mro__))

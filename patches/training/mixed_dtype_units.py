@@ -9,7 +9,7 @@ from typing import Any
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp.param_groups import is_packed
+from fsdp_compat.fsdp.param_groups import holds_packed
 from fsdp_compat.fsdp.targets import FSDP2_GROUP
 
 
@@ -20,7 +20,7 @@ def init_dtypes(original: Original, group: Any) -> None:
     note(PATCH.id, "frozen parameters may differ in dtype from the rest of their unit")
     for param in params:
         param.init_dtype_attrs(group.mp_policy)
-        if is_packed(param) or not param.orig_dtype.is_floating_point:  # a cast would corrupt quantized weights
+        if holds_packed(param) or not param.orig_dtype.is_floating_point:  # a cast would corrupt quantized weights
             param.param_dtype = None
     trainable = [param for param in params if param.sharded_param.requires_grad]
     floating = [param for param in params if param.orig_dtype.is_floating_point]

@@ -8,7 +8,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp.param_groups import has_shards, is_scalar
+from fsdp_compat.fsdp.param_groups import has_shards, whole_shape
 from fsdp_compat.fsdp.targets import FSDP1_INIT, FSDP1_OPTIM
 
 # The states of torch's optimizers that are one number whatever the parameter's shape.
@@ -32,13 +32,13 @@ def chunk(original: Original, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def shard_orig_param_state(original: Original, info: Any, fqn: str, state: Any, /) -> Any:
-    if state and is_scalar(info.handle, info.param_indices[fqn]) and has_shards(info.handle):
+    if state and not whole_shape(info.handle, info.param_indices[fqn]) and has_shards(info.handle):
         state = with_one_dimension(state)
     return original(info, fqn, state)
 
 
 def flatten_optim_state(original: Original, info: Any, states: Any, names: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if scalars := [name for at, name in enumerate(names) if name in states and is_scalar(info.handle, at)]:
+    if scalars := [name for at, name in enumerate(names) if name in states and not whole_shape(info.handle, at)]:
         states = {**states, **{name: with_one_dimension(states[name]) for name in scalars}}
     return original(info, states, names, *args, **kwargs)
 

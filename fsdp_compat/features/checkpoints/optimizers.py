@@ -1,19 +1,24 @@
 """Saves and loads an optimizer's state by parameter name and whole shape, as accelerate stores it."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
 
-from fsdp_compat.engine import versions
+from fsdp_compat.engine import running, versions
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.versions import Range
-from fsdp_compat.features.checkpoints.files import Call, Place
+from fsdp_compat.features.checkpoints.files import OPTIMIZER, Call, Place
 from fsdp_compat.features.checkpoints.reading import WAY_OUT, Request, Source, Stored, listed
+from fsdp_compat.features.optimizers import quantized, whole_step
+from fsdp_compat.features.optimizers.pairing import Weights, weights_of
+from fsdp_compat.features.optimizers.probing import may_reach_further
 from fsdp_compat.fsdp import dcp
 from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
-from fsdp_compat.fsdp.parts import part_of
-from fsdp_compat.fsdp.tensors import is_dtensor
+from fsdp_compat.fsdp.optimizers import held_by
+from fsdp_compat.fsdp.parts import LazyPart, Part
+from fsdp_compat.fsdp.tensors import is_dtensor, local_part
 from fsdp_compat.fsdp.units import plain_name
 from fsdp_compat.fsdp.user_hooks import saves_its_own_way
 from fsdp_compat.ranks.agreement import from_every_rank, on_any_rank
@@ -21,6 +26,7 @@ from fsdp_compat.ranks.agreement import from_every_rank, on_any_rank
 _QUANTIZING_LIBRARIES = ("bitsandbytes", "torchao")
 _ADAM = (torch.optim.Adam, torch.optim.AdamW)
 _COUNTERS = ("step", "mu_product", "eta", "mu")
+_MOMENTS = {"state1", "state1_0", "exp_avg"}
 
 
 class _Scalar(NamedTuple):
@@ -40,11 +46,13 @@ class _Spread(NamedTuple):
 class OptimizerState:
     """`save` and `load` are collectives. They return False, on every rank, for state that they cannot shard."""
 
-    def __init__(self, layout: Layout, optimizer: Any, weights: dict[int, list[Weight]]) -> None:
+    def __init__(self, layout: Layout, optimizer: Any, weights: Weights) -> None:
         self.layout, self.optimizer = layout, optimizer
         self._examples: dict[tuple[Weight, str], Any] = {}  # state that is not shaped like its parameter
         # One flat parameter stands for many weights.
-        self._groups = [[(p, weights[id(p)]) for p in group["params"]] for group in optimizer.param_groups]
+        self._groups = [[(p, weights[p]) for p in group["params"]] for group in optimizer.param_groups]
+        self._whole = whole_step.stepped_whole(optimizer, layout) if may_reach_further(optimizer) else {}
+        self._is_encoded = _is_quantized(optimizer) and not self._whole
 
     @classmethod
     def find(cls, call: Call) -> "OptimizerState | None":
@@ -52,22 +60,23 @@ class OptimizerState:
         optimizer = call.optimizer
         while type(optimizer).__name__ == "AcceleratedOptimizer":
             optimizer = optimizer.optimizer
-        if type(optimizer).__module__.startswith(_QUANTIZING_LIBRARIES):
+        is_quantizing = type(optimizer).__module__.startswith(_QUANTIZING_LIBRARIES)
+        if is_quantizing and not (_is_quantized(optimizer) and running.registry.is_on("quantized-optimizers")):
             return None
         for model in (call.model, *call.accelerator._models):
             if (layout := call.layout(model)) is None:
                 continue
             if not layout.fsdp1_units and not versions.matches(accelerate=Range("1.7")):
                 return None  # FSDP2's first release stores state by position
-            weights: dict[int, list[Weight]] = {}
-            for weight in layout.weights:
-                weights.setdefault(id(weight.tensor), []).append(weight)
-            if all(id(p) in weights for group in optimizer.param_groups for p in group["params"]):
+            if not layout.fsdp1_units and quantized.is_torchao(optimizer) and call.place(OPTIMIZER).sharded:
+                return None  # torch stores these shards as they are
+            weights = weights_of(optimizer, layout)
+            if all(parameter in weights for parameter in held_by(optimizer)):
                 return None if on_any_rank(saves_its_own_way(optimizer)) else cls(layout, optimizer, weights)
         return None
 
     def save(self, place: Place) -> bool:
-        held = {w: self.optimizer.state.get(p, {}) for group in self._groups for p, ws in group for w in ws}
+        held = {w: self._state_of(w) for group in self._groups for _, ws in group for w in ws}
         with outside_autograd():
             if not self.layout.fsdp1_units and not any(held.values()):
                 held = {weight: self._unused_state(weight) for weight in held}
@@ -104,6 +113,7 @@ class OptimizerState:
         saved = {weight: by_name[name] for weight in weights for name in weight.names if name in by_name}
         odd = [(w, key) for w, state in saved.items() for key, v in state.items() if _is_odd(w, v)]
         self._check(source, saved, odd)
+        odd = [(weight, key) for weight, key in odd if weight.tensor not in self._whole]
         if any(weight.slot for weight, _ in odd):
             return False
         if saved and (fresh := [weight.name for weight in weights if weight.trainable and weight not in saved]):
@@ -121,12 +131,28 @@ class OptimizerState:
                 for parameter, held in group:
                     state = self._state_to_fill(parameter, {w: saved[w] for w in held if w in saved}, requests)
                     # FSDP1 gives no gradient, and so no state, to a parameter that lies on other ranks.
-                    if state and (parameter.numel() or not held[0].slot):
+                    if self._is_encoded:  # one at a time, since plain moments take four times the memory
+                        source.fill(requests)
+                        requests.clear()
+                        if state and local_part(parameter).numel():
+                            quantized.encode(self.optimizer, parameter, state)
+                    elif state and (parameter.numel() or not held[0].slot or parameter in self._whole):
                         states[position] = state
                     position += 1
             source.fill(requests)
+            encoded = dict(self.optimizer.state)
             self.optimizer.load_state_dict({"state": states, "param_groups": groups})
+            self.optimizer.state.update(encoded)
         return True
+
+    def _state_of(self, weight: Weight) -> dict[str, Any]:
+        if self._is_encoded:
+            return quantized.decoded(self.optimizer, weight.tensor)
+        state = self.optimizer.state.get(weight.tensor, {})
+        if weight.tensor not in self._whole:
+            return state
+        whole = [key for key, v in state.items() if torch.is_tensor(v) and v.dim() and whole_step.is_whole(weight, v)]
+        return state | {key: Part(whole_step.as_whole(weight, state[key])) for key in whole}
 
     def _key(self, weight: Weight) -> str:
         return weight.compiled_name if self.layout.fsdp1_units else weight.name
@@ -162,6 +188,10 @@ class OptimizerState:
     def _check(self, source: Source, saved: dict[Weight, Any], odd: list[tuple[Weight, str]]) -> None:
         if shards := [w.name for w, state in saved.items() if any(getattr(v, "is_shard", 0) for v in state.values())]:
             raise FsdpCompatError(f"{source.path} holds only one rank's part of {listed(shards)}. {WAY_OUT}")
+        if self._is_encoded and (bare := [w.name for w, state in saved.items() if not _MOMENTS & state.keys()]):
+            raise FsdpCompatError(
+                f"{source.path} has no moments that this optimizer can use for {listed(bare)}. {WAY_OUT}"
+            )
         if type(self.optimizer) not in (*_ADAM, torch.optim.SGD):
             return
         needed = ("step", "exp_avg", "exp_avg_sq") if isinstance(self.optimizer, _ADAM) else ()
@@ -176,14 +206,20 @@ class OptimizerState:
         state: dict[str, Any] = {}
         for weight, entries in saved.items():
             for key, value in entries.items():
+                if parameter in self._whole and _is_odd(weight, value):
+                    whole = torch.zeros(value.shape, dtype=value.dtype, device=self.layout.device)
+                    state[key] = whole_step.as_held(weight, whole)
+                    requests.append((value, Part(whole)))
+                    continue
                 # In a checkpoint, a scalar parameter's moments look like its step count.
                 is_moment = weight.slot and not weight.shape and torch.is_tensor(value) and key not in _COUNTERS
+                is_moment = is_moment and parameter not in self._whole
                 if not isinstance(value, Stored) and not is_moment:
                     state.setdefault(key, value.clone() if torch.is_tensor(value) else value)
                     continue
                 if key not in state:
                     state[key] = self._blank(parameter, weight, key, value)
-                part = weight.slot.state(state[key]) if weight.slot else part_of(state[key])
+                part = weight.state(state[key])
                 if is_moment:
                     part.fill(value)
                 else:
@@ -200,12 +236,18 @@ class OptimizerState:
         return torch.zeros(stored.shape, dtype=stored.dtype, device=parameter.device)
 
 
+def _is_quantized(optimizer: Any) -> bool:
+    return quantized.is_bitsandbytes(optimizer) or quantized.is_torchao(optimizer)
+
+
 def _is_odd(weight: Weight, saved: Any) -> bool:
     return isinstance(saved, Stored) and saved.shape != weight.shape
 
 
 def _describe(weight: Weight, state: dict[str, Any]) -> dict[str, Any]:
     def describe(value: Any) -> Any:
+        if isinstance(value, functools.partial | Part):
+            return _Spread(torch.float32, True)
         if not torch.is_tensor(value):
             return value
         if not value.dim() and not is_dtensor(value):
@@ -222,4 +264,6 @@ def _to_save(weight: Weight, own: Any, described: Any) -> Any:
         return described
     if own is None:
         own = torch.zeros_like(weight.tensor, dtype=described.dtype)
-    return weight.slot.state(own) if weight.slot else part_of(own)
+    if isinstance(own, functools.partial):
+        return LazyPart(lambda: weight.state(own()))
+    return own if isinstance(own, Part) else weight.state(own)

@@ -1,6 +1,9 @@
 """Saves a model's weights into a checkpoint under accelerate's keys, and loads them from any keys that it has used."""
 
+import re
 from typing import Any
+
+import torch
 
 from fsdp_compat.engine import versions
 from fsdp_compat.engine.errors import FsdpCompatError
@@ -10,7 +13,7 @@ from fsdp_compat.features.checkpoints.adapters import adapter_keys, is_peft
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Call, Place
 from fsdp_compat.features.checkpoints.gather import parts_to_gather
 from fsdp_compat.features.checkpoints.reading import WAY_OUT, Source, Stored, as_rank_0_sees, listed, open_first
-from fsdp_compat.fsdp import dcp, user_hooks
+from fsdp_compat.fsdp import dcp, packed, user_hooks
 from fsdp_compat.fsdp.layout import Layout, Weight, compiled_name, outside_autograd
 from fsdp_compat.fsdp.parts import Part
 from fsdp_compat.fsdp.units import bare, plain_name
@@ -24,6 +27,7 @@ _MODEL_FILES = (
     "pytorch_model.bin.index.json",
 )
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_SCALE = re.compile(r"(.*\.|)(weight\..+|SCB|weight_format)")
 
 
 class Weights:
@@ -37,6 +41,7 @@ class Weights:
         state = unsharded.model.state_dict(keep_vars=True)
         self._by_key = {key: weight for key, value in state.items() if (weight := unsharded.weight_of(value))}
         self._others = {key: value for key, value in state.items() if key not in self._by_key}
+        self._scales = _scales_among(self._others, self._by_key)
 
     @classmethod
     def find(cls, call: Call, loading: bool = False) -> "Weights | None":
@@ -58,16 +63,19 @@ class Weights:
         """False if the model's own state-dict hooks rework tensors; then only they can save and load it."""
         seen = set(self._by_key.values())
         all_there = all(weight in seen for weight in self.layout.weights if weight.trainable)
-        return all_there and (not self._others or (adapter_only and self.is_peft))
+        is_reworked = len(self._others) > sum(map(len, self._scales.values()))
+        return all_there and (not is_reworked or (adapter_only and self.is_peft))
 
     def save(self, place: Place, adapter_only: bool) -> None:
         """A collective."""
-        by_key = self._adapter_entries(place) if adapter_only and self.is_peft else self._all_entries()
+        is_adapter = adapter_only and self.is_peft
+        by_key = self._adapter_entries(place) if is_adapter else self._all_entries()
+        scales = {} if is_adapter else {key: Part(value) for key, value in self._others.items()}
         with outside_autograd():
             weights = list(by_key.values())
             held = {weight: weight.part() for weight in weights} if place.sharded else parts_to_gather(weights)
             parts = {weight: _as_stored(weight, part) for weight, part in held.items()}
-            place.write({key: parts[weight] for key, weight in by_key.items()})
+            place.write({key: parts[weight] for key, weight in by_key.items()} | scales)
 
     def load(self, place: Place) -> Any:
         """Checks everything before it changes anything. A collective."""
@@ -89,12 +97,26 @@ class Weights:
             for scalar, part in parts:
                 if not isinstance(scalar, Stored):
                     part.fill(scalar)
+            self._load_scales(source, found)
         keys = dcp.IncompatibleKeys([key for key, weight in self._by_key.items() if weight not in found], unexpected)
         if user_hooks.edits_what_is_loaded(self.layout.model):
             warn_once("an adapter is loaded straight into the shards, so no load_state_dict pre-hook or override runs")
         for hook, module in user_hooks.hooks_after_loading(self.layout.model):
             hook(module, keys)
         return keys
+
+    def _load_scales(self, source: Source, found: dict[Weight, Any]) -> None:
+        saved = {plain_name(key): stored for key, stored in source.contents.items() if isinstance(stored, Stored)}
+        blanks = {
+            weight: {name: (saved[key], _blank(saved[key])) for name, key in keys.items() if key in saved}
+            for weight, keys in self._scales.items()
+            if weight in found
+        }
+        if requests := [request for entries in blanks.values() for request in entries.values()]:
+            source.fill(requests)
+        for weight, entries in blanks.items():
+            if entries:
+                packed.load_scales(weight.holders[0][0], {name: part.local for name, (_, part) in entries.items()})
 
     def _all_entries(self) -> dict[str, Weight]:
         if not self.layout.fsdp1_units:
@@ -155,6 +177,20 @@ class Weights:
             if not self.is_peft and source.path.suffix == ".bin":  # as strict as accelerate is
                 raise FsdpCompatError(f"{message}. Nothing was loaded. Build the model as it was when saved.")
             warn_once(message)
+
+
+def _scales_among(others: dict[str, Any], by_key: dict[str, Weight]) -> dict[Weight, dict[str, str]]:
+    """The keys that a quantized layer adds for its weight, by their names in the layer."""
+    layers = {key.removesuffix("weight"): w for key, w in by_key.items() if packed.is_packed(*w.holders[0])}
+    scales: dict[Weight, dict[str, str]] = {}
+    for key in others:
+        if (split := _SCALE.fullmatch(key)) and split[1] in layers:
+            scales.setdefault(layers[split[1]], {})[split[2]] = key
+    return scales
+
+
+def _blank(stored: Stored) -> Part:
+    return Part(torch.empty(stored.shape, dtype=stored.dtype, device="cpu"))
 
 
 def _as_stored(weight: Weight, part: Part) -> Part:

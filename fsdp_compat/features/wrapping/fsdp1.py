@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.features.wrapping.module_tree import Slot, Weight
 from fsdp_compat.features.wrapping.plan import WrapPlan
 from fsdp_compat.features.wrapping.uniform_units import MixedUnitError, Units, uniform_units
@@ -52,20 +50,12 @@ class Picks:
         tree = self.plan.tree
         self.plan.take(tree.root, self.plan.split(tree.root)[0])
         taken_by, done, units = self._uniform(), set[Weight](), []
-        if packed := next(filter(self._cast_would_corrupt, taken_by[tree.root]), None):
-            raise FsdpCompatError(
-                f"Mixed precision would cast {packed.name}, which holds 4-bit values packed as {packed.dtype}, and "
-                "corrupt it. Set bnb_4bit_quant_storage to the dtype that the model computes in."
-            )
         owned = {weight for weights in taken_by.values() for weight in weights}
         for module in tree.bottom_up[:-1]:
             if module in taken_by:
                 if module not in self.options:
                     self.plan.changes[module] = "its weights differ in dtype or requires_grad from those around it"
                 options = next((self.options[m] for m in tree.upwards(module) if m in self.options), self.defaults)
-                if any(map(self._cast_would_corrupt, taken_by[module])):
-                    uncast = dataclasses.replace(options["mixed_precision"], param_dtype=None)
-                    options = options | {"mixed_precision": uncast}
                 done.update(taken_by[module])
                 left = {slot: w for slot, w in tree.slots_in(module) if w in owned and w not in done}
                 units.append(Unit(module, options, left))
@@ -81,7 +71,10 @@ class Picks:
 
         may_mix = self.defaults.get("use_orig_params")
         # Beside an adapter, frozen weights would get gradients and, under mixed precision, an fp32 copy.
-        if not may_mix or hasattr(self.plan.tree.root, "peft_config"):
+        has_base = hasattr(self.plan.tree.root, "peft_config") or any(
+            w.is_packed for w in self.plan.tree.weights.values()
+        )
+        if not may_mix or has_base:
             try:
                 return uniform_units(self.plan, lambda w: (dtype(w), w.requires_grad), last_resort=not may_mix)
             except MixedUnitError:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
+from fsdp_compat.fsdp.packed import is_packed
 from fsdp_compat.fsdp.units import bare
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -24,7 +25,10 @@ class Weight:
     def __init__(self, parameter: nn.Parameter, name: str) -> None:
         self.name, self.holders = name, list[Slot]()
         self.numel, self.dtype, self.requires_grad = parameter.numel(), parameter.dtype, parameter.requires_grad
-        self.is_packed = getattr(parameter, "quant_state", None) is not None  # 4-bit values in a float's bits
+
+    @property
+    def is_packed(self) -> bool:
+        return is_packed(*self.holders[0])
 
     @property
     def tensor(self) -> nn.Parameter:

@@ -20,11 +20,13 @@ class Fsdp1Copy(UnitCopy):
         mixed = mixed_precision and (unit.training or not unit._use_full_prec_in_eval)
         self.dtype = unit.mixed_precision.param_dtype if mixed else None
         self.input_dtype = self.dtype if unit.mixed_precision.cast_root_forward_inputs else None
+        self.own_input_dtype = self.dtype if handle and unit.mixed_precision.cast_forward_inputs else None
         self.shard_groups, self.replica_groups, self.stays, self.trains = [], [], True, False
         if handle is None:
             return
 
         flat = handle.flat_param
+        self.dtype = self.dtype if handle._low_prec_param_dtype_specified else None  # quantized weights are not cast
         self.trains = any(parameter.requires_grad for parameter in flat._params or [flat])
         self.entangled = any(extension is not None for extension in flat._param_extensions)
         in_use = handle._training_state.name in ("SUMMON_FULL_PARAMS", "FORWARD")
@@ -60,10 +62,10 @@ class Fsdp1Copy(UnitCopy):
         if "_flat_param" in module._parameters:  # or `model.dtype` and `model.device` would describe the shard
             others = {name: value for name, value in module._parameters.items() if name != "_flat_param"}
             stack.enter_context(overriding(module, {"_parameters": others}))
-        if self.handle and self.dtype and unit.mixed_precision.cast_forward_inputs:
+        if self.own_input_dtype:
 
             def cast(_: Any, args: Any, kwargs: Any) -> Any:
-                return _runtime_utils._cast_forward_inputs(self.dtype, *args, **kwargs)
+                return _runtime_utils._cast_forward_inputs(self.own_input_dtype, *args, **kwargs)
 
             stack.enter_context(module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True))
 

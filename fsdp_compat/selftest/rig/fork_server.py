@@ -25,6 +25,7 @@ PRELOAD = (
     "transformers.models.llama.modeling_llama",
     "transformers.models.t5.modeling_t5",
     "peft",
+    "torchao.optim",
     "fsdp_compat.selftest.scenarios.jobs",
     "fsdp_compat.selftest.scenarios.reference",
 )

@@ -2,15 +2,28 @@
 
 from collections.abc import Iterator
 
-from fsdp_compat.engine import settings
-from fsdp_compat.fsdp.summary import Layout
+from fsdp_compat.engine import running, settings
+from fsdp_compat.features import replaced
+from fsdp_compat.fsdp.packed import is_packed
+from fsdp_compat.fsdp.summary import Layout, Weight
 from fsdp_compat.tools.explain.broken_ties import broken_ties, vocabulary_weights
 from fsdp_compat.tools.explain.job import ACCUMULATION_PATCH, Job
 from fsdp_compat.tools.explain.result import Finding, size
 
+PACKED_PATCH = "packed-weights"
+
 
 def findings(job: Job, layout: Layout) -> list[Finding]:
-    checks = _not_sharded, _one_rank, _large_unit, _broken_tie, _on_meta, _stale_optimizer, _whole_gradients
+    checks = (
+        _not_sharded,
+        _one_rank,
+        _large_unit,
+        _packed_base,
+        _broken_tie,
+        _on_meta,
+        _stale_optimizer,
+        _whole_gradients,
+    )
     return [finding for check in checks for finding in check(job, layout)]
 
 
@@ -36,7 +49,7 @@ def _large_unit(job: Job, layout: Layout) -> Iterator[Finding]:
     if all(unit.shards == 1 for unit in layout.units):
         return
     # An embedding cannot be split, and may well be most of a small model.
-    tables = set(vocabulary_weights(layout))
+    tables = {*vocabulary_weights(layout), *filter(_is_packed, layout.outside.weights)}
     units = [*layout.units, layout.outside]
     rest = {unit: sum(weight.shape.numel() for weight in unit.weights if weight not in tables) for unit in units}
     unit = max(units, key=rest.__getitem__)
@@ -58,6 +71,27 @@ def _large_unit(job: Job, layout: Layout) -> Iterator[Finding]:
     else:
         fix = "Call fully_shard on each block, and then on the whole model."
     yield Finding("large-unit", problem, fix)
+
+
+def _is_packed(weight: Weight) -> bool:
+    return any(is_packed(*slot) for slot in weight.slots)
+
+
+def _packed_base(job: Job, layout: Layout) -> Iterator[Finding]:
+    fix = f"Leave the patch {PACKED_PATCH} on, or set bnb_4bit_quant_storage to the dtype that the model computes in."
+    if layout.units and (whole := list(filter(_is_packed, layout.outside.weights))):
+        stored, held = whole[0].local.dtype, size(sum(weight.whole_bytes for weight in whole))
+        problem = f"The quantized base is stored as {stored} and left out of the units, so every rank holds all {held}."
+        yield Finding("unsharded-base", problem, fix)
+    packed = [weight for unit in layout.units for weight in unit.weights if _is_packed(weight)]
+    # FSDP2 settles its dtypes in the first forward pass, and the patch corrects them then.
+    is_mended = running.registry.is_on(PACKED_PATCH)
+    if not is_mended and (cast := [weight for weight in packed if weight.gathered_as != weight.local.dtype]):
+        problem = (
+            f"Mixed precision casts quantized weights from {cast[0].local.dtype} to {cast[0].gathered_as}, which "
+            f"corrupts them: {layout.name(cast[0].slots[0])}{_more(len(cast))}."
+        )
+        yield Finding("cast-base", problem, fix)
 
 
 def _broken_tie(job: Job, layout: Layout) -> Iterator[Finding]:
@@ -84,9 +118,15 @@ def _on_meta(job: Job, layout: Layout) -> Iterator[Finding]:
 def _stale_optimizer(job: Job, layout: Layout) -> Iterator[Finding]:
     params = [param for group in job.optimizer.param_groups for param in group["params"]] if job.optimizer else []
     current = {id(weight.handed_out) for weight in layout.weights}
+    if running.registry.is_on("early-optimizer") and not layout.has_run:  # it follows in the first forward pass
+        places = {(id(module), name) for module, name in layout.by_slot}
+        current.update(id(param) for param in params if replaced.place_of(param) in places)
     if stale := sum(id(param) not in current for param in params):
         problem = f"{stale} of the optimizer's {len(params)} parameters are not the model's, so they do not train it."
         fix = "Create the optimizer after the model is sharded and loaded, or pass both to one accelerator.prepare."
+        if any(unit.settings.get("use_orig_params") == "False" for unit in layout.units):
+            problem += " With use_orig_params=False, FSDP1 replaces the parameters by flat ones."
+            fix = "Create the optimizer after the model is sharded, or set use_orig_params=True."
         yield Finding("stale-optimizer", problem, fix)
 
 

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
+from fsdp_compat.engine.versions import Range
 from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.scenarios import jobs, reference, sampling, toys
-from fsdp_compat.selftest.scenarios.case import FSDP2, Case
+from fsdp_compat.selftest.scenarios import jobs, optimizing, reference, sampling, toys
+from fsdp_compat.selftest.scenarios.case import FSDP2, FSDP2_ACCELERATE, Case
 
 
 def _train(model: Any, batch: toys.Batch) -> None:
@@ -29,10 +30,39 @@ def forward_before_step(fsdp: int, variant: str) -> str:
     return reference.expect_weights(model, alone)
 
 
+def edit_after_forward(fsdp: int) -> str:
+    rig.start()
+    batch = toys.on_device(toys.lm_batch(2))
+    sharded = jobs.shard(fsdp, toys.llama(use_cache=False), **({"use_orig_params": True} if fsdp == 1 else {}))
+    logits = []
+    for model in (sharded, toys.llama(use_cache=False).to(rig.device())):
+        parameters = list(model.parameters())
+        model(**batch)
+        with torch.no_grad():
+            for parameter in parameters:
+                parameter.mul_(2)
+        logits.append(model(**batch).logits)
+    gap = (logits[0] - logits[1]).abs().max()
+    return rig.expect(gap < 1e-4, f"after an edit of the weights the logits are off by {gap:.1e}")
+
+
+SCHEDULE_FREE = {"schedulefree": Range()} | FSDP2_ACCELERATE
 WRONG = "wrong: .*weight"
 CASES = [
     Case(forward_before_step, (1, "root"), fails_with=WRONG, proven_on=("latest", "v4.57", "oldest")),
     Case(forward_before_step, (1, "zero2"), fails_with=WRONG, proven_on=("latest", "oldest")),
     Case(forward_before_step, (2, "root"), fails_with=WRONG, proven_on=("latest", "v4.57"), needs=FSDP2),
     Case(forward_before_step, (2, "zero2"), fails_with=WRONG, proven_on=("latest",), needs=FSDP2),
+    Case(edit_after_forward, (1,), fails_with=WRONG, proven_on=("latest", "oldest")),
+    Case(edit_after_forward, (2,), fails_with=WRONG, proven_on=("latest", "v4.57"), needs=FSDP2),
+    *(
+        Case(
+            optimizing.job,
+            args,
+            fails_with="wrong: .*the update|size of tensor",
+            proven_on=("clients",),
+            needs=SCHEDULE_FREE,
+        )
+        for args in [(1, "schedule-free", "resume"), (1, "schedule-free", "flat"), (2, "schedule-free", "resume")]
+    ),
 ]

@@ -1,0 +1,1 @@
+"""Makes an optimizer see shards as it would see whole parameters."""

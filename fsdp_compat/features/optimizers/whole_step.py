@@ -1,0 +1,154 @@
+"""Steps an optimizer on one whole parameter at a time. Between steps, state of the parameter's shape stays sharded.
+
+Every rank keeps other state whole. Under FSDP1 that has a leading dimension of one, which tells it from a flat slice.
+"""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fsdp_compat.engine import running
+from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.messages import announce
+from fsdp_compat.features.optimizers.pairing import weights_of
+from fsdp_compat.features.optimizers.probing import Reach, is_library_class, limits_update_norm, reach_of
+from fsdp_compat.fsdp.layout import Layout, Weight
+from fsdp_compat.fsdp.optimizers import bare_step, held_by, stand_in, take_settings
+from fsdp_compat.fsdp.parts import FlatPart
+from fsdp_compat.fsdp.peers import fsdp1_peers
+from fsdp_compat.fsdp.states import device_of
+from fsdp_compat.fsdp.tensors import is_dtensor
+from fsdp_compat.ranks.agreement import from_every_rank
+
+ID = "whole-matrix-optimizers"
+_known: "weakref.WeakKeyDictionary[Any, tuple[list[int], dict[Any, Weight]]]" = weakref.WeakKeyDictionary()
+
+
+def stepped_whole(optimizer: Any, *layouts: Layout) -> dict[Any, Weight]:
+    """The shards that this optimizer cannot step as they are, each with its weight. Raises if nothing can help it."""
+    if not running.registry.is_on(ID):
+        return {}
+    held = list(map(id, held_by(optimizer)))
+    if optimizer not in _known or _known[optimizer][0] != held:
+        _known[optimizer] = held, _examine(optimizer, layouts)
+    return _known[optimizer][1]
+
+
+def plan(optimizer: Any) -> Callable[[], object] | None:
+    shards = stepped_whole(optimizer)
+    return functools.partial(_step, optimizer, shards) if shards else None
+
+
+def as_held(weight: Weight, value: Any) -> Any:
+    """One process's state, as this rank keeps it."""
+    if not torch.is_tensor(value) or not value.dim():
+        return value
+    if tuple(value.shape) != weight.shape:
+        return value[None] if weight.slot else value
+    return weight.cut(value)
+
+
+def is_whole(weight: Weight, held: Any) -> bool:
+    """Does every rank keep all of this state tensor?"""
+    return held.dim() != 1 if weight.slot else not is_dtensor(held)
+
+
+def as_whole(weight: Weight, held: Any) -> Any:
+    """A collective, unless `is_whole`."""
+    if not torch.is_tensor(held) or not held.dim():
+        return held
+    if is_whole(weight, held):
+        return held[0] if weight.slot else held
+    return weight.state(held).gather()
+
+
+def _examine(optimizer: Any, layouts: tuple[Layout, ...]) -> dict[Any, Weight]:
+    weights, name = weights_of(optimizer, *layouts), type(optimizer).__name__
+    sliced = {p: held[0] for p, held in weights.items() if held[0].slot and held[0].slot.is_flattened}
+    if not (slot := next((weight.slot for weight in sliced.values()), None)):
+        # DTensors have the whole shape, and serve other optimizers.
+        fails = is_library_class(optimizer, "Adafactor") or limits_update_norm(optimizer)
+        return {p: held[0] for p, held in weights.items() if fails and is_dtensor(p)}
+    reach = reach_of(optimizer, {p: len(weight.shape) for p, weight in sliced.items()}, device_of(slot.unit))
+    if reach is Reach.MODEL:
+        raise FsdpCompatError(
+            f"{name} computes each update from all the parameters together, and under FSDP1 it would see only this "
+            "rank's slices. Use FSDP2. If it only clips by the global norm, turn that off and call clip_grad_norm_."
+        )
+    if reach is Reach.PARAMETER and any(w.slot and w.tensor is w.slot.flat for w in sliced.values()):
+        raise FsdpCompatError(
+            f"{name} needs each parameter's shape or norm, and FSDP1 has given it flat parameters that each hold many. "
+            "Set use_orig_params=True."
+        )
+    return sliced if reach is Reach.PARAMETER else {}
+
+
+def _step(optimizer: Any, shards: dict[Any, Weight]) -> None:
+    announce(ID, f"{type(optimizer).__name__} steps on whole parameters, gathered one at a time, and not on shards")
+    others = {parameter: parameter for parameter in held_by(optimizer) if parameter not in shards}
+    stepped = stand_in(optimizer, others)
+    stepped.state.update({parameter: optimizer.state[parameter] for parameter in others})
+    bare_step(stepped)
+    for weight in _with_gradient(optimizer, shards):
+        stepped = _step_one(optimizer, weight)
+    take_settings(optimizer, stepped)
+
+
+def _step_one(optimizer: Any, weight: Weight) -> Any:
+    parameter = weight.tensor
+    with torch.no_grad():
+        part = weight.part()
+        whole = torch.nn.Parameter(part.gather())
+        vars(whole).update({name: value for name, value in vars(parameter).items() if not name.startswith("_")})
+        if isinstance(part, FlatPart):
+            own = part.local.new_zeros(part.local.shape) if parameter.grad is None else parameter.grad
+            whole.grad = dataclasses.replace(part, local=own.to(whole.dtype)).gather()
+        else:
+            whole.grad = weight.state(parameter.grad).gather()
+        held = optimizer.state[parameter]
+        state = {key: as_whole(weight, held[key]) for key in sorted(held)}
+    alone = stand_in(optimizer, {parameter: whole})
+    alone.state[whole] = _factored(state) if whole.dim() > 1 and is_library_class(optimizer, "Adafactor") else state
+    bare_step(alone)
+    with torch.no_grad():
+        part.fill(part.box.cut(whole.detach()))
+        optimizer.state[parameter] = {key: as_held(weight, value) for key, value in alone.state[whole].items()}
+    whole.data, whole.grad = whole.new_empty(0), None
+    alone.state.pop(whole)
+    return alone
+
+
+def _with_gradient(optimizer: Any, shards: dict[Any, Weight]) -> list[Weight]:
+    """FSDP1 gives no gradient, and torch's loader no state, to a rank that holds nothing of a parameter."""
+    weights = list(shards.values())
+    if not (slot := weights[0].slot):
+        return [weight for weight in weights if weight.tensor.grad is not None]
+    peers, count = fsdp1_peers(slot.unit).within_replica(), len(weights)
+    sizes = [len(optimizer.state.get(parameter, ())) for parameter in shards]
+    tally = peers.largest([*(p.grad is not None for p in shards), *sizes, *(-size for size in sizes)])
+    for parameter, most, fewest in zip(shards, tally[count:], tally[2 * count :], strict=False):
+        if most != -fewest:
+            _share_state(optimizer.state[parameter], parameter, peers)
+    return [weight for weight, has_gradient in zip(weights, tally, strict=False) if has_gradient]
+
+
+def _share_state(state: dict[str, Any], parameter: Any, peers: Any) -> None:
+    def to_send(value: Any) -> Any:
+        return (value[:0] if value.dim() == 1 else value).to("cpu", copy=True) if torch.is_tensor(value) else value
+
+    offered = from_every_rank({key: to_send(value) for key, value in state.items()}, peers.groups[0], peers.device)
+    for key, value in max(offered, key=len).items():
+        state.setdefault(key, value.to(peers.device) if torch.is_tensor(value) and value.dim() else value)
+
+
+def _factored(state: dict[str, Any]) -> dict[str, Any]:
+    """A run that stepped on slices has saved one moment for each element. Their means are the factors."""
+    if (moments := state.pop("exp_avg_sq", None)) is not None:
+        state.update(exp_avg_sq_row=moments.mean(-1), exp_avg_sq_col=moments.mean(-2))
+    if (moments := state.pop("variance", None)) is not None:
+        state.update(row_var=moments.mean(-1, keepdim=True), col_var=moments.mean(-2, keepdim=True))
+    return state

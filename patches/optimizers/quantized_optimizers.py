@@ -1,0 +1,35 @@
+"""bitsandbytes' optimizers hand their kernels FSDP2's DTensors, and torch cannot gather quantized state for a save.
+
+Here they step on this rank's shards, and their state and torchao's is saved as plain moments. Delete this patch when
+both libraries save and load their state under FSDP.
+"""
+
+from typing import Any
+
+from fsdp_compat.engine.record import Harm, Patch, Range
+from fsdp_compat.features.optimizers import pairing
+from fsdp_compat.features.optimizers.probing import is_library_class
+from fsdp_compat.fsdp.optimizers import take_over_step
+
+
+def paired(optimizer: Any) -> None:
+    if is_library_class(optimizer, "Optimizer8bit"):
+        from fsdp_compat.features.optimizers.quantized import plan_local_step
+
+        take_over_step(optimizer, PATCH.id, plan_local_step)
+
+
+PATCH = Patch(
+    id="quantized-optimizers",
+    fixes="bitsandbytes' and torchao's optimizers train, save and resume",
+    symptom=(
+        "At the first save: Boolean value of Tensor with more than one value is ambiguous\n"
+        "NotImplementedError: Operator bitsandbytes.optimizer_update_32bit.default does not have a sharding strategy"
+    ),
+    signatures=(r"Operator bitsandbytes\.\S+ does not have a sharding strategy", r"OptimState\w+ dispatch: attempting"),
+    needs=("checkpoint-optimizer", "resume-optimizer"),
+    after=("early-optimizer", "whole-matrix-optimizers"),
+    harm=Harm.CRASH,
+    affects={"torch": Range()},
+    targets=pairing.when_paired(paired),
+)

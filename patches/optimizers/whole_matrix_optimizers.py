@@ -1,0 +1,90 @@
+"""FSDP1 gives an optimizer flat slices, so Adafactor runs unfactored, Muon refuses them and LAMB takes a slice's norm.
+
+Under FSDP2, Adafactor mixes plain state with DTensors. Here such an optimizer steps on one gathered parameter at a
+time. Delete this patch when FSDP1 is no longer supported and Adafactor takes DTensors.
+"""
+
+import inspect
+from typing import Any
+
+from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.features.optimizers import pairing
+from fsdp_compat.features.optimizers.probing import may_reach_further
+from fsdp_compat.fsdp.optimizers import held_by, take_over_step
+from fsdp_compat.fsdp.param_groups import whole_shape
+from fsdp_compat.fsdp.targets import FSDP1_OPTIM
+
+
+def paired(optimizer: Any) -> None:
+    if may_reach_further(optimizer):
+        from fsdp_compat.features.optimizers.whole_step import plan
+
+        take_over_step(optimizer, PATCH.id, plan)
+
+
+def optim_state_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """torch can gather only flat state that all parameters have, so the rest is added afterwards."""
+    from fsdp_compat.features.optimizers.whole_step import as_whole, stepped_whole
+    from fsdp_compat.fsdp.layout import Layout
+
+    call = inspect.signature(original).bind(*args, **kwargs)
+    optimizer, saved = call.arguments["optim"], call.arguments["optim_state_dict"]
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    if not may_reach_further(optimizer) or not (shards := stepped_whole(optimizer, Layout(call.arguments["model"]))):
+        return original(*args, **kwargs)
+    states = [optimizer.state.get(parameter, {}) for parameter in held_by(optimizer)]
+    common = set.intersection(*map(set, filter(None, states))) if any(states) else set()
+    apart = [
+        sorted(name for name, value in state.items() if p in shards and getattr(value, "ndim", 0) > (name in common))
+        for p, state in zip(held_by(optimizer), states, strict=True)
+    ]
+    rest = {
+        key: {name: value for name, value in saved["state"][key].items() if name not in names}
+        for key, names in zip(keys_in(saved), apart, strict=True)
+        if names
+    }
+    call.arguments["optim_state_dict"] = saved | {"state": saved["state"] | rest}
+    result = original(*call.args, **call.kwargs)
+    keys = keys_in(result)  # none on a rank that does not save
+    for position, (parameter, state) in enumerate(zip(held_by(optimizer), states, strict=True)):
+        wholes = {name: as_whole(shards[parameter], state[name]) for name in apart[position]}
+        if keys and wholes:
+            result["state"].setdefault(keys[position], {}).update(
+                {name: v.to("cpu", copy=True) for name, v in wholes.items()}
+            )
+    return result
+
+
+def keys_in(saved: dict[str, Any]) -> list[Any]:
+    return [key for group in saved.get("param_groups", ()) for key in group["params"]]
+
+
+def shard_orig_param_state(original: Original, info: Any, fqn: str, state: Any, /) -> Any:
+    import torch
+
+    shape = whole_shape(info.handle, info.param_indices[fqn])
+    whole = {k: v[None] for k, v in state.items() if type(v) is torch.Tensor and v.dim() and shape not in ((), v.shape)}
+    if not whole or not any(map(may_reach_further, pairing.live_optimizers())):
+        return original(info, fqn, state)
+    return original(info, fqn, {name: value for name, value in state.items() if name not in whole}) | whole
+
+
+PATCH = Patch(
+    id="whole-matrix-optimizers",
+    fixes="Adafactor, Muon, LAMB and their like give one process's update",
+    symptom=(
+        "Adafactor or LAMB trains differently under FSDP1\n"
+        "ValueError: Muon only supports 2D parameters whereas we found a parameter with size: ..."
+    ),
+    signatures=(r"Muon only supports 2D parameters", r"Param gradient must be a 2D matrix"),
+    needs=("parameter-groups",),
+    after=("early-optimizer", "scalar-parameters-fsdp1", "unused-parameters-fsdp1"),
+    harm=Harm.SILENTLY_WRONG,
+    affects={"torch": Range()},
+    collective="only for such an optimizer: in each step, one gather for each parameter, gradient and sharded state",
+    targets=(
+        *pairing.when_paired(paired),
+        Wrap(FSDP1_OPTIM, "_optim_state_dict", optim_state_dict, arguments=("model", "optim", "optim_state_dict")),
+        Wrap(FSDP1_OPTIM, "_shard_orig_param_state", shard_orig_param_state),
+    ),
+)

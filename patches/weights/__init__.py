@@ -1,0 +1,1 @@
+"""Calling, editing and copying a sharded model."""

@@ -1,0 +1,74 @@
+"""peft merges an adapter from what the layer holds: flat slices under FSDP1, and under FSDP2 shards of packed bytes.
+
+Here each layer is gathered in turn, merged whole and written back. Delete this patch when peft gathers FSDP's weights
+for a merge, as it does DeepSpeed's.
+"""
+
+import functools
+import sys
+from typing import Any
+
+from fsdp_compat.engine import running
+from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.features.left_gathered import free_copies
+from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.owners import own_modules, units_around
+from fsdp_compat.fsdp.packed import is_packed
+from fsdp_compat.fsdp.states import is_in_use, state_of
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+
+METHODS = ("merge", "unmerge")  # each kind of adapter has its own, so they are covered on the instance
+
+
+def unit_made(unit: Any) -> None:
+    kind = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", None)
+    for layer in own_modules(unit) if kind else ():
+        if isinstance(layer, kind or ()):
+            for name in METHODS:
+                vars(layer).setdefault(name, functools.partial(on_whole_weights, layer, name))
+
+
+def on_whole_weights(layer: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    from fsdp_compat.features.editing import edited_whole
+    from fsdp_compat.fsdp.layout import Layout
+
+    method, around = getattr(type(layer), name), list(map(state_of, units_around(layer)))
+    is_idle = name == "unmerge" and not layer.merged
+    if is_idle or not around or any(map(is_in_use, around)) or not running.registry.is_on(PATCH.id):
+        return method(layer, *args, **kwargs)
+    free_copies(around[-1])
+    layout = Layout(layer)
+    has_slices = layout.needs_gather and any(weight.slot for weight in layout.weights)
+    if not has_slices and not any(is_packed(*weight.holders[0]) for weight in layout.weights):
+        return method(layer, *args, **kwargs)
+    if layout.needs_gather:
+        wait_for_all_ranks(f"An adapter's {name}", "Call it on every rank.", layout.group, often_alone=True)
+    note(PATCH.id, "adapters are merged into whole weights, one layer at a time")
+    with edited_whole(layout) as whole:
+        for module in whole.modules():
+            for own in METHODS:
+                vars(module).pop(own, None)
+        return method(whole, *args, **kwargs)
+
+
+def enable_adapters(original: Original, layer: Any, enabled: bool) -> Any:
+    """peft would unmerge in the next forward pass, and so only the gathered copy."""
+    if not enabled and layer.merged and "unmerge" in vars(layer):
+        layer.unmerge()
+    return original(layer, enabled)
+
+
+PATCH = Patch(
+    id="merge-adapters",
+    fixes="merge_adapter, unmerge_adapter and merge_and_unload work on a sharded model, quantized or not",
+    symptom="In merge_and_unload: inconsistent tensor size, or 'DTensor' object has no attribute 'quant_state'",
+    signatures=(r"'DTensor' object has no attribute 'quant_state'",),
+    harm=Harm.CRASH,
+    affects={"peft": Range(), "torch": Range()},
+    collective="in a merge, one gather for each tensor of an adapted layer",
+    targets=(
+        *events.unit_made(unit_made),
+        Wrap("peft.tuners.tuners_utils", "BaseTunerLayer.enable_adapters", enable_adapters),
+    ),
+)
