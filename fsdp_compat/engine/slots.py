@@ -40,14 +40,16 @@ def resolve(module: ModuleType, target: Wrap) -> tuple[Any, str] | None:
 def supply(module: ModuleType, target: Supply) -> Callable[[], None] | None:
     """Add the attribute if it is missing, and return the call that takes it away."""
     label = f"{module.__name__}.{target.attribute}"
-    if target.attribute in namespace(module) or module_exists(label):
+    *path, name = target.attribute.split(".")
+    owner = functools.reduce(getattr, path, module)
+    if name in (vars(owner) if path else namespace(module)) or (not path and module_exists(label)):
         return None
-    wrapt.apply_patch(module, target.attribute, target.value)
+    wrapt.apply_patch(owner, name, target.value)
     if isinstance(target.value, ModuleType):
         sys.modules[label] = target.value
 
     def withdraw() -> None:
-        namespace(module).pop(target.attribute, None)
+        delattr(owner, name) if path else namespace(module).pop(name, None)
         sys.modules.pop(label, None)
 
     return withdraw

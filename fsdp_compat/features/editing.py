@@ -1,12 +1,18 @@
 """Edits whole weights, and has the shards follow."""
 
 import contextlib
-from collections.abc import Iterator
+import copy
+import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
 from fsdp_compat.fsdp.packed import is_packed, keep_scales
+from fsdp_compat.fsdp.tensors import is_dtensor, like_shard, local_part
+from fsdp_compat.fsdp.units import plain_name
 from fsdp_compat.fsdp.unsharded_copy import UnshardedCopy
 
 
@@ -21,27 +27,65 @@ def edited_whole(layout: Layout) -> Iterator[Any]:
         values = {weight: weight.part().gather().to(layout.device, copy=True) for weight in layout.weights}
     unsharded = UnshardedCopy(layout, values)
     copies: dict[Any, Any] = dict(unsharded.pairs())
-    before = {module: dict(vars(copy)) for module, copy in copies.items()}
+    before = {module: dict(vars(shell)) for module, shell in copies.items()}
     yield unsharded.model
     edited = {weight: getattr(copies[weight.holders[0][0]], weight.holders[0][1]) for weight in layout.weights}
     write_back(edited)
     held = {holder for weight in layout.weights for holder in weight.holders}
-    for module, copy in unsharded.pairs():
-        changed = {name: value for name, value in vars(copy).items() if before[module].get(name) is not value}
+    for module, shell in unsharded.pairs():
+        changed = {name: value for name, value in vars(shell).items() if before[module].get(name) is not value}
         vars(module).update({name: value for name, value in changed.items() if (module, name) not in held})
 
 
-def write_back(edited: dict[Weight, Any]) -> None:
-    """Each rank takes its part of the whole tensors. Holds no collective."""
+def checked(edited: dict[Weight, Any]) -> dict[Weight, Any]:
     for weight, whole in edited.items():
         if tuple(whole.shape) != weight.shape:
             raise FsdpCompatError(
                 f"{weight.name} was changed from shape {weight.shape} to {tuple(whole.shape)}, which its shards cannot "
                 "follow, so no weight was changed. Change shapes before the model is sharded."
             )
+    return edited
+
+
+def write_back(edited: dict[Weight, Any]) -> None:
+    """Each rank takes its part of the whole tensors. Holds no collective."""
     with outside_autograd():
-        for weight, whole in edited.items():
+        for weight, whole in checked(edited).items():
             part = weight.part()
             part.fill(part.box.cut(whole.data))
-            if is_packed(*weight.holders[0]):
+            if is_packed(*weight.holders[0]) and type(whole).__module__.startswith("bitsandbytes"):
                 keep_scales(weight.holders[0][0], whole)
+
+
+@contextlib.contextmanager
+def loading_into(layout: Layout) -> Iterator[Any]:
+    """An unsharded copy without data. If the block ends well, what was loaded into it goes to the shards."""
+    unsharded = UnshardedCopy(layout)
+    copies: dict[Any, Any] = dict(unsharded.pairs())
+    for shell in unsharded.model.modules():
+        vars(shell)["load_state_dict"] = functools.partial(_assign, shell.load_state_dict)
+    yield unsharded.model
+    loaded = {w: v for w in layout.weights for m, name in w.holders if not (v := getattr(copies[m], name)).is_meta}
+    with outside_autograd():
+        layout.prepare_to_load()
+    write_back(loaded)
+
+
+def _assign(load: Any, state_dict: Any, strict: bool = True, assign: bool = True) -> Any:
+    return load(state_dict, strict, assign=True)
+
+
+def as_shards(layout: Layout, state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Under FSDP2: the state dict with a DTensor for each plain tensor, whole or local, that is meant for a shard."""
+    shards = {name: weight for weight in layout.weights if is_dtensor(weight.tensor) for name in weight.names}
+    changed = {}
+    for key, value in state.items():
+        if (weight := shards.get(plain_name(key))) and torch.is_tensor(value) and not is_dtensor(value):
+            if tuple(value.shape) == weight.shape:
+                changed[key] = weight.cut(value.detach())
+            elif value.shape == local_part(weight.tensor).shape:
+                changed[key] = like_shard(value.detach().contiguous(), weight.tensor)
+    if changed:
+        state = copy.copy(state)  # with its metadata
+        state.update(changed)  # type: ignore[attr-defined]
+    return state

@@ -80,6 +80,10 @@ class LeftGathered:
             self.groups, self.marks = [], {}
             self.was_freed &= not votes
 
+    def is_stale(self) -> bool:
+        """As far as this rank can tell."""
+        return _have_changed({group: self.marks[group] for group in filter(is_resting, self.groups)})
+
     def hand_over(self) -> None:
         """To a pass with gradients or to the user, who will free them."""
         self.groups, self.marks, self.was_freed = [], {}, False

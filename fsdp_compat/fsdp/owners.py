@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from fsdp_compat.fsdp.states import UnitState, state_of
 from fsdp_compat.fsdp.units import inner, is_fsdp1, is_fsdp2, is_managed, is_unit
 
 _owners: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
@@ -46,6 +47,11 @@ def units_around(module: Any) -> list[Any]:
     while (owner := _owners.get(module)) and (module := owner()) is not None:
         found.append(module)
     return found
+
+
+def states_around(module: Any) -> list[UnitState]:
+    """Of those units, outermost first."""
+    return [state_of(unit) for unit in reversed(units_around(module))]
 
 
 def is_under_lost_wrapper(module: Any) -> bool:

@@ -27,14 +27,25 @@ def shards_of(group: ParamGroup) -> list[Any]:
     return [parameter.sharded_param for parameter in group.fsdp_params]
 
 
+def stored_shards(group: ParamGroup) -> list[Any]:
+    """The flat tensors that FSDP gathers from, after its first use."""
+    if _is_handle(group):
+        return [group.flat_param._local_shard]
+    return [parameter._sharded_param_data for parameter in group.fsdp_params]
+
+
 def flat_shards(handle: ParamGroup) -> list[Any]:
     """FSDP1's flat parameter, and the original ones that are views of it."""
     return [handle.flat_param, *(handle.flat_param._params or ())]
 
 
-def holders_of(handle: ParamGroup) -> list[tuple[Any, str]]:
-    """The modules whose parameters an FSDP1 unit has flattened, each with the parameter's name."""
-    flat = handle.flat_param
+def holders_of(group: ParamGroup) -> list[tuple[Any, str]]:
+    """The modules whose parameters the group has sharded, each with the parameter's name."""
+    if not _is_handle(group):
+        infos = [param._module_info for param in group.fsdp_params]
+        shared = [pair for info in infos for pair in zip(info.shared_modules, info.shared_param_names, strict=True)]
+        return [*((info.module, info.param_name) for info in infos), *shared]
+    flat = group.flat_param
     return [(info.module, info.param_name) for info in (*flat._param_infos, *flat._shared_param_infos)]
 
 

@@ -94,3 +94,20 @@ def fsdp2_peers(group: ParamGroup) -> Peers | None:
     shards = getattr(group.mesh_info, "shard_process_group", None)
     replicas = getattr(group.mesh_info, "replicate_process_group", None)
     return None if shards is None else Peers((shards,) if replicas is None else (shards, replicas), group.device)
+
+
+def replicas_of(state: UnitState, group: ParamGroup) -> Any:
+    """The process group of the ranks that hold the same shards, if there is one."""
+    if fsdp_version(state) == 2:
+        return getattr(group.mesh_info, "replicate_process_group", None)
+    return vars(state).get("_inter_node_pg") if group.uses_sharded_strategy else group.process_group
+
+
+def reduce_over_replicas(state: UnitState) -> bool:
+    """For an FSDP1 unit that is being made. Returns whether it has replicas."""
+    replicas = vars(state).get("_inter_node_pg")
+    if replicas is None or replicas.size() == 1:
+        return False
+    state.process_group, state.rank, state.world_size = replicas, replicas.rank(), replicas.size()
+    del state._inter_node_pg
+    return True

@@ -8,6 +8,7 @@ from fsdp_compat.fsdp.targets import FSDP2_STATE
 from fsdp_compat.fsdp.units import is_fsdp2
 
 GATHERING = "_fsdp_compat_gathering"
+NEEDS_NO_GATHER = "_fsdp_compat_needs_no_gather"  # on a root, while it runs only a part whose weights are whole
 
 
 class UnitState:
@@ -46,6 +47,11 @@ def shared_by_model(state: UnitState) -> dict[str, Any]:
 def device_of(state: UnitState) -> Any:
     """Where the unit computes, also if its shards are offloaded."""
     return state._device if fsdp_version(state) == 2 else state.compute_device
+
+
+def precision_of(state: UnitState) -> Any:
+    """The mixed-precision policy."""
+    return state._mp_policy if fsdp_version(state) == 2 else state.mixed_precision
 
 
 def modules_of(owner: UnitState | ParamGroup) -> tuple[Any, ...]:
@@ -100,6 +106,8 @@ def is_in_use(state: UnitState) -> bool:
 
 def keeps_all_gathered(root: UnitState) -> bool:
     """After a forward pass, so that the next holds no collective among all the ranks."""
+    if vars(root).get(NEEDS_NO_GATHER):
+        return True
     groups = groups_under(root)
     if fsdp_version(root) == 2:
         return all(not group._reshard_after_forward or group._use_post_forward_mesh for group in groups)

@@ -96,6 +96,12 @@ def without_collectives() -> Any:
     return Refusing()
 
 
+def is_compiling() -> bool:
+    import torch
+
+    return hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
+
+
 def is_being_compiled() -> bool:
     """True also in the real code that torch.compile runs to examine its inputs."""
     import torch

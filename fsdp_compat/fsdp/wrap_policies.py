@@ -27,3 +27,9 @@ def any_of(*policies: Callable[..., bool]) -> Callable[..., bool]:
     from torch.distributed.fsdp.wrap import _or_policy
 
     return functools.partial(_or_policy, policies=policies)
+
+
+def checkpoint_each(model: Any, classes: tuple[type, ...]) -> None:
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+
+    apply_activation_checkpointing(model, check_fn=lambda module: isinstance(module, classes))

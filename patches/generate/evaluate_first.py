@@ -10,47 +10,24 @@ import weakref
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.overriding import ordinary_tensors, overriding
+from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp.units import compiled_module, inner, is_sharded
+from fsdp_compat.features.trainer_sharding import has_yet_to_shard, shard, uses_fsdp
+from fsdp_compat.fsdp.units import compiled_module, inner
 
 _keep_wrapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def _uses_fsdp(trainer: Any) -> bool:
-    return trainer.is_fsdp_enabled and trainer.accelerator.distributed_type == "FSDP"
-
-
 def evaluation_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if _uses_fsdp(trainer) and not is_sharded(trainer.model_wrapped) and not is_sharded(trainer.model):
+    if has_yet_to_shard(trainer):
         note(PATCH.id, "the model is sharded for evaluation as it would be for training")
-        _shard(trainer)
+        shard(trainer)
     return original(trainer, *args, **kwargs)
-
-
-def _shard(trainer: Any) -> None:
-    import torch
-    import transformers.trainer as library
-
-    accelerator, model = trainer.accelerator, trainer.model
-    with ordinary_tensors():
-        if getattr(accelerator, "is_fsdp2", False):
-            # accelerate points the optimizer at the shards, and may refuse to go without one.
-            optimizer = trainer.optimizer or torch.optim.SGD(model.parameters(), lr=0.0)
-            model, _ = accelerator.prepare(model, optimizer)
-            accelerator._optimizers.pop()
-        else:
-            if hasattr(trainer, "_fsdp_qlora_plugin_updates"):
-                trainer._fsdp_qlora_plugin_updates()
-            elif hasattr(library, "update_fsdp_plugin_peft") and library._is_peft_model(model):
-                library.update_fsdp_plugin_peft(model, accelerator)
-            model = accelerator.prepare(model)
-    trainer.model = trainer.model_wrapped = trainer.callback_handler.model = model
 
 
 def inner_training_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     model, accelerator = trainer.model, trainer.accelerator
-    listed = _as_listed(model, accelerator) if _uses_fsdp(trainer) else None
+    listed = _as_listed(model, accelerator) if uses_fsdp(trainer) else None
     if listed is None:
         return original(trainer, *args, **kwargs)
     trainer.model_wrapped = model

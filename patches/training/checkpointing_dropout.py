@@ -10,6 +10,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.fsdp.tensors import is_compiling
 from fsdp_compat.fsdp.units import is_fsdp1, recomputes, uncompiled
 
 WATCHED = "_fsdp_compat_watched"  # a layer's first run has shown whether it draws random numbers
@@ -60,12 +61,6 @@ def checkpoint_with_random_state(checkpoint: Any, layer: Any, /, *args: Any, **k
     if not torch.equal(before, generator.get_rng_state()):
         announce(PATCH.id, "activation checkpointing recomputes each layer with the dropout masks of its first run")
     return result
-
-
-def is_compiling() -> bool:
-    import torch
-
-    return hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
 
 
 def call_without_first(layer: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -57,6 +57,7 @@ PATCH = Patch(
     symptom="A vision-language job hangs under FSDP2 when one rank's batch has no image",
     needs=("unused-parameters",),
     after=(
+        "unhooked-outputs",
         "stale-after-eval",
         "inference-mode",
     ),

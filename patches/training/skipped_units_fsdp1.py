@@ -58,7 +58,10 @@ PATCH = Patch(
     symptom="A vision-language job hangs under FSDP1 when one rank's batch has no image",
     signatures=(r"Forward order differs across ranks",),
     needs=("unused-parameters-fsdp1",),
-    after=("stale-after-eval",),
+    after=(
+        "unhooked-outputs",
+        "stale-after-eval",
+    ),
     harm=Harm.HANG,
     affects={"torch": Range()},
     collective=(

@@ -11,7 +11,8 @@ from typing import Any
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.states import UnitState, modules_of, shared_by_model
+from fsdp_compat.fsdp.peers import data_parallel_groups
+from fsdp_compat.fsdp.states import UnitState, device_of, modules_of, shared_by_model
 from fsdp_compat.fsdp.targets import FSDP2_INIT
 from fsdp_compat.fsdp.tensors import is_dtensor
 
@@ -38,9 +39,9 @@ def get_managed_states(original: Original, modules: Any, *args: Any, **kwargs: A
 def first_use(root: UnitState) -> None:
     slots = [(module, name) for module in modules_of(root)[0].modules() for name in vars(module).get(NAMES, ())]
     if slots:
-        from fsdp_compat.features.replicated import ReplicatedScalars
+        from fsdp_compat.features.replicated import Replicated
 
-        shared_by_model(root)[NAMES] = scalars = ReplicatedScalars(slots, root)
+        shared_by_model(root)[NAMES] = scalars = Replicated(slots, data_parallel_groups(root), device_of(root))
         scalars.broadcast()
         _models.add(root)
 

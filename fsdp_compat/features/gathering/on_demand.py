@@ -45,7 +45,9 @@ class Gathering:
         with ordinary_tensors(), torch.no_grad():
             free = {id(state_of(unit)): unit for unit in found if not runs_on_copy(state_of(unit))}
             self.copies = [
-                Fsdp1Copy(unit, mixed_precision) if is_fsdp1(unit) else Fsdp2Copy(unit, not keeps_all, _refresh)
+                Fsdp1Copy(unit, mixed_precision)
+                if is_fsdp1(unit)
+                else Fsdp2Copy(unit, not keeps_all, _refresh, mixed_precision)
                 for unit in free.values()
             ]
         self._numbers = {id(copy.state): number for number, copy in enumerate(self.copies)}

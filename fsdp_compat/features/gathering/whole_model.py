@@ -12,42 +12,91 @@ import torch
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.overriding import ordinary_tensors, overriding
+from fsdp_compat.features.editing import checked, write_back
 from fsdp_compat.features.gathering.on_demand import Gathering, units_of
-from fsdp_compat.fsdp.owners import is_under_lost_wrapper, units_around
+from fsdp_compat.features.left_gathered import free_copies
+from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
+from fsdp_compat.fsdp.owners import is_under_lost_wrapper, states_around, units_around
+from fsdp_compat.fsdp.parts import as_bytes
+from fsdp_compat.fsdp.states import is_in_use
 from fsdp_compat.fsdp.tensors import edits_of
+from fsdp_compat.fsdp.units import is_sharded
 from fsdp_compat.fsdp.user_hooks import before_loading
-from fsdp_compat.ranks.agreement import from_every_rank
+from fsdp_compat.ranks.agreement import failing_together, from_every_rank
+from fsdp_compat.ranks.rendezvous import has_peers
 
 Model = TypeVar("Model")
 
 
 @contextlib.contextmanager
-def gathered(model: Model) -> Iterator[Model]:
+def gathered(model: Model, write: bool = False) -> Iterator[Model]:
     """Gather a sharded model once, so that `generate` and forward passes inside the block cost no collective.
 
     Every rank must enter the block. Inside it ranks are independent, and leaving it frees the copy without waiting for
     the others. The copy is for inference: a backward pass, `state_dict` and `load_state_dict` raise FsdpCompatError. If
     it will not fit on some rank, every rank gets FsdpCompatError and the model stays as it was. A model that is not
     sharded is left alone.
+
+    With `write`, the weights come in the dtype in which they are stored, and the shards take rank 0's edits when all
+    ranks have left the block. If it raises on any rank, it does on all and no shard changes.
     """
+    _check(model)
+    layout = _layout_to_edit(model) if write and is_sharded(model) else None
+    edited: dict[Weight, Any] = {}
     with contextlib.ExitStack() as stack:
-        _gather(model, stack)
-        yield model
+        _gather(model, stack, layout is not None)
+        with failing_together("an edit of the weights failed", layout.group) if layout else contextlib.nullcontext():
+            yield model
+            edited = (
+                checked({w: getattr(*w.holders[0]).detach() for w in layout.weights if not w.is_buffer})
+                if layout
+                else {}
+            )
+    if layout:
+        _take_from_rank_0(layout, edited)
 
 
-def _gather(model: Any, stack: contextlib.ExitStack) -> None:
+def _layout_to_edit(model: Any) -> Layout:
+    if any(map(is_in_use, states_around(model))):
+        raise FsdpCompatError("gathered(write=True) cannot be entered inside a forward pass or another gathered().")
+    layout = Layout(model)
+    if layout.is_extended or layout.is_summoned:
+        raise FsdpCompatError(
+            "gathered(write=True) works neither with tensor parallelism nor inside summon_full_params."
+        )
+    for state in states_around(model)[:1]:
+        free_copies(state)
+    with outside_autograd():
+        layout.prepare_to_load()
+    return layout
+
+
+def _take_from_rank_0(layout: Layout, edited: dict[Weight, Any]) -> None:
+    source = torch.distributed.get_global_rank(layout.group, 0) if layout.group else 0
+    for weight, whole in edited.items():
+        whole = whole.to(layout.device, weight.dtype).contiguous()
+        if has_peers(layout.group) and whole.numel():
+            torch.distributed.broadcast(as_bytes(whole), source, group=layout.group)
+        write_back({weight: whole})
+
+
+def _check(model: Any) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"gathered() takes the model, a torch.nn.Module, not a {type(model).__name__}")
     if is_under_lost_wrapper(model):
         raise FsdpCompatError("gathered() cannot find this module's FSDP wrapper. Pass the wrapper itself.")
-    gathering = Gathering(units_of(model), apart=True, keeps_all=True)
+
+
+def _gather(model: Any, stack: contextlib.ExitStack, writes: bool) -> None:
+    gathering = Gathering(units_of(model), apart=True, keeps_all=True, mixed_precision=not writes)
     if not gathering.copies:
         return
     gathering.wait_for_peers("gathered", "Enter the block on every rank, and test the rank inside it.")
     _reserve_on_every_rank(gathering)
     stack.enter_context(gathering.open())
     gathering.gather_all()
-    stack.callback(_warn_of_edits, [(weight, edits_of(weight)) for copy in gathering.copies for weight in copy.weights])
+    if not writes:
+        stack.callback(_warn_of_edits, [(w, edits_of(w)) for copy in gathering.copies for w in copy.weights])
 
     for module in (units_around(model) or [model])[-1].modules():
         for handle in (
@@ -109,5 +158,5 @@ def _refuse_state_dict(*_: Any, **__: Any) -> None:
 
 def _warn_of_edits(versions: list[tuple[torch.Tensor, int]]) -> None:
     if any(edits_of(weight) != version for weight, version in versions):
-        warn_once("an edit of the weights inside gathered() is not written back to the shards; make it outside")
+        warn_once("an edit of the weights inside gathered() is not written back to the shards; pass write=True")
     versions.clear()

@@ -96,7 +96,7 @@ def _risk_in_code(places: dict[Any, _Place], units: list[_Place]) -> Risk:
     from fsdp_compat.features.uneven_ranks.branches import Condition, condition_of_calls
 
     holders: dict[str, set[str]] = {}  # a module's path -> its children that are or hold units
-    for path in (unit.path for unit in units if not _TRUNK.search(unit.path.rpartition(".")[2])):
+    for path in (unit.path for unit in units):
         while path:
             path, _, child = path.rpartition(".")
             holders.setdefault(path, set()).add(child)

@@ -34,7 +34,14 @@ def uniform_units(plan: WrapPlan, kind: Kind, last_resort: bool = False) -> Unit
 
     def inner_home(weight: Weight, unit: nn.Module) -> nn.Module | None:
         inside = itertools.takewhile(lambda module: module is not unit, plan.tree.upwards(weight.holders[0][0]))
-        homes = [module for module in inside if plan.may_take(module, weight) and fits(weight, module)]
+        # peft keeps the frozen original beside a layer that it trains, and reads it only with the adapter off.
+        is_spare = last_resort and unit is plan.tree.root and ".original_module." in weight.name
+        homes = [
+            module
+            for module in inside
+            if (plan.may_take(module, weight) or (is_spare and plan.is_only_read_outside(module, weight)))
+            and fits(weight, module)
+        ]
         return min(homes, key=lambda module: plan.is_looked_at_outside(module, weight), default=None)
 
     def outer_home(weight: Weight, unit: nn.Module) -> nn.Module | None:

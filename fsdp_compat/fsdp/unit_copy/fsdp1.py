@@ -16,6 +16,7 @@ class Fsdp1Copy(UnitCopy):
     def __init__(self, unit: Any, mixed_precision: bool) -> None:
         super().__init__(unit)
         self.handle = handle = unit._handle
+        self._is_cast = mixed_precision
         self.device = unit.compute_device
         mixed = mixed_precision and (unit.training or not unit._use_full_prec_in_eval)
         self.dtype = unit.mixed_precision.param_dtype if mixed else None
@@ -55,6 +56,8 @@ class Fsdp1Copy(UnitCopy):
     def step_in(self, stack: contextlib.ExitStack) -> None:
         unit, (module,) = self.state, self.modules
         changes = {"_handle": None, "training_state": unit.training_state}
+        if not self._is_cast and unit.training_state.name != "SUMMON_FULL_PARAMS":
+            changes["mixed_precision"] = type(unit.mixed_precision)()
         self._bypassed = not unit._is_root and "forward" not in vars(unit)
         if self._bypassed:
             changes["forward"] = module.__call__  # with no handle, a child's own forward only takes time
@@ -99,7 +102,8 @@ class Fsdp1Copy(UnitCopy):
             tensors = self.handle._get_unflat_views(source[: flat._unpadded_unsharded_size.numel()])
         for at, (holders, tensor) in enumerate(zip(places.values(), tensors, strict=True)):
             trains = (flat._params[at] if flat._params else flat).requires_grad
-            yield holders, tensor.to(self.device, self.dtype).detach().requires_grad_(trains)
+            is_edited = not self._is_cast and not self.whole and not self.shard_groups  # it is the shard itself
+            yield holders, tensor.to(self.device, self.dtype, copy=is_edited).detach().requires_grad_(trains)
 
 
 def _initialize(root: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.fsdp.owners import own_modules
 from fsdp_compat.fsdp.states import UnitState, param_groups
@@ -14,7 +15,7 @@ from fsdp_compat.fsdp.units import is_unit
 
 
 class Fsdp2Copy(UnitCopy):
-    def __init__(self, unit: Any, as_stock: bool, refresh: Callable[[UnitState], None]) -> None:
+    def __init__(self, unit: Any, as_stock: bool, refresh: Callable[[UnitState], None], mixed_precision: bool) -> None:
         """With `as_stock`, what FSDP would leave gathered after a pass is left gathered afterwards.
 
         `refresh` gets a root before anything is read from it, to free what is stale.
@@ -24,12 +25,18 @@ class Fsdp2Copy(UnitCopy):
         state._lazy_init()
         if state._is_root:
             refresh(state)
+        self._is_cast = mixed_precision
         self.modules = list(getattr(state, "_modules", [unit]))
         self.groups = param_groups(state)
         self.sharded = [group for group in self.groups if not group.is_unsharded]
         self.device = state._device
-        self.input_dtype = state._mp_policy.param_dtype if state._mp_policy.cast_forward_inputs else None
+        self._policy = state._mp_policy if mixed_precision else type(state._mp_policy)()
+        self.input_dtype = self._policy.param_dtype if self._policy.cast_forward_inputs else None
         meshes = [group.mesh_info for group in self.sharded]
+        if not mixed_precision and any(p.param_dtype and not _is_plain(g) for g in self.groups for p in g.fsdp_params):
+            raise FsdpCompatError(
+                "These shards can be gathered only in lower precision, so they cannot be edited whole."
+            )
         self.shard_groups = _groups_named(meshes, "shard_process_group")
         self.replica_groups = _groups_named(meshes, "replicate_process_group")
         self.stays = not any(group._reshard_after_forward for group in self.sharded)
@@ -40,6 +47,7 @@ class Fsdp2Copy(UnitCopy):
     def step_in(self, stack: contextlib.ExitStack) -> None:
         state = self.state
         changes: dict[str, Any] = {"_states_to_forward_prefetch": [], "_training_state": state._training_state}
+        changes["_mp_policy"] = self._policy
         if "_fsdp_param_groups" in vars(state):
             changes["_fsdp_param_groups"] = []
         else:
@@ -69,7 +77,10 @@ class Fsdp2Copy(UnitCopy):
     def pieces(self) -> list[Piece]:
         return [
             Piece(
-                p._sharded_param_data, p.param_dtype or p.orig_dtype, self.device, group.mesh_info.shard_process_group
+                p._sharded_param_data,
+                (self._is_cast and p.param_dtype) or p.orig_dtype,
+                self.device,
+                group.mesh_info.shard_process_group,
             )
             for group in filter(_is_plain, self.sharded)
             for p in group.fsdp_params

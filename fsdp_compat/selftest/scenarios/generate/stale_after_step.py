@@ -46,6 +46,24 @@ def edit_after_forward(fsdp: int) -> str:
     return rig.expect(gap < 1e-4, f"after an edit of the weights the logits are off by {gap:.1e}")
 
 
+def load_after_forward() -> str:
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+    from torch.distributed.fsdp import StateDictType
+
+    rig.start()
+    rows, other = toys.mine(toys.lm_batch(2 * rig.world())), toys.llama(initializer_range=0.2).to(rig.device())
+    want = other(**rows).logits
+    other, model = jobs.shard(1, other), jobs.shard(1, toys.llama())
+    model(**rows)
+    with (
+        FSDP.state_dict_type(other, StateDictType.LOCAL_STATE_DICT),
+        FSDP.state_dict_type(model, StateDictType.LOCAL_STATE_DICT),
+    ):
+        model.load_state_dict(other.state_dict())
+    gap = (model(**rows).logits - want).abs().max()
+    return rig.expect(gap < 1e-4, f"after a load of weights the logits differ by {gap:.1e}")
+
+
 SCHEDULE_FREE = {"schedulefree": Range()} | FSDP2_ACCELERATE
 WRONG = "wrong: .*weight"
 CASES = [
@@ -53,6 +71,7 @@ CASES = [
     Case(forward_before_step, (1, "zero2"), fails_with=WRONG, proven_on=("latest", "oldest")),
     Case(forward_before_step, (2, "root"), fails_with=WRONG, proven_on=("latest", "v4.57"), needs=FSDP2),
     Case(forward_before_step, (2, "zero2"), fails_with=WRONG, proven_on=("latest",), needs=FSDP2),
+    Case(load_after_forward, fails_with=WRONG, proven_on=("latest",)),
     Case(edit_after_forward, (1,), fails_with=WRONG, proven_on=("latest", "oldest")),
     Case(edit_after_forward, (2,), fails_with=WRONG, proven_on=("latest", "v4.57"), needs=FSDP2),
     *(

@@ -1,0 +1,68 @@
+"""Decides whether a call of a part of a sharded model needs FSDP, and runs it inside the units that it needs.
+
+A call that finds its weights whole and current runs as it is, so one rank may still make it alone.
+"""
+
+import functools
+from typing import Any
+
+from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.features.left_gathered import left_gathered
+from fsdp_compat.fsdp import late_hooks, redirection
+from fsdp_compat.fsdp.owners import states_around, units_around
+from fsdp_compat.fsdp.param_groups import has_shards, holders_of, is_gathered, shards_of
+from fsdp_compat.fsdp.peers import fsdp1_peers, fsdp2_peers
+from fsdp_compat.fsdp.states import NEEDS_NO_GATHER, fsdp_version, is_in_use, param_groups, stage_of, state_of
+from fsdp_compat.fsdp.tensors import is_dtensor, is_in_backward
+from fsdp_compat.fsdp.units import class_name, is_unit, units
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+
+AWAITS_BACKWARD = "_fsdp_compat_awaits_backward"
+
+
+def call_part(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    call = functools.partial(redirection.call_plainly, module)
+    around = [unit for unit in units_around(module) if unit is not module]
+    states = list(map(state_of, around))
+    if not around or any(is_in_use(state) or stage_of(state) != "IDLE" for state in states) or is_in_backward():
+        return call(*args, **kwargs)
+    root, inside = states[-1], set(module.modules())
+    owners = [unit for unit in around if _groups_with(unit, inside)]
+    groups = [group for unit in owners for group in _groups_with(unit, inside)]
+    nested = [group for unit in units(module) for group in param_groups(state_of(unit))]
+    trains = torch.is_grad_enabled() and any(s.requires_grad for group in groups + nested for s in shards_of(group))
+    is_whole = all(map(redirection.has_whole_weights, groups))
+    if any(map(is_dtensor, args)) or not (groups or _needs_root(root, nested, trains)):
+        return call(*args, **kwargs)
+    if is_whole and (not nested or is_unit(module)) and not (groups and left_gathered(root).is_stale()):
+        if not trains:
+            return call(*args, **kwargs)
+        if AWAITS_BACKWARD in vars(root):  # the pass before has hooked these weights
+            output = call(*args, **kwargs)
+            for tensor in late_hooks.tensors_in(output):
+                late_hooks.begin_backward_at(tensor, states_around(around[0]))
+            return output
+    is_local = not redirection.is_unused(root) and all(map(is_gathered, groups + nested))
+    if not is_local and (sharded := next(filter(has_shards, groups + nested), None)):
+        peers = fsdp1_peers(root) if fsdp_version(root) == 1 else fsdp2_peers(sharded)
+        if peers:
+            way_out = "Call it on every rank, or inside fsdp_compat.gathered(model), which all enter."
+            wait_for_all_ranks(f"The part {class_name(module)}", way_out, peers.groups[0], often_alone=not trains)
+    for unit in around:
+        if unit in owners or unit is around[-1]:
+            call = functools.partial(redirection.call_in, unit, unit is around[-1], call)
+    with overriding(root, {NEEDS_NO_GATHER: is_local}):
+        return call(*args, **kwargs)
+
+
+def _groups_with(unit: Any, modules: set[Any]) -> list[Any]:
+    return [group for group in param_groups(state_of(unit)) if any(m in modules for m, _ in holders_of(group))]
+
+
+def _needs_root(root: Any, nested: list[Any], trains: bool) -> bool:
+    """For a part whose weights all lie in units of its own."""
+    if fsdp_version(root) == 1:  # only the root ends a backward pass
+        return trains and not redirection.is_unused(root)
+    return bool(nested) and not param_groups(root)  # it ends units that are lists of modules

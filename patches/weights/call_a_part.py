@@ -1,0 +1,102 @@
+"""FSDP gathers a unit's weights only in that unit's forward pass, and takes the first unit that runs for the root.
+
+So the inner model, the embedding or a method such as `encode` finds shards, or breaks the next call of the whole model.
+Here a call of any part runs as a pass of the units that hold its weights. Delete this patch when FSDP does that.
+"""
+
+import functools
+from typing import Any
+
+from fsdp_compat.engine import running
+from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.features.part_calls import AWAITS_BACKWARD, call_part
+from fsdp_compat.fsdp import events, redirection
+from fsdp_compat.fsdp.owners import own_modules, states_around
+from fsdp_compat.fsdp.redirection import INTERCEPTOR
+from fsdp_compat.fsdp.states import UnitState, modules_of, runs_on_copy
+from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
+from fsdp_compat.fsdp.units import is_fsdp2
+
+TAKEN_OFF = "_fsdp_compat_interceptors"
+
+
+def intercepted(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call = call_part if running.registry.is_on(PATCH.id) else redirection.call_plainly
+    return call(module, *args, **kwargs)
+
+
+def is_ours(interceptor: Any) -> bool:
+    return getattr(interceptor, "func", None) is intercepted
+
+
+def unit_made(unit: Any) -> None:
+    if is_fsdp2(unit) and is_ours(vars(unit).get(INTERCEPTOR)):
+        del vars(unit)[INTERCEPTOR]
+    for module in own_modules(unit):
+        if module is not unit and not is_fsdp2(module) and vars(module).get(INTERCEPTOR) is None:
+            vars(module)[INTERCEPTOR] = functools.partial(intercepted, module)
+
+
+def first_use(root: UnitState) -> None:
+    tables = map(vars, modules_of(root)[0].modules())
+    vars(root)[TAKEN_OFF] = [(table, table[INTERCEPTOR]) for table in tables if is_ours(table.get(INTERCEPTOR))]
+
+
+def forward_begun(root: UnitState, *_: Any) -> None:
+    """A pass of the whole model runs without the interceptors, so it is no slower and torch.compile never sees them."""
+    for table, interceptor in vars(root).get(TAKEN_OFF, ()):
+        if table.get(INTERCEPTOR) is interceptor:
+            table[INTERCEPTOR] = None
+
+
+def after_forward(root: UnitState) -> None:
+    import torch
+
+    if torch.is_grad_enabled() and not runs_on_copy(root):
+        vars(root)[AWAITS_BACKWARD] = True
+    for table, interceptor in vars(root).get(TAKEN_OFF, ()):
+        if table.get(INTERCEPTOR) is None:
+            table[INTERCEPTOR] = interceptor
+
+
+def lazy_init(original: Original, state: Any, /, *args: Any) -> Any:
+    if redirection.is_unused(state):
+        if len(modules_of(state)) > 1 and (outermost := states_around(modules_of(state)[0])[0]) is not state:
+            redirection.initialize(outermost)  # a list of modules cannot be a root
+        elif redirection.demote_inner_roots(state):
+            note(PATCH.id, "a unit that ran before the whole model is no longer a root")
+        redirection.remember_resharding(state)
+    return original(state, *args)
+
+
+def write_back(original: Original, handle: Any) -> Any:
+    redirection.drop_views(handle)
+    return original(handle)
+
+
+PATCH = Patch(
+    id="call-a-part",
+    fixes="any part of a sharded model can be called, with or without gradients, before or after the first step",
+    symptom='model.encode(...) or unwrap_model(model)(...) fails with "\'weight\' must be 2-D" or "got mixed"',
+    signatures=(
+        r"'weight' must be 2-D",
+        r"FSDP requires a single root module",
+        r"FSDP state has already been lazily initialized",
+        r"is_root`? should not have been set",
+    ),
+    needs=("stale-after-eval", "stale-after-step"),
+    harm=Harm.CRASH,
+    affects={"torch": Range()},
+    collective="none of its own; the ranks meet in the store before a call of a part that must be gathered",
+    targets=(
+        *events.unit_made(unit_made),
+        *events.first_use(first_use),
+        *events.forward_begun(forward_begun),
+        *events.after_forward(after_forward),
+        *events.after_backward(lambda root: vars(root).pop(AWAITS_BACKWARD, None)),
+        Wrap(FSDP1_HANDLE, "FlatParamHandle._writeback_orig_params", write_back),
+        Wrap(FSDP1_RUNTIME, "_lazy_init", lazy_init),
+        Wrap(FSDP2_STATE, "FSDPState._lazy_init", lazy_init, when=HAS_FSDP2),
+    ),
+)

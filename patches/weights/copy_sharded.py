@@ -1,0 +1,95 @@
+"""Neither FSDP version can be deep-copied, and torch's `AveragedModel` cannot take shards into a whole copy.
+
+Here a copy of a sharded model is sharded alike, and an average that was made earlier gets one gathered weight at a
+time. Delete this patch when FSDP supports `copy.deepcopy` and `AveragedModel`.
+"""
+
+import copy
+from typing import Any
+
+from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.record import Harm, Original, Patch, Range, Supply, Wrap
+from fsdp_compat.features.left_gathered import free_copies
+from fsdp_compat.fsdp.owners import own_modules, states_around, units_around
+from fsdp_compat.fsdp.states import is_in_use, state_of
+from fsdp_compat.fsdp.targets import FSDP1, FSDP2, HAS_FSDP2
+from fsdp_compat.fsdp.units import is_sharded, is_unit, plain_name, units
+
+
+def deepcopy(model: Any, memo: dict[int, Any]) -> Any:
+    from fsdp_compat.fsdp.layout import Layout
+    from fsdp_compat.fsdp.sharded_copy import sharded_copy
+
+    around = [module for unit in units_around(model)[1:] for module in own_modules(unit) if not is_unit(module)]
+    if any(id(module) in memo and any(inner is model for inner in module.modules()) for module in around):
+        raise FsdpCompatError(
+            "Only a whole FSDP unit can be copied, and this module's own weights belong to one around it. "
+            "Call copy.deepcopy on the model that FSDP or prepare returned, and take the part from the copy."
+        )
+    if any(map(is_in_use, states_around(model))) or Layout(model).is_extended:
+        raise FsdpCompatError("A sharded model cannot be copied inside a pass, gathered(), or with tensor parallelism.")
+    note(PATCH.id, "a copy of a sharded model is sharded alike")
+    return sharded_copy(model, memo)
+
+
+def update_parameters(original: Original, average: Any, model: Any) -> None:
+    if not is_sharded(model):
+        return original(average, model)
+    from fsdp_compat.fsdp.layout import Layout
+
+    for unit in (*units_around(model), *units(model), *units(average)):
+        free_copies(state_of(unit))
+    layout = Layout(model)
+    if is_sharded(average) or not layout.needs_gather or all(map(is_like, average.parameters(), model.parameters())):
+        return original(average, model)
+    note(PATCH.id, "a whole average takes one gathered weight at a time")
+    whole = {plain_name(name): parameter for name, parameter in average.module.named_parameters(remove_duplicate=False)}
+    ours, theirs = list(average.module.buffers()), list(model.buffers())
+    for weight in (weight for weight in layout.weights if not weight.is_buffer):
+        original(with_module(average, holding([whole[weight.name]], ours)), holding([weight.part().gather()], theirs))
+        ours = theirs = []  # the buffers go with the first
+    average.n_averaged += 1
+
+
+def is_like(averaged: Any, parameter: Any) -> bool:
+    return type(averaged) is type(parameter) and averaged.shape == parameter.shape
+
+
+def holding(parameters: Any, buffers: Any) -> Any:
+    from torch import nn
+
+    module = nn.Module()
+    module._parameters.update({str(at): tensor for at, tensor in enumerate(parameters)})
+    module._buffers.update({f"buffer{at}": tensor for at, tensor in enumerate(buffers)})
+    return module
+
+
+def with_module(average: Any, module: Any) -> Any:
+    part = copy.copy(average)
+    vars(part).update(_modules={"module": module}, _buffers={"n_averaged": average.n_averaged.clone()})
+    return part
+
+
+PATCH = Patch(
+    id="copy-sharded",
+    fixes="copy.deepcopy and AveragedModel work, made before or after the model is sharded",
+    symptom="TypeError: cannot pickle 'module' object\nAssertionError: FSDP does not support deepcopy",
+    signatures=(r"FSDP does not support deepcopy",),
+    needs=("stale-after-eval", "stale-after-step"),
+    harm=Harm.CRASH,
+    affects={"torch": Range()},
+    collective="only for an average that is whole: one gather for each weight, in each update",
+    targets=(
+        Supply(FSDP1, "FullyShardedDataParallel.__deepcopy__", deepcopy),
+        Wrap(
+            FSDP2,
+            "_unimplemented_deepcopy",
+            lambda _, *args: deepcopy(*args),
+            when=HAS_FSDP2,
+            optional=True,
+            only_here=True,
+        ),
+        Wrap("torch.optim.swa_utils", "AveragedModel.update_parameters", update_parameters),
+    ),
+)

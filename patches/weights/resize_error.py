@@ -1,0 +1,41 @@
+"""`resize_token_embeddings` reads a shard's shape, and makes layers that FSDP and the optimizer do not know.
+
+A unit's layout is fixed when it is made, so the call is refused before it changes anything. Delete this patch when
+transformers resizes a sharded model, or refuses to.
+"""
+
+from typing import Any
+
+from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.fsdp.units import bare, is_managed
+
+
+def resize(
+    original: Original,
+    model: Any,
+    new_num_tokens: Any = None,
+    pad_to_multiple_of: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if is_managed(model) and (new_num_tokens or pad_to_multiple_of):
+        embedding = model.get_input_embeddings()
+        rows, multiple = getattr(bare(embedding), "num_embeddings", 0), pad_to_multiple_of or 1
+        if -(-(new_num_tokens or rows) // multiple) * multiple == rows:
+            return embedding
+        raise FsdpCompatError(
+            "resize_token_embeddings cannot change a sharded model, whose units have a fixed layout, so nothing was "
+            "changed. Call it before FSDP, accelerator.prepare or trainer.train shards the model."
+        )
+    return original(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+
+
+PATCH = Patch(
+    id="resize-error",
+    fixes="resize_token_embeddings on a sharded model stops at once, and says to resize before sharding",
+    symptom="In resize_token_embeddings: not enough values to unpack (expected 2, got 1), or got mixed",
+    harm=Harm.CRASH,
+    affects={"transformers": Range()},
+    targets=(Wrap("transformers.modeling_utils", "PreTrainedModel.resize_token_embeddings", resize),),
+)

@@ -1,0 +1,23 @@
+"""accelerate 1.6 finds an optimizer's FSDP2 shards by name, and compiling has put `_orig_mod.` before the new names.
+
+Delete this patch when that release is no longer supported.
+"""
+
+from typing import Any
+
+from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+
+
+def named_parameters(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    named = original(accelerator, *args, **kwargs)
+    return {name.replace("_orig_mod.", ""): value for name, value in named.items()} if accelerator.is_fsdp2 else named
+
+
+PATCH = Patch(
+    id="compiled-names",
+    fixes="accelerate 1.6 prepares a model under FSDP2 with a dynamo back end",
+    symptom="KeyError: 'model.embed_tokens.weight', in accelerator.prepare",
+    harm=Harm.CRASH,
+    affects={"accelerate": Range("1.6.0", "1.7.0")},
+    targets=(Wrap("accelerate.accelerator", "Accelerator._get_named_parameters", named_parameters),),
+)
