@@ -73,6 +73,21 @@ def matrix(session: nox.Session, stack: str) -> None:
 
 
 @nox.session
+def clients(session: nox.Session) -> None:
+    """Measure the table of clients, or the rows that have the text after `--`."""
+    session.notify("compatibility", [])
+    for stack in ("clients", "v4.57"):
+        session.run(stack_python(session, stack), "-m", "matrix.tables", "clients", *session.posargs)
+
+
+@nox.session
+def lean(session: nox.Session) -> None:
+    """Measure the table of quantization and optimizers, or the rows that have the text after `--`."""
+    session.notify("compatibility", [])
+    session.run(stack_python(session, "clients"), "-m", "matrix.tables", "lean", *session.posargs)
+
+
+@nox.session
 def gpu(session: nox.Session) -> None:
     """Run the scenarios and benchmarks on NCCL, with the libraries of the `python` on the path. Installs nothing."""
     session.run("python", "-m", "matrix.gpu", *session.posargs, external=True)
@@ -99,7 +114,7 @@ def drift(session: nox.Session) -> None:
 
 
 @nox.session
-@each_main_stack
+@nox.parametrize("stack", [nox.param(name, id=name) for name in (*MAIN_STACKS, "clients")])
 def differential(session: nox.Session, stack: str) -> None:
     """Look for harm in 500 drawn jobs, or in those of the seeds after `--`."""
     session.run(stack_python(session, stack), "-m", "differential", *session.posargs)
@@ -130,7 +145,7 @@ def compatibility(session: nox.Session) -> None:
 @nox.session
 def cost(session: nox.Session) -> None:
     """Measure what the patches cost, or only the benchmarks named after `--`."""
-    names = session.posargs or ["cache", "t5", "peak", "import", "step", "wrap"]
+    names = session.posargs or ["cache", "t5", "peak", "import", "step", "wrap", "generate", "host", "save", "ranks"]
     for stack, chosen in {"v4.54": {"cache"}, "latest": set(names) - {"cache"}}.items():
         if here := [name for name in names if name in chosen]:
             session.run(stack_python(session, stack), "-m", "benchmarks.cost", *here)

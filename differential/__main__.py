@@ -20,7 +20,7 @@ def verdict(trial: Trial) -> str:
     if trial.harm:
         return "HARM"
     if trial.patched.fault:
-        return "still wrong"
+        return "SILENTLY WRONG" if trial.is_silently_wrong else "still wrong"
     return "fixed" if trial.stock.fault else "right"
 
 
@@ -45,7 +45,7 @@ def main() -> int:
             for name, run in runs.items() if options.log else ():
                 print(f"=== {name}\n{run.outcome.log}")
     print(", ".join(f"{count} {name}" for name, count in counts.most_common()))
-    return int(counts["HARM"] + counts["fails on one process"] > 0)
+    return int(counts["HARM"] + counts["SILENTLY WRONG"] + counts["fails on one process"] > 0)
 
 
 if __name__ == "__main__":

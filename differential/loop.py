@@ -2,20 +2,25 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers as tf
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     CheckpointWrapper,
     apply_activation_checkpointing,
 )
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
+from torch.optim.swa_utils import AveragedModel
 
+import fsdp_compat
 from differential import models
-from differential.script import SIZE, STEPS, Script, log_into
+from differential.script import SIZE, STEADY, STEPS, Script, log_into
+from fsdp_compat.fsdp import units
 from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.scenarios import jobs, toys, uneven_use
+from fsdp_compat.selftest.scenarios import jobs, optimizing, reference, toys, uneven_use
 
 
 def _step(optimizer: Any, parameter: Any) -> None:
@@ -35,6 +40,7 @@ class Loop(Script):
             self.step(step)
             if recipe.evaluation in ("between", "uneven") and step < 2:
                 self.evaluate(f"after {step}")
+            self.use_weights(step)
             if self.has("generates") and step == 1:
                 self.generate(self.model)
             if recipe.saving == "resume" and step < 2:  # the second save overwrites the first
@@ -56,8 +62,11 @@ class Loop(Script):
         if recipe.route == "accelerate":
             self.prepare(model)
         else:
+            early = self.make_optimizer(model.parameters()) if self.has("early-optimizer") else None
             self.model = model if self.alone else self.shard(model)
-            self.optimizer = self.make_optimizer(self.model.parameters())
+            self.optimizer = early or self.make_optimizer(self.model.parameters())
+        if self.has("keeps-average"):
+            self.average = AveragedModel(self.model)
         self.gauges.units.clear()
         for parameter in self.trainable() if self.has("steps-in-backward") and not self.alone else ():
             parameter.register_post_accumulate_grad_hook(functools.partial(_step, self.make_optimizer([parameter])))
@@ -92,7 +101,36 @@ class Loop(Script):
         parameters = [parameter for parameter in parameters if parameter.requires_grad]
         if self.recipe.optimizer == "sgd":
             return torch.optim.SGD(parameters, lr=0.1)
-        return torch.optim.AdamW(parameters, lr=0.01, eps=1e-2, weight_decay=0.1)
+        if (kind := self.recipe.optimizer) == "adafactor":
+            return tf.Adafactor(parameters, lr=0.01, scale_parameter=False, relative_step=False, **STEADY[kind])
+        if kind == "adagrad":
+            return torch.optim.Adagrad(parameters, lr=0.05, **STEADY[kind])
+        if kind == "lamb":
+            return optimizing.Lamb(parameters, lr=0.05)
+        if kind == "groups":
+            matrices, vectors = ([p for p in parameters if (p.ndim > 1) == wanted] for wanted in (True, False))
+            parameters = [{"params": matrices, "weight_decay": 0.5}, {"params": vectors, "weight_decay": 0.0}]
+        home = importlib.import_module(
+            {"bnb": "bitsandbytes.optim", "torchao": "torchao.optim"}.get(kind, "torch.optim")
+        )
+        return getattr(home, "AdamW8bit", torch.optim.AdamW)(parameters, lr=0.01, eps=1e-2, weight_decay=0.1)
+
+    def use_weights(self, step: int) -> None:
+        if self.has("keeps-average"):
+            self.average.update_parameters(self.model)
+            self.numbers["average"] = torch.cat(
+                [v.flatten() for _, v in sorted(reference.weights(self.average).items())]
+            )
+        if self.has("edits-whole") and step == 0:
+            with fsdp_compat.gathered(self.model, write=True), torch.no_grad():
+                for parameter in self.trainable():
+                    parameter[-1] *= 0.5
+        if self.has("loads-whole") and step == 0:
+            self.model.load_state_dict(models.build(self.recipe).state_dict())
+        if self.has("merges") and step == 1:
+            self.model.merge_adapter()
+            self.evaluate("merged")
+            self.model.unmerge_adapter()
 
     def trainable(self) -> list[Any]:
         return [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -100,7 +138,11 @@ class Loop(Script):
     def loss(self, number: int, step: int) -> Any:
         casts = self.recipe.bf16 and self.alone and not self.accelerator
         with torch.autocast("cpu", torch.bfloat16, enabled=casts):
-            return self.model(**toys.on_device(models.batch(self.recipe, number, step)))["loss"].float()
+            batch = toys.on_device(models.batch(self.recipe, number, step))
+            if self.has("calls-parts") and step != 1:
+                batch["inputs_embeds"] = self.model.get_input_embeddings()(batch.pop("input_ids"))
+            model = units.inner(self.model) if self.has("calls-inner") and step else self.model
+            return model(**batch)["loss"].float()
 
     def step(self, step: int) -> None:
         recipe = self.recipe
@@ -112,7 +154,9 @@ class Loop(Script):
         numbers = [number for number in range(count) if number % recipe.ranks in self.ranks]
         for number in numbers:
             with self.syncing(number == numbers[-1]):
-                (self.loss(number, step) * (1 if self.alone else recipe.ranks) / count).backward()
+                loss = self.loss(number, step) * (1 if self.alone else recipe.ranks) / count
+                for last in (False, True) if self.has("retains-graph") else (True,):
+                    loss.backward(retain_graph=not last)
         if recipe.evaluation == "before-step" and step == 1:
             self.evaluate("before the step")
         if self.has("edits-gradients"):

@@ -1,5 +1,6 @@
 """The drawn jobs' models and data. The plain ones have habits that trip a wrap."""
 
+import tempfile
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import transformers as tf
 from torch import nn
 
 from differential.recipe import Recipe
-from fsdp_compat.selftest.scenarios import toys, tricky, uneven_use
+from fsdp_compat.selftest.scenarios import jobs, qlora, toys, tricky, uneven_use
 
 
 class Looking(tricky.Net):
@@ -98,6 +99,11 @@ _ADAPTERS: dict[str, dict[str, Any]] = {
 def build(recipe: Recipe) -> Any:
     torch.manual_seed(0)
     model = _MAKERS[recipe.model]()
+    if recipe.base != "none":
+        with tempfile.TemporaryDirectory() as folder, jobs.alone():
+            model.config.save_pretrained(folder)
+            torch.save(model.state_dict(), f"{folder}/pytorch_model.bin")
+            model = qlora.load(folder, recipe.base)
     if "unused-head" in recipe.habits:
         model.value_head = nn.Linear(64, 128)
     if recipe.lora:

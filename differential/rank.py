@@ -9,6 +9,7 @@ import torch
 from differential import models
 from differential.loop import Loop
 from differential.recipe import draw
+from differential.script import comparable
 from differential.trainer import TrainerJob
 from fsdp_compat.selftest.scenarios import reference
 
@@ -25,7 +26,7 @@ def run(seed: int, wanted: str) -> dict[str, Any]:
     if alone:
         torch.save(got, wanted)
         return {}
-    want, start = torch.load(wanted), reference.weights(models.build(recipe))
+    want, start = torch.load(wanted), comparable(recipe, reference.weights(models.build(recipe)))
     numbers = [_relative(got["numbers"], {name: value}) for name, value in want["numbers"].items()]
     errors = {
         "weights": _distance(got["weights"], want["weights"]) / _distance(start, want["weights"]),
@@ -33,7 +34,7 @@ def run(seed: int, wanted: str) -> dict[str, Any]:
         "files": _relative(got["files"], want["files"]),
     }
     # A weight's error is a share of how far training moved it, so rounding counts for more there.
-    limits = {"weights": 0.2, "numbers": 0.05, "files": 0.02} if recipe.bf16 else dict.fromkeys(errors, 1e-3)
+    limits = {"weights": 0.2, "numbers": 0.05, "files": 0.02} if recipe.rounds else dict.fromkeys(errors, 1e-3)
     wrong = {part: error for part, error in errors.items() if not error <= limits[part]}
     return {
         "wrong": wrong,

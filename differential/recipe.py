@@ -1,7 +1,10 @@
 """What a job does, drawn from a seed."""
 
+import dataclasses
+import importlib.util
 import random
 from dataclasses import dataclass
+from typing import Any
 
 TRANSFORMERS = ("llama", "tied-llama", "t5", "bert", "llava")
 PLAIN = ("plain", "tied-plain", "looking", "penalized", "normalizing", "two-tasks", "two-towers")
@@ -28,10 +31,16 @@ class Recipe:
     habits: tuple[str, ...]
     sim: bool  # the ranks use the simulated accelerator
     offload: bool
+    base: str = "none"  # how a LoRA job's base is quantized
 
     @property
     def by_trainer(self) -> bool:
         return self.route.startswith("trainer")
+
+    @property
+    def rounds(self) -> bool:
+        """Does the result depend on how the batch or the optimizer's state is cut?"""
+        return self.bf16 or self.base == "int8" or self.optimizer in ("bnb", "torchao")
 
     def __str__(self) -> str:
         shown = {name: value for name, value in vars(self).items() if value and value != "none"}
@@ -86,7 +95,7 @@ def draw(seed: int) -> Recipe:
         model = "plain"
     if model == "llava" and by_trainer and saving == "resume":  # on one process, transformers 4.57 loses its weights
         model = "llama"
-    return Recipe(
+    recipe = Recipe(
         route=route,
         model=model,
         fsdp=fsdp,
@@ -106,6 +115,35 @@ def draw(seed: int) -> Recipe:
         sim=(sim := dice.random() < 0.5),
         offload=sim and dice.random() < 0.4,
     )
+    return _with_uses(recipe, random.Random(-1 - seed))
+
+
+def _with_uses(recipe: Recipe, dice: random.Random) -> Recipe:
+    """Other optimizers, a quantized base, and uses of the model beside its forward pass."""
+    loop, is_llama, habits = not recipe.by_trainer, recipe.model.endswith("llama"), list(recipe.habits)
+    is_simple = not {"steps-in-backward", "uneven-micro-batches"} & {*habits}
+    has_bits = bool(importlib.util.find_spec("bitsandbytes")) and not recipe.sim  # its kernels know no simulation
+    changes: dict[str, Any] = {}
+    if is_simple and dice.random() < (0.6 if has_bits else 0.3):
+        kinds = ["adafactor", "adagrad", "groups", *["lamb"] * loop, *["bnb", "torchao"] * 2 * has_bits]
+        changes["optimizer"] = dice.choice(kinds)
+    if has_bits and is_llama and "unused-head" not in habits and dice.random() < 0.7:
+        changes |= {"base": dice.choice(["uint8", "float16", "bfloat16", "float32", "int8"]), "lora": True}
+        habits = [habit for habit in habits if habit not in ("reads-head", "averages-weights")]
+    is_quantized = "base" in changes
+    possible = {
+        "early-optimizer": recipe.route == "torch" and is_simple,
+        "calls-parts": loop and is_llama and is_simple,
+        "calls-inner": loop and recipe.fsdp == 1 and is_simple,
+        "retains-graph": loop and is_simple and recipe.checkpointing == "none",
+        "keeps-average": loop and not is_quantized and recipe.saving != "resume",
+        "edits-whole": loop and not is_quantized,
+        "loads-whole": loop and not is_quantized and recipe.fsdp == 2,
+        "gathers-to-generate": "generates" in habits,
+        "merges": loop and recipe.lora and not is_quantized,
+    }
+    habits += [habit for habit, fits in possible.items() if fits and dice.random() < _CHANCES.get(habit, 0.08)]
+    return dataclasses.replace(recipe, habits=tuple(habits), **changes)
 
 
 # Those that are often wrong on stock are rarer, since harm can show only in a job that was right.
@@ -117,4 +155,7 @@ _CHANCES = {
     "skips-a-batch": 0.1,
     "generates": 0.2,
     "uneven-micro-batches": 0.7,
+    "calls-parts": 0.3,
+    "merges": 0.3,
+    "gathers-to-generate": 0.5,
 }

@@ -16,6 +16,8 @@ from fsdp_compat.selftest import rig
 from fsdp_compat.selftest.scenarios import jobs, reference, saving
 
 STEPS, SIZE = 3, 1500
+# With their usual epsilon these turn a gradient that is only rounding into a full step.
+STEADY: dict[str, dict[str, Any]] = {"adafactor": {"eps": (1e-6, 1e-3)}, "adagrad": {"initial_accumulator_value": 0.1}}
 STRATEGIES = {"full": "FULL_SHARD", "zero2": "SHARD_GRAD_OP", "no-shard": "NO_SHARD"}
 
 
@@ -28,6 +30,8 @@ class Script:
         self.folder, self.gauges = rig.scratch() / "out", Gauges()
         self.numbers: dict[str, Any] = {}
         self.files: dict[str, Any] = {}
+        if recipe.optimizer == "torchao":
+            torch.compiler.set_stance("force_eager")  # it would compile its step for every shape
         if self.has("no-rename"):
             os.rename = os.replace = functools.partial(_rename, os.replace, self.folder)
 
@@ -93,11 +97,17 @@ class Script:
         if self.recipe.saving not in ("none", "resume"):
             stored = saving.tensors_in(self.folder / "final")
             self.files |= {name: value for name, value in stored.items() if value.is_floating_point()}
+            self.files = comparable(self.recipe, self.files)
         if self.has("hooks"):
             self.numbers["loads"] = model.loads.float()
         self.files |= {file.name: torch.tensor(len(file.read_text())) for file in self.folder.rglob("*.log")}
         with jobs.alone():
-            self.weights = reference.weights(model)
+            self.weights = comparable(self.recipe, reference.weights(model))
+
+
+def comparable(recipe: Recipe, weights: dict[str, Any]) -> dict[str, Any]:
+    """Packed values are no numbers."""
+    return {name: value for name, value in weights.items() if recipe.base == "none" or "lora_" in name}
 
 
 def log_into(folder: Any) -> None:

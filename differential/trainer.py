@@ -6,7 +6,7 @@ from typing import Any
 import transformers as tf
 
 from differential import models
-from differential.script import STEPS, Script, log_into
+from differential.script import STEADY, STEPS, Script, log_into
 from fsdp_compat.selftest import rig
 from fsdp_compat.selftest.scenarios import jobs, toys
 
@@ -44,6 +44,12 @@ class TrainerJob(Script):
         options |= {"max_grad_norm": 0.2 * self.has("clips"), "remove_unused_columns": False}
         if recipe.optimizer == "sgd":
             options |= {"optim": "sgd", "learning_rate": 0.1}
+        elif recipe.optimizer == "groups":
+            options["weight_decay"] = 0.5
+        elif recipe.optimizer != "adam":
+            options["optim"] = {"bnb": "adamw_bnb_8bit", "torchao": "adamw_torch_8bit"}.get(
+                recipe.optimizer, recipe.optimizer
+            )
         if recipe.evaluation == "between":
             options |= {"eval_strategy": "steps", "eval_steps": 2, "prediction_loss_only": True}
         if recipe.evaluation == "first":
@@ -56,6 +62,9 @@ class TrainerJob(Script):
         bases = [own for own, habit in ((OwnLoss, "own-loss"), (OwnSave, "own-save")) if self.has(habit)]
         kind = type("Trainer", (*bases, tf.Trainer), {})
         trainer = kind(model=self.build(), args=arguments, train_dataset=rows, eval_dataset=rows)
+        if recipe.optimizer in ("adafactor", "adagrad"):
+            kind, settings = trainer.get_optimizer_cls_and_kwargs(arguments)
+            trainer.optimizer_cls_and_kwargs = kind, settings | STEADY[recipe.optimizer]
         if self.alone and recipe.model in ("t5", "bert") and not (recipe.model == "t5" and self.has("own-loss")):
             trainer.model_accepts_loss_kwargs = False  # or one process adds their accumulated means up
         self.gauges.units.clear()

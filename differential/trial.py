@@ -48,6 +48,12 @@ class Trial:
     patched: Run
 
     @property
+    def is_silently_wrong(self) -> bool:
+        """With the import, it ends with a wrong result and no warning."""
+        outcome = self.patched.outcome
+        return bool(self.patched.fault) and outcome.right and "FsdpCompatWarning" not in outcome.log
+
+    @property
     def harm(self) -> str | None:
         stock, patched = self.stock, self.patched
         if self.alone.fault or stock.fault:
@@ -59,6 +65,8 @@ class Trial:
         if "fsdp-config-keys" in patched.said:  # stock ignored the user's settings, so it ran another job
             return None
         if stock.most("error") > 3 * patched.most("error") + 1e-3:  # a fault that bf16's tolerance let through
+            return None
+        if "gathers-to-generate" in self.recipe.habits:  # the user has asked for memory to be spent
             return None
         gathered, traffic = ([run.most(gauge) for run in (stock, patched)] for gauge in ("gathered", "traffic"))
         if gathered[1] > PADDING * gathered[0]:
@@ -78,5 +86,6 @@ def try_seed(launcher: Launcher, seed: int) -> Trial:
             job = Job("differential.rank:run", arguments, ranks=ranks, env=env, timeout=90, collective_timeout=patience)
             return Run(launcher.run(dataclasses.replace(job, needs_device=recipe.sim and ranks > 1)))
 
+        switches = {settings.ENABLE: "gather-for-generate"} if "gathers-to-generate" in recipe.habits else {}
         # Stock's hangs are many, so they get less patience.
-        return Trial(seed, recipe, run(1, _STOCK, 60), run(recipe.ranks, _STOCK, 6), run(recipe.ranks, {}, 20))
+        return Trial(seed, recipe, run(1, _STOCK, 60), run(recipe.ranks, _STOCK, 6), run(recipe.ranks, switches, 20))

@@ -9,7 +9,7 @@ from packaging.version import Version
 from fsdp_compat.engine.record import Patch
 from fsdp_compat.engine.registry import discover
 from fsdp_compat.engine.versions import NEWEST_VERIFIED
-from matrix import results
+from matrix import results, tables
 from matrix.edges import EDGES
 from matrix.results import Measurement, Results, Verdict
 from stacks import PINS, ROOT
@@ -39,6 +39,13 @@ There is one table each for CPU ranks, a simulated accelerator and GPUs. Only th
 VARIANTS_NOTE = """\
 [docs/testing.md](docs/testing.md#ranks) says what the simulation cannot show. The columns with a `+` add CPU offload,
 fp16 with a gradient scaler, or ranks that start without weights, to each job that has a place for it."""
+LEAN_NOTE = """\
+`nox -s lean` runs each job in an accelerate loop on two CPU ranks. It trains, saves and resumes, and is compared with
+one process. A quantized base also merges its adapter, and a rank must hold no more than 55% of its weights. On stock
+libraries a cell shows the first thing that goes wrong. [The refusal](docs/optimizers.md#refused) has its reason."""
+CLIENTS_NOTE = """\
+`nox -s clients` runs each library's main job with the import on two CPU ranks, and compares it with the same job
+unsharded. [docs/clients.md](docs/clients.md) says what each job does."""
 
 
 def table(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -105,6 +112,12 @@ def section(found: Results, patch: Patch) -> str:
     return f"### {patch.id}\n\n" + "\n".join(f"- {label}: {text}" for label, text in facts.items() if text)
 
 
+def measured_table(name: str, columns: list[str]) -> str:
+    by_stack = tables.load().get(name, {})
+    rows = ([row, stack, *cells] for stack in PINS for row, cells in by_stack.get(stack, {}).items())
+    return table(["Job", "Stack", *columns, "Measured"], rows)
+
+
 def document(found: Results, patches: list[Patch]) -> str:
     gone = ", ".join(closable(found, patches))
     parts = [
@@ -119,6 +132,12 @@ def document(found: Results, patches: list[Patch]) -> str:
         "## On GPUs, with NCCL",
         device_table(found, patches, "nccl") or "**Nothing has been run on a GPU.** `nox -s gpu` fills this table.",
         *gpu_figures(found),
+        "## Quantization and optimizers",
+        LEAN_NOTE,
+        measured_table("lean", ["FSDP1, stock", "FSDP1", "FSDP2, stock", "FSDP2"]),
+        "## Clients",
+        CLIENTS_NOTE,
+        measured_table("clients", ["FSDP1", "FSDP1, LoRA", "FSDP2", "FSDP2, LoRA"]),
         "## Ranges that can be closed",
         f"Applied on the newest stack, whose scenarios no longer need them: {gone}." if gone else "None is known.",
         "## Patches",

@@ -25,10 +25,10 @@ def test_on_stock_libraries_the_main_job_has_wrong_gradients(verify):
     assert (report.step, report.kind, report.fixed_by) == (1, "gradient", ["checkpointing-dropout"])
 
 
-def finetune(*args, **env):
+def finetune(*args, example="finetune.py", **env):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
     return subprocess.run(
-        ["timeout", "600", *torchrun, stacks.ROOT / "examples" / "finetune.py", *args],
+        ["timeout", "600", *torchrun, stacks.ROOT / "examples" / example, *args],
         env=os.environ | {"PYTHONPATH": str(stacks.ROOT), **env},
         text=True,
         capture_output=True,
@@ -51,3 +51,13 @@ def test_finetune_fails_without_the_patches(tmp_path):
     assert done.returncode != 0
     assert "sharding" in done.stdout
     assert "before training" not in done.stdout
+
+
+@pytest.mark.long
+@pytest.mark.stacks("clients")
+@pytest.mark.parametrize("fsdp", ["1", "2"])
+def test_qlora_learns_resumes_and_merges(tmp_path, fsdp):
+    done = finetune("--fsdp", fsdp, "--out", tmp_path, example="qlora.py")
+    assert done.returncode == 0, done.stderr
+    before, straight = map(float, re.findall(r"([\d.]+) (?:before|straight)", done.stdout))
+    assert straight < before

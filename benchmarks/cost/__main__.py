@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from benchmarks.cost import imports, memory, steps, wrapping
+from benchmarks.cost import generation, imports, memory, ranks, saving, steps, wrapping
 from fsdp_compat.engine import versions
 
 BENCHMARKS = {
@@ -13,6 +13,10 @@ BENCHMARKS = {
     "cache": memory.lora_with_cache,
     "t5": memory.lora_on_t5,
     "wrap": wrapping.figures,
+    "generate": generation.figures,
+    "host": saving.host_memory,
+    "save": saving.times,
+    "ranks": ranks.figures,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.cost", description=__doc__)

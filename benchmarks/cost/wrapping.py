@@ -103,3 +103,4 @@ def figures() -> Iterator[Figure]:
             detail = f"{own}; all of prepare: stock {stock['total']:.1f} s, patched {large['total']:.1f} s"
             what = f"FSDP{fsdp} wrap, growth of the patches' own time with 10 times the modules"
             yield Figure(what, large["own"] / small["own"], 12, detail)
+            yield Figure(f"FSDP{fsdp} prepare, patched / stock", large["total"] / stock["total"], 1.15, "the same runs")

@@ -31,6 +31,14 @@ def announce(patch_id: str, change: str) -> None:
         print(f"fsdp_compat: {change}. To turn this off: {settings.DISABLE}={patch_id}", file=sys.stderr, flush=True)
 
 
+def advise(advice: str) -> None:
+    """Print, once and on rank 0, how the job could do better."""
+    from fsdp_compat.engine import settings
+
+    if _first_time(advice) and _rank() == 0 and not settings.flag(settings.QUIET):
+        print(f"fsdp_compat: {advice}", file=sys.stderr, flush=True)
+
+
 def is_announced(patch_id: str) -> bool:
     """For a patch that must do some work to learn whether it changes anything."""
     return ("announced", patch_id) in _said

@@ -17,6 +17,7 @@ class Harm(str, enum.Enum):
     HANG = "hang"
     CRASH = "crash"
     MEMORY = "memory"
+    TIME = "time"
 
 
 @dataclass(frozen=True)

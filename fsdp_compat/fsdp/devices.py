@@ -1,6 +1,7 @@
 """The device that this rank computes on. FSDP1 takes a `device_id`, so it need not be torch's current device."""
 
 import contextlib
+import os
 from typing import Any
 
 from fsdp_compat.fsdp.states import UnitState, device_of
@@ -21,6 +22,19 @@ def made_current(device: Any = None) -> contextlib.AbstractContextManager[Any]:
     if device is None or device.index is None or device.type == "cpu":
         return contextlib.nullcontext()
     return getattr(torch, device.type).device(device)
+
+
+def free_bytes(device: Any) -> float:
+    """What this rank can still allocate there. Nothing, on a device that does not tell."""
+    import psutil
+    import torch
+
+    if device.type == "cpu":
+        return psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    backend = getattr(torch, device.type)
+    if not hasattr(backend, "mem_get_info"):
+        return 0
+    return backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)
 
 
 def serves_host(group: Any) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fsdp_compat.engine.record import Original, Wrap
-from fsdp_compat.fsdp.states import UnitState
+from fsdp_compat.fsdp.states import UnitState, root_of
 from fsdp_compat.fsdp.targets import FSDP1, FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
 
 Targets = tuple[Wrap, ...]
@@ -105,11 +105,11 @@ def backward_begun(handler: Handler, only: int | None = None) -> Targets:
 
 def before_backward_ends(handler: Handler, only: int | None = None) -> Targets:
     """Autograd has finished, and FSDP has yet to tidy up."""
-    return _targets(_BACKWARD_END, _before(handler), only=only)
+    return _targets(_BACKWARD_END, _before(handler), _before(_for_root(handler)), only)
 
 
 def after_backward(handler: Handler, only: int | None = None) -> Targets:
-    return _targets(_BACKWARD_END, _after(handler), only=only)
+    return _targets(_BACKWARD_END, _after(handler), _after(_for_root(handler)), only)
 
 
 def before_summon(handler: Callable[[UnitState, bool], object]) -> Targets:
@@ -120,6 +120,11 @@ def before_summon(handler: Callable[[UnitState, bool], object]) -> Targets:
         return original(module, state, writeback, *args, **kwargs)
 
     return (Wrap(*_SUMMON, wrapper),)
+
+
+def _for_root(handler: Handler) -> Handler:
+    """FSDP2 ends the pass on whichever unit began it."""
+    return lambda state: handler(root_of(state) or state)
 
 
 def _before(handler: Callable[[Any], object]) -> Callable[..., Any]:

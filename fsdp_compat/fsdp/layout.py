@@ -30,13 +30,12 @@ class Weight:
     holders: list[tuple[Any, str]] = field(default_factory=list)
     compiled_name: str = ""  # the first name with torch.compile's prefix left in, as FSDP1 checkpoints have it
 
+    def __post_init__(self) -> None:
+        self.shape: tuple[int, ...] = self.slot.shape if self.slot else tuple(self.tensor.shape)
+
     @property
     def name(self) -> str:
         return self.names[0]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.slot.shape if self.slot else tuple(self.tensor.shape)
 
     @property
     def trainable(self) -> bool:

@@ -9,6 +9,7 @@ from fsdp_compat.fsdp.states import UnitState, state_of
 from fsdp_compat.fsdp.units import inner, is_fsdp1, is_fsdp2, is_managed, is_unit
 
 _owners: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
+_units: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
 
 
 def own_modules(unit: Any) -> Iterator[Any]:
@@ -34,6 +35,7 @@ class _KeepAlive:
 
 
 def record_owner(unit: Any) -> None:
+    _units[unit] = None
     if is_fsdp1(unit):  # `FSDP(model).generate` is bound to the model, and nothing else holds the wrapper
         vars(inner(unit))["_fsdp_compat_wrapper"] = _KeepAlive(unit)
     for module in own_modules(unit):
@@ -47,6 +49,11 @@ def units_around(module: Any) -> list[Any]:
     while (owner := _owners.get(module)) and (module := owner()) is not None:
         found.append(module)
     return found
+
+
+def outermost_units() -> list[Any]:
+    """Of every sharded model that is alive, the newest first."""
+    return [unit for unit in reversed(list(_units)) if len(units_around(unit)) == 1]
 
 
 def states_around(module: Any) -> list[UnitState]:

@@ -1,6 +1,7 @@
 """The part of a tensor that this rank holds: how to gather the whole from it, and how to fill it from the whole."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,11 +25,11 @@ class Box(NamedTuple):
         return whole[tuple(slice(start, start + size) for start, size in zip(*self, strict=True))]
 
 
-class Chunk(NamedTuple):
+class Chunks(NamedTuple):
     """What one rank writes of a tensor in a sharded checkpoint."""
 
-    data: Any
-    box: Box
+    blocks: dict[Box, Any]
+    dtype: Any
     shape: tuple[int, ...]
 
 
@@ -154,13 +155,27 @@ class FlatPart(Part):
         return flat.as_strided(self.shape, self.strides) if self.strides else flat.view(self.shape)
 
     def to_write(self) -> Any:
-        whole = self.gather()
-        if self.group is None or not self.shape or not whole.numel():
-            return on_cpu(whole)
-        share = -(-self.shape[0] // dist.get_world_size(self.group))
-        first = min(share * dist.get_rank(self.group), self.shape[0])
-        box = Box.rows(self.shape, first, min(share, self.shape[0] - first))
-        return Chunk(on_cpu(box.cut(whole)), box, self.shape)
+        if self.group is None or not self.shape or self.strides or not math.prod(self.shape):
+            return on_cpu(self.gather())
+        boxes = list(_boxes_of_run(self.shape, self.start, self.start + self.local.numel()))
+        pieces = self.local.split([math.prod(box.sizes) for box in boxes]) if boxes else ()
+        blocks = {box: piece.view(box.sizes) for box, piece in zip(boxes, pieces, strict=True)}
+        return Chunks(blocks, self.local.dtype, self.shape)
+
+
+def _boxes_of_run(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
+    """In order: the end of one row, whole rows, and the start of another."""
+    row = math.prod(shape[1:])
+    while start < stop:
+        first, skipped = divmod(start, row)
+        if not skipped and (count := (stop - start) // row):
+            yield Box.rows(shape, first, count)
+            start += count * row
+        else:
+            end = min(stop, (first + 1) * row)
+            for inner in _boxes_of_run(shape[1:], skipped, end - first * row):
+                yield Box((first, *inner.offsets), (1, *inner.sizes))
+            start = end
 
 
 @dataclass
@@ -172,7 +187,9 @@ class LazyPart(Part):
 
     def to_write(self) -> Any:
         share = self.local().to_write()
-        return share.to("cpu") if torch.is_tensor(share) else share
+        if isinstance(share, Chunks):
+            return share._replace(blocks={box: on_cpu(block) for box, block in share.blocks.items()})
+        return share.to("cpu")
 
 
 def part_of(tensor: Any) -> Part:

@@ -8,7 +8,7 @@ import torch
 
 from fsdp_compat.fsdp.layout import Layout, Weight
 from fsdp_compat.fsdp.packed import as_weight, has_scales, is_packed
-from fsdp_compat.fsdp.units import is_fsdp2
+from fsdp_compat.fsdp.units import bare, is_fsdp2
 from fsdp_compat.fsdp.user_hooks import home_of
 
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
@@ -24,6 +24,7 @@ class UnshardedCopy:
         self._weights: dict[int, Weight] = {}
         self._originals: list[Any] = []
         self.model = self._copy(layout.model)
+        self._follow_back_references(bare(layout.model))
         for weight in layout.weights:
             value = (values or {}).get(weight)
             if value is None:
@@ -47,6 +48,16 @@ class UnshardedCopy:
     def weight_of(self, value: Any) -> Weight | None:
         """The weight that a tensor of the unsharded copy stands for."""
         return self._weights.get(id(value))
+
+    def _follow_back_references(self, model: Any) -> None:
+        """A helper that points back at the model, as a model card does, would call the sharded one from one rank."""
+        for name, helper in vars(model).items():
+            fields = {} if callable(helper) or name.startswith("_fsdp_compat") else getattr(helper, "__dict__", {})
+            if back := [
+                key for key, value in fields.items() if isinstance(value, torch.nn.Module) and bare(value) is model
+            ]:
+                vars(self.model)[name] = own = copy.copy(helper)
+                vars(own).update(dict.fromkeys(back, self.model))
 
     def _copy(self, module: Any) -> Any:
         if id(module) not in self._copies:

@@ -1,6 +1,7 @@
 """Keeps the ranks on one branch when something can fail on only some of them."""
 
 import contextlib
+import hashlib
 import math
 import sys
 from collections.abc import Iterator
@@ -25,6 +26,21 @@ def from_every_rank(value: Any, group: Any = None, device: Any = None) -> list[A
     with torch.inference_mode(False), made_current(device):
         dist.all_gather_object(values, value, group=group)
     return values
+
+
+def merged(entries: dict[str, Any]) -> dict[str, Any]:
+    """All ranks' entries, a lower rank's winning. A collective, in which only rank 0 gets each rank's own."""
+    import torch
+    import torch.distributed as dist
+
+    if len(set(from_every_rank(hashlib.sha1(repr(entries).encode()).digest()))) == 1:
+        return entries
+    reports: Any = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+    with torch.inference_mode(False), made_current():
+        dist.gather_object(entries, reports)
+        message = [{name: entry for report in reversed(reports or ()) for name, entry in report.items()}]
+        dist.broadcast_object_list(message)
+    return message[0]
 
 
 class _Failure(NamedTuple):

@@ -84,37 +84,16 @@ LIMITS = (
             r"its data is not allocated yet",
             r"Output 0 of View\w* is a view and its base or another view of its base has been modified",
         ),
-        cause="A weight was used while it was a shard. The patches cover generate, and reads inside the model's "
-        "forward under auto wrap. They do not cover a loss or hook that reads a weight, a call of a part of the model "
-        "or of the model inside its wrapper, hand-made units, tensor parallelism or DeepSpeed.",
-        way_out="Call the model that FSDP or prepare returned, and move the computation into its forward.",
-    ),
-    Limit(
-        id="part-before-root",
-        signatures=(
-            r"FSDP requires a single root module",
-            r"FSDP state has already been lazily initialized",
-            r"is_root`? should not have been set",
-        ),
-        cause="An inner unit was used before the whole model, and took itself for the root. Of such uses, the patches "
-        "cover generate.",
-        way_out="Run one forward pass through the wrapped model before you call or save a part of it.",
-    ),
-    Limit(
-        id="unhooked-output",
-        signatures=(
-            r"out of bounds for storage of size 0",
-            r"expected to be in states \[<TrainingState\.FORWARD_BACKWARD: 2>\] but current state is \S*IDLE",
-        ),
-        cause="In backward, the gradient entered a unit without passing FSDP's hook on the unit's output.",
-        way_out="Compute the loss from tensors that forward returns, in a tuple or dict. Do not edit them in place.",
+        cause="A weight was used while it was a shard. The patches cover generate, calls of the model's parts, and "
+        "reads inside its forward under auto wrap. They do not cover other reads of a weight, hand-made units, tensor "
+        "parallelism or DeepSpeed.",
+        way_out="Move the computation into the model's forward, or read the weight inside fsdp_compat.gathered(model).",
     ),
     Limit(
         id="whole-tensor-and-shard",
-        signatures=(r"aten\.(_\w+|\w+_)\.\w+:? got mixed", r"FSDP does not support deepcopy"),
-        cause="Code that expects whole weights met FSDP2's shards: load_state_dict, a copy for a moving average, "
-        "resize_token_embeddings, or an optimizer such as transformers' Adafactor.",
-        way_out="Load and resize before sharding, and use AdamW. accelerator.get_state_dict gives rank 0 a whole copy.",
+        signatures=(r"aten\.(_\w+|\w+_)\.\w+:? got mixed",),
+        cause="Code that expects whole weights met FSDP2's shards, in an edit or a moving average of your own.",
+        way_out="Edit inside fsdp_compat.gathered(model, write=True), or keep the average in copy.deepcopy(model).",
     ),
     Limit(
         id="layer-not-in-model",
@@ -134,29 +113,6 @@ LIMITS = (
         signatures=(r"is shared with a parameter already managed by another", r"are one trainable parameter, and this"),
         cause="Hand-made units that split a tied weight cannot be corrected.",
         way_out="Leave both holders to a unit that contains both, or pass them to one fully_shard call as a list.",
-    ),
-    Limit(
-        id="integer-weights",
-        signatures=(r"Cannot flatten integer dtype tensors", r"'Parameter' object has no attribute 'CB'"),
-        cause="FSDP cannot shard bitsandbytes' 8-bit weights, nor FSDP1 4-bit ones in their default uint8 storage.",
-        way_out="Load in 4 bits, and set bnb_4bit_quant_storage to the dtype that the model computes in.",
-    ),
-    Limit(
-        id="quantized-resume",
-        signatures=(r"KeyError: '\S+\.weight\.absmax'",),
-        cause="accelerator.save_state stores a 4-bit weight's extras, which load_state rejects.",
-        way_out="Save the adapter alone, as Trainer's checkpoints do.",
-    ),
-    Limit(
-        id="unsupported-optimizer",
-        signatures=(
-            r"OptimState8bit dispatch: attempting to run unimplemented",
-            r"Operator bitsandbytes\.optimizer_update\S+ does not have a sharding strategy",
-            r"Muon only supports 2D parameters whereas we found a parameter with size: torch\.Size\(\[\d+\]\)",
-            r"Param gradient must be a 2D matrix",
-        ),
-        cause="8-bit optimizers cannot step or save shards in every setup, and Muon refuses FSDP1's flat slices.",
-        way_out="Use torch's AdamW.",
     ),
     Limit(
         id="own-checkpoint-code",

@@ -9,7 +9,10 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp.units import is_sharded
+from fsdp_compat.fsdp.owners import states_around, units_around
+from fsdp_compat.fsdp.states import is_in_use
+from fsdp_compat.fsdp.units import is_fsdp1, is_sharded
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 
 def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -27,6 +30,22 @@ def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -
     return save_unsharded(original, layout, options, None if converts else weights_peft_may_save(layout))
 
 
+def adapter_state(original: Original, model: Any, state_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Inside FSDP1's wrapper, `state_dict` gives the root's slices, and under names that mislead peft."""
+    if state_dict is not None or is_fsdp1(model) or not any(map(is_fsdp1, units_around(model))):
+        return original(model, state_dict, *args, **kwargs)
+    from fsdp_compat.features.checkpoints.adapters import weights_peft_may_save
+    from fsdp_compat.features.checkpoints.gather import gather_weights
+    from fsdp_compat.fsdp.layout import Layout
+    from fsdp_compat.fsdp.unsharded_copy import UnshardedCopy
+
+    if any(map(is_in_use, states_around(model))) or not (layout := Layout(model)).needs_gather:
+        return original(model, state_dict, *args, **kwargs)
+    wait_for_all_ranks("get_peft_model_state_dict", "Call it on every rank.", layout.group, often_alone=True)
+    unsharded = UnshardedCopy(layout, gather_weights(weights_peft_may_save(layout), True))
+    return original(unsharded.model, None, *args, **kwargs)
+
+
 PATCH = Patch(
     id="peft-save-pretrained",
     fixes="a peft model's save_pretrained writes the whole adapter",
@@ -35,6 +54,9 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"peft": Range()},
     upstream="https://github.com/huggingface/peft/pull/3251",
-    targets=(Wrap("peft.peft_model", "PeftModel.save_pretrained", save_pretrained, arguments=("save_directory",)),),
+    targets=(
+        Wrap("peft.peft_model", "PeftModel.save_pretrained", save_pretrained, arguments=("save_directory",)),
+        Wrap("peft.utils.save_and_load", "get_peft_model_state_dict", adapter_state),
+    ),
     collective="one gather for each adapter tensor, and an exchange of errors, when no whole state dict is passed",
 )

@@ -34,7 +34,11 @@ PATCH = Patch(
     id="resume-weights",
     fixes="resuming and load_best_model_at_end load every trainable tensor, or stop and name what is missing",
     symptom="After resume_from_checkpoint with LoRA the loss is back where it started",
-    signatures=(r"Error\(s\) in loading state_dict for FSDPPeftModel", r"Did not find param with FQN .*skipping it"),
+    signatures=(
+        r"KeyError: '\S+\.weight\.absmax'",
+        r"Error\(s\) in loading state_dict for FSDPPeftModel",
+        r"Did not find param with FQN .*skipping it",
+    ),
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     targets=(Wrap("accelerate.utils.fsdp_utils", "load_fsdp_model", load_fsdp_model, arguments=READS),),

@@ -39,7 +39,7 @@ def save_model(original: Original, trainer: Any, output_dir: Any = None, _intern
     note(PATCH.id, "save_model gathers the model and writes it as one process would")
     # Trainer saves only a peft model's adapter. A subclass may want more.
     needed = layout.weights if is_overridden(trainer, "_save") else weights_peft_may_save(layout)
-    values = gather_weights(needed, trainer.args.should_save)
+    values = gather_weights(needed, trainer.args.should_save, folder)
     with failing_together(f"saving the model to {folder} failed") if layout.needs_gather else contextlib.nullcontext():
         save_unsharded(trainer, layout, values, folder)
     if trainer.args.push_to_hub and not _internal_call:

@@ -64,7 +64,7 @@ PATCH = Patch(
     after=("generate-synced-gpus",),
     harm=Harm.CRASH,
     affects={"torch": Range(), "transformers": Range()},
-    collective="in generate, an all-reduce of a few integers before each gather, unless synced_gpus is given",
+    collective="in generate without synced_gpus, a small all-reduce for each token, and each unit in the first",
     targets=(
         Wrap("transformers.generation.utils", "GenerationMixin.generate", generate),
         Wrap("transformers.generation.utils", "GenerationMixin._has_unfinished_sequences", has_unfinished),

@@ -31,7 +31,7 @@ def is_ours(interceptor: Any) -> bool:
 
 
 def unit_made(unit: Any) -> None:
-    if is_fsdp2(unit) and is_ours(vars(unit).get(INTERCEPTOR)):
+    if is_ours(vars(unit).get(INTERCEPTOR)):
         del vars(unit)[INTERCEPTOR]
     for module in own_modules(unit):
         if module is not unit and not is_fsdp2(module) and vars(module).get(INTERCEPTOR) is None:

@@ -1,8 +1,10 @@
 """Brings a sharded model's weights to the CPU of the ranks that write them, one tensor at a time."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
+from fsdp_compat.features.checkpoints.spilling import Spill
 from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
 from fsdp_compat.fsdp.parts import Part, on_cpu
 from fsdp_compat.fsdp.unsharded_copy import UnshardedCopy
@@ -22,11 +24,20 @@ def whole_on_cpu(part: Part, keep: bool) -> Any:
     return on_cpu(whole) if keep else None
 
 
-def gather_weights(weights: Iterable[Weight], keep: bool) -> dict[Weight, Any]:
-    """The whole weights on the ranks that keep them, and nothing on the others. A collective."""
-    with outside_autograd():
-        values = {weight: whole_on_cpu(part, keep) for weight, part in parts_to_gather(list(weights)).items()}
-        return {weight: value.to(weight.dtype) for weight, value in values.items() if keep}
+def gather_weights(
+    weights: Iterable[Weight], keep: bool, folder: Any = None, file_size: Any = None
+) -> dict[Weight, Any]:
+    """The whole weights on the ranks that keep them, and nothing on the others. A collective.
+
+    `folder` is where they are to be saved, in files of `file_size`. A large model then waits on that disk.
+    """
+    weights = list(weights)
+    size = sum(math.prod(weight.shape) * weight.dtype.itemsize for weight in weights)
+    with outside_autograd(), Spill(folder if keep else None, size, file_size) as spill:
+        for weight, part in parts_to_gather(weights).items():
+            if (whole := whole_on_cpu(part, keep)) is not None:
+                spill.put(weight, whole.to(weight.dtype))
+        return spill.tensors()
 
 
 def parts_to_gather(weights: list[Weight]) -> dict[Weight, Part]:

@@ -11,7 +11,7 @@ from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Call, Place
 from fsdp_compat.features.checkpoints.reading import WAY_OUT, Request, Source, Stored, listed
-from fsdp_compat.features.optimizers import quantized, whole_step
+from fsdp_compat.features.optimizers import outside, quantized, whole_step
 from fsdp_compat.features.optimizers.pairing import Weights, weights_of
 from fsdp_compat.features.optimizers.probing import may_reach_further
 from fsdp_compat.fsdp import dcp
@@ -21,7 +21,7 @@ from fsdp_compat.fsdp.parts import LazyPart, Part
 from fsdp_compat.fsdp.tensors import is_dtensor, local_part
 from fsdp_compat.fsdp.units import plain_name
 from fsdp_compat.fsdp.user_hooks import saves_its_own_way
-from fsdp_compat.ranks.agreement import from_every_rank, on_any_rank
+from fsdp_compat.ranks.agreement import merged, on_any_rank
 
 _QUANTIZING_LIBRARIES = ("bitsandbytes", "torchao")
 _ADAM = (torch.optim.Adam, torch.optim.AdamW)
@@ -30,7 +30,7 @@ _MOMENTS = {"state1", "state1_0", "exp_avg"}
 
 
 class _Scalar(NamedTuple):
-    """A tensor without dimensions. Every rank reports these to every other, and real tensors are slow to unpickle."""
+    """A tensor without dimensions. The ranks report these to one another, and real tensors are slow to unpickle."""
 
     value: float
     dtype: Any
@@ -71,6 +71,9 @@ class OptimizerState:
             if not layout.fsdp1_units and quantized.is_torchao(optimizer) and call.place(OPTIMIZER).sharded:
                 return None  # torch stores these shards as they are
             weights = weights_of(optimizer, layout)
+            for number, parameter in enumerate(filter(outside.is_shared, held_by(optimizer))):
+                name = f"outside_the_model.{number}"
+                weights[parameter] = [Weight(parameter, parameter.dtype, names=[name], compiled_name=name)]
             if all(parameter in weights for parameter in held_by(optimizer)):
                 return None if on_any_rank(saves_its_own_way(optimizer)) else cls(layout, optimizer, weights)
         return None
@@ -83,12 +86,10 @@ class OptimizerState:
             mine = {
                 w.name: _describe(w, state) for w, state in held.items() if state and (not w.slot or w.slot.is_here())
             }
-            reports = from_every_rank(mine if all(map(torch.is_tensor, self.optimizer.state)) else None)
-            if None in reports:  # it keeps state that belongs to no parameter
+            fits = all(getattr(value, "fits", True) for state in mine.values() for value in state.values())
+            if on_any_rank(not fits or not all(map(torch.is_tensor, self.optimizer.state))):  # or of no parameter
                 return False
-            if not all(getattr(v, "fits", True) for report in reports for s in report.values() for v in s.values()):
-                return False
-            described = {name: state for report in reversed(reports) for name, state in report.items()}
+            described = merged(mine)
             states = {
                 self._key(weight): {key: _to_save(weight, own.get(key), v) for key, v in described[weight.name].items()}
                 for weight, own in held.items()

@@ -58,7 +58,7 @@ def save_unsharded(
     writes = layout.is_leader if all(from_every_rank(is_main, layout.group)) else is_main
     gathered: State | None = None
     if given is None:
-        values = gather_weights(weights, writes)
+        values = gather_weights(weights, writes, options["save_directory"], options.get("max_shard_size"))
     else:
         with outside_autograd():
             gathered = {k: whole_on_cpu(part_of(v), writes) if torch.is_tensor(v) else v for k, v in given.items()}
@@ -130,3 +130,20 @@ def ready_to_save(layout: Layout, values: dict[Weight, Any], state: State | None
         for name in undeclared[1:]:
             state[name] = state[name].clone()
     return model, state
+
+
+def write_unsharded(model: Any, call: str, write: Callable[[Any], Any], is_main: bool = True) -> Any:
+    """Runs a library's saving code on an unsharded copy, on one rank. A collective, unless the weights are whole."""
+    layout = Layout(model)
+    if layout.is_extended:
+        return write(model)
+    if not layout.needs_gather:
+        has_data = not any(weight.part().local.is_meta for weight in layout.weights)
+        return (
+            write(UnshardedCopy(layout, gather_weights(layout.weights, True)).model) if is_main and has_data else None
+        )
+    wait_for_all_ranks(call, "Call it on every rank; only one writes.", layout.group, often_alone=True)
+    writes = layout.is_leader if all(from_every_rank(is_main, layout.group)) else is_main
+    values = gather_weights(layout.weights, writes)
+    with failing_together(f"{call} failed", layout.group):
+        return write(UnshardedCopy(layout, values).model) if writes else None

@@ -1,9 +1,10 @@
 """Opens a checkpoint on every rank and reads each rank's parts. Damage raises the same error on all of them."""
 
+import contextlib
 import io
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.ranks.agreement import failing_together, raise_together
 
 WAY_OUT = "Resume from an earlier checkpoint."
+_BATCH_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Source:
     path: Path
     contents: Any
 
-    def fill(self, requests: list[Request]) -> None:
+    def fill(self, requests: list[Request], checks_first: bool = False) -> None:
+        """With `checks_first`, a read that fails leaves every part as it was."""
         raise NotImplementedError
 
 
@@ -60,7 +63,7 @@ class WholeSource(Source):
         dist.broadcast_object_list(message, src=0)
         self.contents = message[0]
 
-    def fill(self, requests: list[Request]) -> None:
+    def fill(self, requests: list[Request], checks_first: bool = False) -> None:
         for stored, part in requests:
             whole = torch.empty(stored.shape, dtype=stored.dtype, device=self._device)
             if dist.get_rank() == 0:
@@ -106,14 +109,22 @@ class ShardedSource(Source):
             if isinstance(entry, TensorStorageMetadata) and entry.size
         }
         small = [key for key in self._entries if key not in flat]
-        flat.update(zip(small, self._read([(key, Box((), ())) for key in small]), strict=True))
+        with self._reading():
+            flat.update(zip(small, self._blocks([(key, Box((), ())) for key in small]), strict=True))
         self.contents = dcp.unflatten_state_dict({key: flat[key] for key in self._entries}, metadata.planner_data)
 
-    def fill(self, requests: list[Request]) -> None:
-        # All is read before anything is filled, so a failed read leaves the model as it was.
-        blocks = self._read([(stored.key, part.box) for stored, part in requests])
-        for (_, part), block in zip(requests, blocks, strict=True):
-            part.fill(block)
+    def fill(self, requests: list[Request], checks_first: bool = False) -> None:
+        batches = list(_batches(requests))
+        if checks_first:
+            with self._reading():
+                for batch in reversed(batches):
+                    blocks = self._blocks([(stored.key, part.box) for stored, part in batch])
+        with self._reading():
+            for number, batch in enumerate(batches):
+                if number or not checks_first:
+                    blocks = self._blocks([(stored.key, part.box) for stored, part in batch])
+                for _, part in batch:
+                    part.fill(blocks.pop(0))
 
     @classmethod
     def check(cls, path: Path) -> Any:
@@ -137,11 +148,27 @@ class ShardedSource(Source):
                 return f"The shard file {file} is truncated: it has {size} of {ends[name]} bytes. {WAY_OUT}"
         return None
 
-    def _read(self, wanted: list[tuple[str, Box]]) -> list[Any]:
-        with failing_together(f"{self.path} is damaged. {WAY_OUT} Reading it gave"):
-            planner = _Destinations(self._entries, wanted)
-            self._reader.read_data(LoadPlan(planner.items), planner).wait()
+    def _reading(self) -> contextlib.AbstractContextManager[None]:
+        return failing_together(f"{self.path} is damaged. {WAY_OUT} Reading it gave")
+
+    def _blocks(self, wanted: list[tuple[str, Box]]) -> list[Any]:
+        planner = _Destinations(self._entries, wanted)
+        self._reader.read_data(LoadPlan(planner.items), planner).wait()
         return planner.results
+
+
+def _batches(requests: list[Request]) -> Iterator[list[Request]]:
+    """Small enough that the host never holds much of a rank's share."""
+    batch: list[Request] = []
+    size = 0
+    for stored, part in requests:
+        batch.append((stored, part))
+        size += math.prod(part.box.sizes) * stored.dtype.itemsize
+        if size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 class _Destinations:

@@ -93,7 +93,7 @@ class Weights:
         with outside_autograd():
             self.layout.prepare_to_load()
             parts = [(found[weight], weight.part()) for weight in self.layout.weights if weight in found]
-            source.fill([(stored, part) for stored, part in parts if isinstance(stored, Stored)])
+            source.fill([(stored, part) for stored, part in parts if isinstance(stored, Stored)], checks_first=True)
             for scalar, part in parts:
                 if not isinstance(scalar, Stored):
                     part.fill(scalar)

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.planner import WriteItemType
 from fsdp_compat.engine.errors import error_like
 from fsdp_compat.features.checkpoints.gather import whole_on_cpu
 from fsdp_compat.features.checkpoints.staging import staged_alone
-from fsdp_compat.fsdp.parts import Chunk, Part
+from fsdp_compat.fsdp.parts import Chunks, Part
 from fsdp_compat.ranks.agreement import failing_together
 
 
@@ -31,14 +31,15 @@ def write_whole(contents: dict[str, Any], file: Path) -> None:
 
 def write_sharded(contents: dict[str, Any], folder: Path) -> None:
     """Write each rank's share of each Part in the nested dict."""
-    chunks: dict[int, Chunk] = {}
+    chunks: dict[int, Chunks] = {}
 
     def share(part: Part) -> Any:
         value = part.to_write()
-        if not isinstance(value, Chunk):
+        if not isinstance(value, Chunks):
             return value
-        chunks[id(value.data)] = value
-        return value.data
+        stand_in = torch.empty(0, dtype=value.dtype, device="cpu")
+        chunks[id(stand_in)] = value
+        return stand_in
 
     contents = _resolved(contents, share, {})
     with failing_together(f"writing {folder} failed"):
@@ -65,27 +66,36 @@ def _resolved(value: Any, resolve: Any, done: dict[int, Any]) -> Any:
 
 
 class _ChunkPlanner(dcp.DefaultSavePlanner):
-    """Records some plain tensors as blocks of larger ones, which is what a ShardedTensor's shards become."""
+    """Writes some tensors as this rank's blocks of them, which is what a ShardedTensor's shards become."""
 
-    def __init__(self, chunks: dict[int, Chunk]) -> None:
+    def __init__(self, chunks: dict[int, Chunks]) -> None:
         super().__init__()
         self._chunks = chunks
 
     def create_local_plan(self) -> Any:
         plan, items = super().create_local_plan(), []
         for item in plan.items:
-            chunk = self._chunks.get(id(self.state_dict[item.index.fqn]))
-            if chunk is None:
+            chunks = self._chunks.get(id(self.state_dict[item.index.fqn]))
+            if chunks is None:
                 items.append(item)
-            elif chunk.data.numel():
-                offsets, sizes = map(torch.Size, chunk.box)
+                continue
+            for offsets, sizes in (map(torch.Size, box) for box in chunks.blocks):
                 place = ChunkStorageMetadata(offsets, sizes)
-                data = dataclasses.replace(item.tensor_data, chunk=place, size=torch.Size(chunk.shape))
+                data = dataclasses.replace(item.tensor_data, chunk=place, size=torch.Size(chunks.shape))
                 index = MetadataIndex(item.index.fqn, offsets)
                 items.append(dataclasses.replace(item, index=index, type=WriteItemType.SHARD, tensor_data=data))
         self.plan = dataclasses.replace(plan, items=items)
         return self.plan
 
     def lookup_object(self, index: Any) -> Any:
-        value = self.state_dict[index.fqn]
-        return value if id(value) in self._chunks else super().lookup_object(index)
+        if (chunks := self._chunks.get(id(self.state_dict[index.fqn]))) is None:
+            return super().lookup_object(index)
+        return next(_own_storage(block) for box, block in chunks.blocks.items() if box.offsets == tuple(index.offset))
+
+
+def _own_storage(block: Any) -> Any:
+    """The same memory. The writer would copy a view of a larger storage, and keep each copy until it has ended."""
+    if not block.is_cpu:
+        return block
+    first = block.storage_offset() * block.element_size()
+    return block.new_empty(0).set_(block.untyped_storage()[first : first + block.nbytes], 0, block.shape)

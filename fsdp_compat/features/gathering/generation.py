@@ -16,6 +16,8 @@ from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.states import device_of, runs_on_copy, stage_of, state_of
 from fsdp_compat.fsdp.units import inner, is_fsdp2, is_sharded, is_unit
 
+MAY_STAY = "_fsdp_compat_may_stay_gathered"  # on a unit, for the whole of a call
+
 
 def on_ranks_and_sharded(model: Any) -> bool:
     dist = sys.modules.get("torch.distributed")
@@ -52,15 +54,23 @@ def generating(model: Any, options: dict[str, Any]) -> Iterator[Any]:
     """Gather the weights for a call of `generate` with these options. Yields the dtype that its inputs should have."""
     import torch
 
+    from fsdp_compat.features.gathering import keeping
     from fsdp_compat.features.gathering.on_demand import Gathering, gathering_of, units_of
 
     models = [found for found in (model, options.get("assistant_model")) if isinstance(found, torch.nn.Module)]
-    gathering = Gathering(units_of(*models), apart=_may_run_apart(model, options))
+    found_units, apart = units_of(*models), _may_run_apart(model, options)
+    gathering = Gathering(found_units, apart)
     gathering.wait_for_peers(
         "generate", "Call it on every rank, or inside fsdp_compat.gathered(model), which all enter."
     )
     with contextlib.ExitStack() as stack:
+        if not running.registry.is_on(keeping.ID) or not all(MAY_STAY in vars(c.state) for c in gathering.copies):
+            stack.enter_context(keeping.advising(gathering))
+        elif keeping.keep_what_fits(gathering):
+            gathering = Gathering(found_units, apart, keeps_all=True)
         stack.enter_context(gathering.open())
+        if gathering.keeps_all:
+            gathering.gather_all()
         for found in models:
             # generate calls other methods than forward, on the model and on its base model.
             base = getattr(found, "base_model", None)

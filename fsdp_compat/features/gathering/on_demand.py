@@ -1,9 +1,10 @@
 """Runs a sharded model for inference on whole copies of its weights, gathering each unit when it is called.
 
-FSDP needs every rank to call the same units in the same order. `Gathering` can lift that: before each gather the ranks
-vote on which unit comes next, and a rank that has finished goes on voting, and so serving its shards, until all have.
+FSDP needs every rank to call the same units in the same order. `Gathering` can lift that: the ranks
+vote on which units come next, and a rank that has finished goes on voting, and so serving its shards, until all have.
 """
 
+import collections
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator
@@ -54,6 +55,9 @@ class Gathering:
         self._users = [0] * len(self.copies)
         self._gathered: set[int] = set()  # the units that must be gathered over the ranks, and now are
         self._in_collective = False
+        self._order: list[int] = []  # of the gathers since the last round began; the same on every rank
+        self._round: collections.deque[int] = collections.deque()  # those that are agreed and still to come
+        self._kept_to_round = True
         self.keeps_all = keeps_all
 
         groups = list({id(group): group for copy in self.copies for group in copy.shard_groups}.values())
@@ -132,7 +136,7 @@ class Gathering:
     def _leave(self, number: int) -> None:
         self._users[number] -= 1
         copy = self.copies[number]
-        # One that took a collective goes at the next gather, when it is known that no other rank is in it.
+        # One that took a collective goes at the next gather, since this rank may call it again before.
         if not (self.keeps_all or self._users[number] or copy.stays or copy.shard_groups):
             with ordinary_tensors():
                 copy.release()
@@ -143,29 +147,38 @@ class Gathering:
             map_tensors(_without_backward, output)
 
     def _gather_next(self, wanted: int | None) -> bool:
-        """Free what no rank is in, and gather the first unit that a rank wants. False if none wants any."""
+        """Free what this rank is not in, and gather the unit that comes next on all. False if none wants any."""
         self._in_collective = True
         with ordinary_tensors(), torch.no_grad():
-            busy = {number for number in self._gathered if self._users[number] or self.copies[number].stays}
-            if self._voters:
-                wanted, busy = self._vote(wanted, busy)
-            for number in self._gathered - busy:
-                self.copies[number].release()
+            number = self._agree(wanted) if self._voters else wanted
+            busy = {held for held in self._gathered if self._users[held] or self.copies[held].stays}
+            for held in self._gathered - busy:
+                self.copies[held].release()
             self._gathered = busy
-            if wanted is not None:
-                self.copies[wanted].gather()
-                self._gathered.add(wanted)
+            if number is not None:
+                self.copies[number].serve() if number in busy else self.copies[number].gather()
+                self._gathered.add(number)
         self._in_collective = False
-        return wanted is not None
+        return number is not None
 
-    def _vote(self, wanted: int | None, busy: set[int]) -> tuple[int | None, set[int]]:
-        # The earliest unit wins, so a rank that is behind catches up and the ranks share their gathers again.
-        count, held = len(self.copies), sorted(self._gathered)
-        ballot = [count if wanted is None else wanted, *(-(number in busy) for number in held)]
-        tally = torch.tensor(ballot, dtype=torch.int32, device=self.copies[0].device)
-        dist.all_reduce(tally, op=dist.ReduceOp.MIN, group=self._voters)
-        first, *in_use = tally.tolist()
-        return (None if first == count else first), {number for number, used in zip(held, in_use, strict=True) if used}
+    def _agree(self, wanted: int | None) -> int | None:
+        """A vote waits for the device. So one that comes round to a unit again holds for the whole round, a token."""
+        if not self._round:
+            count = len(self.copies)
+            # The earliest unit wins, so a rank that is behind catches up and the ranks share their gathers again.
+            tally = torch.tensor(
+                [count if wanted is None else wanted, self._kept_to_round], device=self.copies[0].device
+            )
+            dist.all_reduce(tally, op=dist.ReduceOp.MIN, group=self._voters)
+            first, all_kept_to_it = tally.tolist()
+            if first == count:
+                return None
+            seen = self._order if all_kept_to_it else []
+            self._round = collections.deque(seen[seen.index(first) :] if first in seen else [first])
+            self._order, self._kept_to_round = (list(self._round) if first in seen else [*seen, first]), True
+            return self._round.popleft()
+        self._kept_to_round &= wanted in (None, self._round[0])
+        return self._round.popleft()
 
     def _serve_others(self) -> None:
         while self._voters and self._gather_next(None):

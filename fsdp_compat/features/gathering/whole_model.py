@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-import psutil
 import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
@@ -15,6 +13,7 @@ from fsdp_compat.engine.overriding import ordinary_tensors, overriding
 from fsdp_compat.features.editing import checked, write_back
 from fsdp_compat.features.gathering.on_demand import Gathering, units_of
 from fsdp_compat.features.left_gathered import free_copies
+from fsdp_compat.fsdp.devices import free_bytes
 from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
 from fsdp_compat.fsdp.owners import is_under_lost_wrapper, states_around, units_around
 from fsdp_compat.fsdp.parts import as_bytes
@@ -116,7 +115,7 @@ def _reserve_on_every_rank(gathering: Gathering) -> None:
     needed = sum(size.whole for size in sizes) + max(size.passing for size in sizes)
     device, problem = gathering.copies[0].device, None
     # The host grants more than it has, and kills the process when the pages are used.
-    if device.type == "cpu" and needed > (free := _free_host_bytes()):
+    if device.type == "cpu" and needed > (free := free_bytes(device)):
         problem = f"has {free / 2**20:,.0f} MiB free"
     else:
         try:
@@ -139,10 +138,6 @@ def _reserve_on_every_rank(gathering: Gathering) -> None:
             f"The gathered model does not fit in memory: it needs {needed / 2**20:,.0f} MiB more on each rank, and "
             f"{problem}. The model is still sharded and usable: call generate without gathered(), on every rank."
         )
-
-
-def _free_host_bytes() -> float:
-    return psutil.virtual_memory().available / int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 
 
 def _unsynced(has_unfinished: Any, this_peer_finished: Any, synced_gpus: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from fsdp_compat.engine.record import Original, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
-from fsdp_compat.fsdp.states import UnitState, modules_of
+from fsdp_compat.fsdp.owners import outermost_units
+from fsdp_compat.fsdp.states import UnitState
 from fsdp_compat.fsdp.tensors import is_shard
 
 if TYPE_CHECKING:
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 Weights = dict[Any, list["Weight"]]  # by what the optimizer holds: one flat parameter stands for many
 
 _optimizers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-_roots: "weakref.WeakKeyDictionary[UnitState, None]" = weakref.WeakKeyDictionary()
 
 
 def live_optimizers() -> list[Any]:
@@ -33,7 +33,6 @@ def when_paired(handler: Callable[[Any], object]) -> events.Targets:
             handler(optimizer)
 
     def first_use(root: UnitState) -> None:
-        _roots[root] = None
         for optimizer in live_optimizers():
             if any(map(is_shard, held_by(optimizer))):
                 handler(optimizer)
@@ -42,11 +41,11 @@ def when_paired(handler: Callable[[Any], object]) -> events.Targets:
 
 
 def weights_of(optimizer: Any, *layouts: "Layout") -> Weights:
-    """In the optimizer's order. By default from every model that has been used."""
+    """In the optimizer's order. By default from every sharded model."""
     from fsdp_compat.fsdp.layout import Layout
 
     found: Weights = {}
-    for layout in layouts or [Layout(modules_of(root)[0]) for root in _roots]:
+    for layout in layouts or map(Layout, outermost_units()):
         own: Weights = {}
         for weight in layout.weights:
             own.setdefault(weight.tensor, []).append(weight)

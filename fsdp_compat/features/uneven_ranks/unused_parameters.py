@@ -2,18 +2,20 @@
 
 A rank with an idle parameter counts itself in the process group's store before it joins the reduction. No reduction
 ends before all ranks have joined it, so afterwards the count is final. If it is short of all ranks, one of them used
-everything. Otherwise every rank reads the same full count, and they compare their idle parameters in one all-reduce.
+everything. Otherwise every rank reads the same full count, and they compare their idle parameters in one all-reduce;
+while those are the same on every rank, a meeting in the store takes its place.
 
 That is too late to leave those parameters out of the reduction. So in the first backward pass, and while a good part of
 a unit keeps going unused, the ranks compare ahead of that unit's reduction instead.
 """
 
 import secrets
+import zlib
 from typing import Any, NamedTuple
 
 from fsdp_compat.fsdp.peers import Peers
 from fsdp_compat.fsdp.tensors import default_store
-from fsdp_compat.ranks.rendezvous import Headcount
+from fsdp_compat.ranks.rendezvous import Headcount, Meeting, limits, rendezvous
 
 _LEDGERS = "_fsdp_compat_ledgers"
 _WORTH_LEAVING_OUT = 0.05  # of a unit's elements
@@ -42,6 +44,7 @@ class Ledger:
         self.entries: dict[int, _Entry] = {}
         self.partial = False  # the last reduction left out the replicas
         self.ask_directly = True  # skip the store: at first, and while every rank keeps having idle parameters
+        self.were_alike = False  # in the last comparison, all ranks had the same idle parameters
         self.round = 0
         self.headcount = Headcount(secrets.randbits(62))
         self.ahead: dict[int, int] = {}  # by a unit's id: for how many more reductions to compare ahead of them
@@ -88,9 +91,23 @@ class Ledger:
         self.peers.wait_for_device()
         return self.headcount.close() == self.peers.size
 
+    def _are_alike(self, digest: int) -> bool:
+        """The store tells without waiting for the device, on which the backward pass is still running."""
+        limit, _ = limits(self.peers.groups[0])
+        return (
+            rendezvous("idle", self.peers.groups[0]).meet(lambda waited, _: waited < limit, str(digest))
+            is Meeting.AGREED
+        )
+
     def _compare(self, entries: list[_Entry]) -> list[Unused]:
         used = [int(position not in entry.idle) for entry in entries for position in range(entry.size)]
-        self.headcount.name, one_used_all, *used = self.peers.largest([self.headcount.name, all(used), *used])
+        digest = zlib.crc32(bytes(used))
+        if self.were_alike and self._are_alike(digest):
+            one_used_all = int(all(used))
+        else:
+            ballot = [self.headcount.name, all(used), digest, -digest, *used]
+            self.headcount.name, one_used_all, highest, lowest, *used = self.peers.largest(ballot)
+            self.were_alike = highest == -lowest and len(self.peers.groups) == 1 and default_store() is not None
         self.ask_directly = not one_used_all or default_store() is None
         start, found = 0, []
         for entry in entries:

@@ -127,6 +127,10 @@ class UnitCopy:
                 stack.enter_context(overriding(module, {"_parameters": {**module._parameters, **table}, **shadows}))
             self._held = stack.pop_all()
 
+    def serve(self) -> None:
+        """Join other ranks' gather of a unit that this one holds already."""
+        self._filled_buffers()
+
     def release(self) -> None:
         held, self._held, self._buffers, self.weights = self._held, None, [], []
         if held:

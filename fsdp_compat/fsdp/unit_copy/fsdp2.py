@@ -9,6 +9,7 @@ import torch
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.fsdp.owners import own_modules
+from fsdp_compat.fsdp.param_groups import holders_of
 from fsdp_compat.fsdp.states import UnitState, param_groups
 from fsdp_compat.fsdp.unit_copy.base import Piece, Size, UnitCopy, Weights, eager
 from fsdp_compat.fsdp.units import is_unit
@@ -90,6 +91,15 @@ class Fsdp2Copy(UnitCopy):
         others = [p for group in self.sharded if not _is_plain(group) for p in group.fsdp_params]
         size = sum(p._orig_size.numel() * (p.param_dtype or p.orig_dtype).itemsize for p in others)
         return Size(super().bytes_needed().whole + size, size)
+
+    def serve(self) -> None:
+        for group in self.sharded:  # the weights in use are views of the storage that this fills again
+            with contextlib.ExitStack() as stack:
+                for module in {module for module, _ in holders_of(group)}:  # which must keep those weights
+                    stack.enter_context(overriding(module, {"_parameters": dict(module._parameters)}))
+                group._to_sharded()
+                group.unshard()
+                group.wait_for_unshard()
 
     def _weights(self, stack: contextlib.ExitStack) -> Weights:
         # Reserved buffers are filled in place. Otherwise FSDP's own gather is better: one collective for the unit.

@@ -26,6 +26,8 @@ PRELOAD = (
     "transformers.models.t5.modeling_t5",
     "peft",
     "torchao.optim",
+    "diffusers.models.unets",
+    "sentence_transformers",
     "fsdp_compat.selftest.scenarios.jobs",
     "fsdp_compat.selftest.scenarios.reference",
 )

@@ -53,6 +53,18 @@ def blocks(model: Any) -> set[type]:
     return {type(module) for module in model.modules() if type(module).__name__ in names}
 
 
+def tokenizer() -> Any:
+    import tokenizers
+
+    words = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, VOCAB))]
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=core, model_input_names=["input_ids", "attention_mask"], **special
+    )
+
+
 def speech(rows: int) -> torch.Tensor:
     return torch.randn(rows, 8, 16, generator=torch.Generator().manual_seed(0))
 

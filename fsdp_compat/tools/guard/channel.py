@@ -30,6 +30,7 @@ class Channel:
         self._previous: Step | None = None
         self._failure: str | None = None
         self._left = False
+        self._signed = ""
 
     def meet(self, step: Step) -> dict[int, Step]:
         """Wait for every rank. Return nothing if all are at `step`, and otherwise each rank's step."""
@@ -76,8 +77,12 @@ class Channel:
             nonlocal signed_in, warned, gone, waiting
             if waited <= min(_SIGN_IN_AFTER_SECONDS, self._timeout / 4):
                 return True
-            if not signed_in or not self._previous:  # the first meeting's notes may move to a new epoch
-                self._store.set(f"waiting/{self.rank}", str(self._rendezvous.held))
+            # The first meeting's notes may move to a new epoch.
+            if not signed_in or (not self._previous and self.rank not in self._waiting()):
+                if self._signed not in ("", self._list):
+                    self._store.delete_key(self._signed)
+                self._signed = self._list
+                self._store.append(self._list, f"{self.rank} ")
                 signed_in = True
             if self._previous and self._note("verdict"):
                 return False
@@ -105,11 +110,20 @@ class Channel:
 
     def _exchange(self, step: Step) -> dict[int, Step]:
         place = f"step/{self._rendezvous.held}"
-        self._store.set(f"{place}/{self.rank}", json.dumps(step._replace(doing=located(step.doing))))
-        return {rank: Step(*json.loads(self._store.get(f"{place}/{rank}"))) for rank in self.ranks}
+        store = self._store
+        store.append(place, json.dumps([self.rank, step._replace(doing=located(step.doing))]) + "\n")
+        if store.add(f"{place}/count", 1) == len(self.ranks):
+            store.set(f"{place}/all", "1")
+        store.get(f"{place}/all")
+        return {rank: Step(*told) for rank, told in sorted(map(json.loads, store.get(place).splitlines()))}
+
+    @property
+    def _list(self) -> str:
+        """One key for all who wait at this meeting, so that reading them is one call."""
+        return f"waiting/{self._rendezvous.held}"
 
     def _waiting(self) -> list[int]:
-        return [rank for rank in self.ranks if self._note(f"waiting/{rank}") == str(self._rendezvous.held)]
+        return sorted(set(map(int, self._note(self._list).split())))
 
     def _lateness(self, step: Step, waiting: list[int], seconds: float) -> str:
         missing = [rank for rank in self.ranks if rank not in waiting]

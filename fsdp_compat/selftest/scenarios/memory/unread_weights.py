@@ -1,0 +1,31 @@
+"""With RAM-efficient loading and another dtype, other ranks read no weight unless they use it before it is sharded."""
+
+import copy
+
+import torch
+import transformers as tf
+
+from fsdp_compat.engine.versions import Range
+from fsdp_compat.selftest import rig
+from fsdp_compat.selftest.scenarios import jobs, reference, toys
+from fsdp_compat.selftest.scenarios.case import Case
+
+
+def load(fsdp: int) -> str:
+    jobs.launch(fsdp, cpu_ram_efficient_loading=True)
+    stored, batch = toys.llama(tied=True, use_cache=False).bfloat16(), toys.lm_batch(2 * rig.world())
+    folder = jobs.on_disk(stored)
+    with jobs.alone():
+        alone = tf.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model, teacher, copied = (tf.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32) for _ in range(3))
+    for one in (teacher, copy.deepcopy(copied)):
+        rig.expect(torch.equal(one(**batch).logits, alone(**batch).logits), "a model that is run unsharded differs")
+    trainer = jobs.trainer(model, batch)
+    with torch._C.DisableTorchFunctionSubclass():
+        rig.expect(not rig.rank() or not model.lm_head.weight.any(), "it has read the weights")
+    trainer.train()
+    return reference.expect_weights(trainer.model, reference.adam(alone, batch))
+
+
+NEEDS = {"transformers": Range("5.23")}
+CASES = [Case(load, (fsdp,), fails_with="wrong: .*has read", proven_on=("latest",), needs=NEEDS) for fsdp in (1, 2)]

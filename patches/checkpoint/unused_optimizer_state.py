@@ -1,0 +1,43 @@
+"""A parameter that never had a gradient has no optimizer state, and torch's checkpoint loader demands some.
+
+So Lightning, and any script that calls `get_optimizer_state_dict`, cannot resume under FSDP2. Here such a parameter is
+saved with the state that it would start from. Delete this patch when torch's loader allows missing state.
+"""
+
+from typing import Any
+
+from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.fsdp.optimizers import held_by
+from fsdp_compat.fsdp.tensors import is_dtensor
+
+
+def get_state(original: Original, model: Any, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    added = []
+    for optimizer in optimizers:
+        starts_at_zero = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
+        example = next(filter(None, optimizer.state.values()), None) if starts_at_zero else None
+        for parameter in held_by(optimizer) if example and not optimizer.defaults.get("dampening") else ():
+            if is_dtensor(parameter) and parameter.requires_grad and not optimizer.state.get(parameter):
+                note(PATCH.id, "a parameter that has had no gradient is saved with the state that it would start from")
+                zeros = {key: torch.zeros_like(value if key == "step" else parameter) for key, value in example.items()}  # type: ignore[union-attr]
+                optimizer.state[parameter] = zeros
+                added.append((optimizer, parameter))
+    try:
+        return original(model, optimizers, *args, **kwargs)
+    finally:
+        for optimizer, parameter in added:
+            del optimizer.state[parameter]
+
+
+PATCH = Patch(
+    id="unused-optimizer-state",
+    fixes="a checkpoint from torch's get_optimizer_state_dict resumes under FSDP2 although a parameter was never used",
+    symptom="RuntimeError: Missing optimizer state for parameter '...' in checkpoint",
+    signatures=(r"Missing optimizer state for parameter", r"Missing key in checkpoint state_dict: optimizer"),
+    harm=Harm.CRASH,
+    affects={"torch": Range("2.4")},
+    targets=(Wrap("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict", get_state),),
+)

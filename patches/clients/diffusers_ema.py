@@ -1,0 +1,88 @@
+"""diffusers' `EMAModel` copies the parameters as it first sees them, whole or sharded, and meets the other kind.
+
+Here a whole average takes one gathered weight at a time, and `copy_to` cuts or gathers what it copies. Delete this
+patch when `EMAModel` does that.
+"""
+
+import copy
+from typing import Any
+
+from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.fsdp.owners import outermost_units
+from fsdp_compat.fsdp.tensors import is_dtensor, is_shard
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+
+WEIGHTS = "_fsdp_compat_weights"
+MODULE = "diffusers.training_utils"
+
+
+def listed(parameters: Any) -> list[Any]:
+    return list(parameters.parameters() if hasattr(parameters, "named_modules") else parameters)
+
+
+def weights_behind(average: Any, parameters: list[Any]) -> list[Any]:
+    """For each shard its weight, and None for the others. The last answer serves a call with whole parameters."""
+    known = vars(average).get(WEIGHTS, [])
+    if any(map(is_shard, parameters)) and [id(w and w.tensor) for w in known] != [
+        id(p if is_shard(p) else None) for p in parameters
+    ]:
+        from fsdp_compat.fsdp.layout import Layout
+
+        found: dict[Any, list[Any]] = {}
+        for weight in (weight for unit in outermost_units() for weight in Layout(unit).weights):
+            found.setdefault(weight.tensor, []).append(weight)
+        known = [found[p][0] if is_shard(p) and len(found.get(p, ())) == 1 else None for p in parameters]
+        vars(average)[WEIGHTS] = known = Uncopied(known)
+    return known
+
+
+class Uncopied(list[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
+
+
+def is_whole(average: Any, weights: list[Any]) -> bool:
+    """Of the average. Under FSDP1 one rank may hold all of a vector, so no single weight can tell."""
+    pairs = [(kept, weight) for kept, weight in zip(average.shadow_params, weights, strict=False) if weight]
+    return all(not is_dtensor(kept) and tuple(kept.shape) == weight.shape for kept, weight in pairs)
+
+
+def step(original: Original, average: Any, parameters: Any) -> None:
+    weights = weights_behind(average, parameters := listed(parameters))
+    is_split = any(weight and (not weight.slot or weight.slot.is_flattened) for weight in weights)
+    if not any(map(is_shard, parameters)) or not is_split or not is_whole(average, weights):
+        return original(average, parameters)
+    note(PATCH.id, "a whole average takes one gathered weight at a time")
+    for kept, parameter, weight in zip(average.shadow_params, parameters, weights, strict=True):
+        whole = weight.part().gather().to(kept.device).requires_grad_(weight.trainable) if weight else parameter
+        part = copy.copy(average)
+        part.shadow_params, part.foreach = [kept], False
+        original(part, [whole])
+    average.optimization_step, average.cur_decay_value = part.optimization_step, part.cur_decay_value
+
+
+def copy_to(original: Original, average: Any, parameters: Any) -> None:
+    weights = weights_behind(average, parameters := listed(parameters))
+    to_shards = any(map(is_shard, parameters))
+    if not any(weights) or is_whole(average, weights) != to_shards:
+        return original(average, parameters)
+    if not to_shards:
+        wait_for_all_ranks("EMAModel's copy_to or save_pretrained", "Call it on every rank.", often_alone=True)
+    for kept, parameter, weight in zip(average.shadow_params, parameters, weights, strict=True):
+        if weight and to_shards:
+            parameter.detach().copy_(weight.cut(kept))
+        else:
+            parameter.detach().copy_(weight.state(kept).gather() if weight else kept)
+
+
+PATCH = Patch(
+    id="diffusers-ema",
+    fixes="diffusers' EMAModel follows a sharded model, whether it was made before or after the sharding",
+    symptom="In EMAModel.step: aten.sub.Tensor got mixed torch.Tensor and DTensor, or sizes that do not match",
+    signatures=(r"aten\.sub\.Tensor:? got mixed",),
+    harm=Harm.CRASH,
+    affects={"diffusers": Range()},
+    collective="only for an average that is whole: one gather for each weight, in each step",
+    targets=(Wrap(MODULE, "EMAModel.step", step), Wrap(MODULE, "EMAModel.copy_to", copy_to)),
+)

@@ -1,0 +1,96 @@
+"""Counts that must not grow: host syncs with depth, and store calls and bytes with the ranks."""
+
+import random
+
+import pytest
+import torch
+from torch.distributed import distributed_c10d
+
+from benchmarks.cost import ranks
+from fsdp_compat.features.checkpoints.spilling import Spill
+from fsdp_compat.fsdp.parts import FlatPart
+from fsdp_compat.fsdp.peers import Peers
+from fsdp_compat.selftest import rig
+from fsdp_compat.selftest.scenarios import jobs, optimizing, toys
+
+
+def counting(owner, name):
+    calls, original = [], getattr(owner, name)
+    setattr(owner, name, lambda *args, **kwargs: calls.append(result := original(*args, **kwargs)) or result)
+    return calls
+
+
+def votes_for_tokens(fsdp):
+    rig.start()
+    model, votes, counts = jobs.shard(fsdp, toys.llama(layers=6)).eval(), counting(torch.distributed, "all_reduce"), []
+    for length in (3, 8):
+        votes.clear()
+        model.generate(toys.tokens(1).to(rig.device()), max_new_tokens=length, eos_token_id=None)
+        counts.append(len(votes))
+    return counts[1] - counts[0]
+
+
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_generate_votes_once_a_token(on_ranks, fsdp):
+    assert on_ranks(votes_for_tokens, fsdp) == [5, 5]
+
+
+def votes_with_an_idle_bias(fsdp):
+    rig.start()
+    model = toys.llama(use_cache=False)
+    model.spare = torch.nn.Parameter(torch.ones(4))
+    model = jobs.shard(fsdp, model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizing.train(model, optimizer, toys.mine(toys.lm_batch(2)))
+    votes = counting(Peers, "largest")
+    optimizing.train(model, optimizer, toys.mine(toys.lm_batch(2)))
+    return len(votes)
+
+
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_a_parameter_that_stays_unused_costs_no_host_sync(on_ranks, fsdp):
+    assert on_ranks(votes_with_an_idle_bias, fsdp) == [0, 0]
+
+
+def bytes_pickled_in_a_save(layers):
+    from accelerate import Accelerator
+
+    jobs.launch(2)
+    accelerator, model = Accelerator(), toys.llama(layers=layers)
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    optimizing.train(model, optimizer, toys.mine(toys.lm_batch(2)), 1)
+    pickled = counting(distributed_c10d, "_object_to_tensor")
+    accelerator.save_state(str(rig.scratch() / "state"))
+    return sum(data.numel() for data, _ in pickled)
+
+
+def test_a_rank_describes_no_tensor_in_a_save(on_ranks):
+    assert on_ranks(bytes_pickled_in_a_save, 1)[1] == on_ranks(bytes_pickled_in_a_save, 6)[1]
+
+
+def test_the_guards_store_calls_do_not_grow_with_the_ranks():
+    assert ranks.calls_of_a_rank(64) <= ranks.calls_of_a_rank(8) + 1
+
+
+def test_a_slice_is_written_as_blocks_that_cover_it_exactly():
+    dice = random.Random(0)
+    for _ in range(200):
+        shape = tuple(dice.randint(1, 4) for _ in range(dice.randint(1, 4)))
+        whole, rebuilt = torch.rand(shape), torch.zeros(shape)
+        cuts = [0, *sorted(dice.randint(0, whole.numel()) for _ in range(2)), whole.numel()]
+        for start, stop in zip(cuts, cuts[1:], strict=False):  # noqa: RUF007
+            for box, block in (
+                FlatPart(whole.flatten()[start:stop], shape, start, None, "ranks", "cpu").to_write().blocks.items()
+            ):
+                box.cut(rebuilt).add_(block)
+        assert torch.equal(rebuilt, whole)
+
+
+def test_spilled_tensors_come_back_whole_and_leave_no_file(tmp_path):
+    tensors = {"odd": torch.arange(3, dtype=torch.uint8), "half": torch.rand(5, 7).bfloat16(), "none": torch.ones(0)}
+    with Spill(tmp_path / "new", size=1000, file_size=10) as spill:
+        for name, tensor in tensors.items():
+            spill.put(name, tensor)
+        back = spill.tensors()
+    assert all(torch.equal(back[name], tensor) for name, tensor in tensors.items())
+    assert back["half"].data_ptr() != tensors["half"].data_ptr() and not list(tmp_path.iterdir())
