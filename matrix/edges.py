@@ -19,8 +19,8 @@ class Edge:
 
     @property
     def pins(self) -> list[str]:
-        pins = {pin.partition("==")[0]: pin for pin in [*PINS[self.stack], *self.changes]}
-        return [pin for package, pin in pins.items() if package != "trl"]  # it demands recent releases of the others
+        kept = [pin for pin in PINS[self.stack] if not pin.startswith("trl")]  # it demands recent releases of the others
+        return list({pin.partition("==")[0]: pin for pin in [*kept, *self.changes]}.values())
 
     @property
     def release(self) -> tuple[str, str]:

@@ -6,12 +6,13 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import transformers as tf
 
 import fsdp_compat
 import stacks
 from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.scenarios import saving, toys
+from fsdp_compat.selftest.scenarios import jobs, reference, saving, toys
 
 RELEASE = "11e4cb5"
 CHECKPOINTS = [(1, "tied"), (1, "sharded+lora"), (2, "lora"), (2, "sharded+tied")]
@@ -82,3 +83,49 @@ def test_its_names_and_patch_ids_remain(release):
     names, ids = json.loads(python("-c", code, package=release))
     assert all(hasattr(fsdp_compat, name) for name in (*names, "explain", "gathered"))
     assert len(fsdp_compat.status(*ids)) == len(ids)
+
+
+OPTIONS = {
+    "adafactor": (1, {}, {"optim": "adafactor"}),
+    "flat-decay": (1, {"use_orig_params": False}, {"weight_decay": 0.1}),
+    "torchao": (2, {"state_dict_type": "SHARDED_STATE_DICT"}, {"optim": "adamw_torch_8bit"}),
+}
+OPTIMIZER_WRITER = """
+import json, sys, torch
+from fsdp_compat.scenarios import jobs, reference, rig, toys
+from fsdp_compat.scenarios.launcher import Job, Launcher
+
+def write(fsdp, settings, options):
+    torch.compiler.set_stance("force_eager")
+    jobs.launch(fsdp, **settings)
+    model = toys.llama(width=128, layers=1)
+    trainer = jobs.trainer(model, toys.lm_batch(4), save_strategy="steps", save_steps=3, **options)
+    trainer.train()
+    torch.save(reference.weights(trainer.model), rig.scratch() / f"want{rig.rank()}.pt")
+
+if __name__ == "__main__":
+    with Launcher() as launcher:
+        outcome = launcher.run(Job("writer:write", json.loads(sys.argv[1]), scratch="run"))
+        assert outcome.right, outcome.log
+"""
+
+
+def resume_optimizer(fsdp, settings, options):
+    torch.compiler.set_stance("force_eager")
+    jobs.launch(fsdp, **settings)
+    folder, want = rig.scratch() / "out" / "checkpoint-3", torch.load(rig.scratch() / "want0.pt")
+    trainer = jobs.trainer(toys.llama(width=128, layers=1), toys.lm_batch(4), "again", **options)
+    trainer.train(resume_from_checkpoint=str(folder))
+    assert {int(state["step"]) for state in trainer.optimizer.state.values() if state} == {4}
+    return reference.max_diff(reference.weights(trainer.model), want)
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [("adafactor", 0.1), ("flat-decay", 1e-5), pytest.param("torchao", 1e-5, marks=pytest.mark.stacks("clients"))],
+)
+def test_its_checkpoints_of_other_optimizers_resume(release, on_ranks, name, limit):
+    """Adafactor goes on factored, so its next step differs."""
+    (release / "writer.py").write_text(OPTIMIZER_WRITER)
+    python("writer.py", json.dumps(OPTIONS[name]), package=release)
+    assert on_ranks(resume_optimizer, *OPTIONS[name], scratch=str(release / "run"))[0] < limit

@@ -109,10 +109,10 @@ def test_messages_from_public_threads():
 
 
 def test_a_limit_is_no_patch(capsys):
-    status = why.main(argparse.Namespace(text=["ValueError: Cannot flatten integer dtype tensors"], json=True))
+    status = why.main(argparse.Namespace(text=["OSError: No space left on device"], json=True))
     answer = json.loads(capsys.readouterr().out)
     assert (status, answer["matches"], answer["next"]) == (1, [], [])
-    assert "bnb_4bit_quant_storage" in answer["limits"][0]["way_out"]
+    assert answer["limits"][0]["id"] == "failed-write"
 
 
 @pytest.mark.parametrize("make", [FsdpCompatError, GuardError, lambda message: error_like(OSError, message)])

@@ -9,24 +9,38 @@ from typing import Any
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.features.left_gathered import left_gathered
 from fsdp_compat.fsdp import late_hooks, redirection
-from fsdp_compat.fsdp.owners import states_around, units_around
+from fsdp_compat.fsdp.owners import states_around, unit_around, units_around
 from fsdp_compat.fsdp.param_groups import has_shards, holders_of, is_gathered, shards_of
 from fsdp_compat.fsdp.peers import fsdp1_peers, fsdp2_peers
-from fsdp_compat.fsdp.states import NEEDS_NO_GATHER, fsdp_version, is_in_use, param_groups, stage_of, state_of
+from fsdp_compat.fsdp.redirection import INTERCEPTOR
+from fsdp_compat.fsdp.states import (
+    NEEDS_NO_GATHER,
+    UnitState,
+    fsdp_version,
+    is_in_use,
+    param_groups,
+    root_of,
+    runs_on_copy,
+    stage_of,
+    state_of,
+)
 from fsdp_compat.fsdp.tensors import is_dtensor, is_in_backward
 from fsdp_compat.fsdp.units import class_name, is_unit, units
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 AWAITS_BACKWARD = "_fsdp_compat_awaits_backward"
+TAKEN_OFF = "_fsdp_compat_interceptors"  # on a root: each module's attributes, with its interceptor
 
 
 def call_part(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (owner := unit_around(module)) is None or is_in_use(state_of(owner)):  # as all through `generate`
+        return redirection.call_plainly(module, *args, **kwargs)
     import torch
 
     call = functools.partial(redirection.call_plainly, module)
     around = [unit for unit in units_around(module) if unit is not module]
     states = list(map(state_of, around))
-    if not around or any(is_in_use(state) or stage_of(state) != "IDLE" for state in states) or is_in_backward():
+    if any(is_in_use(state) or stage_of(state) != "IDLE" for state in states) or is_in_backward():
         return call(*args, **kwargs)
     root, inside = states[-1], set(module.modules())
     owners = [unit for unit in around if _groups_with(unit, inside)]
@@ -55,6 +69,39 @@ def call_part(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             call = functools.partial(redirection.call_in, unit, unit is around[-1], call)
     with overriding(root, {NEEDS_NO_GATHER: is_local}):
         return call(*args, **kwargs)
+
+
+def take_off(root: UnitState, *_: Any) -> None:
+    """A pass of the whole model runs without the interceptors, so it is no slower and torch.compile never sees them."""
+    for table, interceptor in vars(root).get(TAKEN_OFF, ()):
+        if table.get(INTERCEPTOR) is interceptor:
+            table[INTERCEPTOR] = None
+
+
+def backward_begun(state: UnitState) -> None:
+    root = root_of(state) if fsdp_version(state) == 2 else state
+    if root is not None and vars(root).pop(AWAITS_BACKWARD, False):
+        take_off(root)
+
+
+def after_forward(root: UnitState) -> None:
+    import torch
+
+    if torch.is_grad_enabled() and not runs_on_copy(root):
+        vars(root)[AWAITS_BACKWARD] = True
+    if not is_in_backward():
+        put_on(root)
+
+
+def after_backward(root: UnitState) -> None:
+    vars(root).pop(AWAITS_BACKWARD, None)
+    put_on(root)
+
+
+def put_on(root: UnitState) -> None:
+    for table, interceptor in vars(root).get(TAKEN_OFF, ()):
+        if table.get(INTERCEPTOR) is None:
+            table[INTERCEPTOR] = interceptor
 
 
 def _groups_with(unit: Any, modules: set[Any]) -> list[Any]:

@@ -43,6 +43,11 @@ def record_owner(unit: Any) -> None:
             _owners[module] = weakref.ref(unit)
 
 
+def unit_around(module: Any) -> Any:
+    """The innermost, if there is one."""
+    return (owner := _owners.get(module)) and owner()
+
+
 def units_around(module: Any) -> list[Any]:
     """The units that this module is or lies in, innermost first."""
     found = [module] if is_unit(module) else []

@@ -23,7 +23,7 @@ def show(unit: UnitState, on_use: Callable[[], object]) -> None:
         return
     for parameter, shape in zip(handle.flat_param._params or (), handle.flat_param._shapes, strict=False):
         vars(parameter)[_DIMENSIONS] = len(shape)
-        if type(parameter) is torch.nn.Parameter and len(shape) > 1:
+        if type(parameter) is torch.nn.Parameter and parameter.requires_grad and len(shape) > 1:
             parameter.__class__ = _telling_class()
             _telling_class().on_use = staticmethod(on_use)
 

@@ -58,7 +58,7 @@ PATCH = Patch(
     signatures=(r"_load_from_checkpoint\(\) takes 2 positional arguments",),
     needs=("outside-parameters", "trainer-save-model", "resume-weights", "call-a-part"),
     harm=Harm.CRASH,
-    affects={"sentence_transformers": Range("6.0")},
+    affects={"sentence-transformers": Range("6.0")},
     targets=(
         Wrap("sentence_transformers.base.model", "BaseModel.save", save),
         Wrap(TRAINER, "BaseTrainer._load_from_checkpoint", load_checkpoint),

@@ -10,15 +10,20 @@ from typing import Any
 from fsdp_compat.engine import running
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
-from fsdp_compat.features.part_calls import AWAITS_BACKWARD, call_part
+from fsdp_compat.features.part_calls import (
+    TAKEN_OFF,
+    after_backward,
+    after_forward,
+    backward_begun,
+    call_part,
+    take_off,
+)
 from fsdp_compat.fsdp import events, redirection
 from fsdp_compat.fsdp.owners import own_modules, states_around
 from fsdp_compat.fsdp.redirection import INTERCEPTOR
-from fsdp_compat.fsdp.states import UnitState, modules_of, runs_on_copy
+from fsdp_compat.fsdp.states import UnitState, modules_of
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
 from fsdp_compat.fsdp.units import is_fsdp2
-
-TAKEN_OFF = "_fsdp_compat_interceptors"
 
 
 def intercepted(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,23 +46,6 @@ def unit_made(unit: Any) -> None:
 def first_use(root: UnitState) -> None:
     tables = map(vars, modules_of(root)[0].modules())
     vars(root)[TAKEN_OFF] = [(table, table[INTERCEPTOR]) for table in tables if is_ours(table.get(INTERCEPTOR))]
-
-
-def forward_begun(root: UnitState, *_: Any) -> None:
-    """A pass of the whole model runs without the interceptors, so it is no slower and torch.compile never sees them."""
-    for table, interceptor in vars(root).get(TAKEN_OFF, ()):
-        if table.get(INTERCEPTOR) is interceptor:
-            table[INTERCEPTOR] = None
-
-
-def after_forward(root: UnitState) -> None:
-    import torch
-
-    if torch.is_grad_enabled() and not runs_on_copy(root):
-        vars(root)[AWAITS_BACKWARD] = True
-    for table, interceptor in vars(root).get(TAKEN_OFF, ()):
-        if table.get(INTERCEPTOR) is None:
-            table[INTERCEPTOR] = interceptor
 
 
 def lazy_init(original: Original, state: Any, /, *args: Any) -> Any:
@@ -92,9 +80,10 @@ PATCH = Patch(
     targets=(
         *events.unit_made(unit_made),
         *events.first_use(first_use),
-        *events.forward_begun(forward_begun),
+        *events.forward_begun(take_off),
+        *events.backward_begun(backward_begun),
         *events.after_forward(after_forward),
-        *events.after_backward(lambda root: vars(root).pop(AWAITS_BACKWARD, None)),
+        *events.after_backward(after_backward),
         Wrap(FSDP1_HANDLE, "FlatParamHandle._writeback_orig_params", write_back),
         Wrap(FSDP1_RUNTIME, "_lazy_init", lazy_init),
         Wrap(FSDP2_STATE, "FSDPState._lazy_init", lazy_init, when=HAS_FSDP2),

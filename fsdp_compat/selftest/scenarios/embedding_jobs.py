@@ -13,7 +13,7 @@ from fsdp_compat.selftest import rig
 from fsdp_compat.selftest.scenarios import jobs, reference, toys
 from fsdp_compat.selftest.scenarios.case import FSDP2_TRAINER
 
-NEEDS = {"sentence_transformers": Range("6.0")} | FSDP2_TRAINER
+NEEDS = {"sentence-transformers": Range("6.0")} | FSDP2_TRAINER
 
 
 def _base(kind: str) -> str:
