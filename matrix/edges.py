@@ -19,7 +19,9 @@ class Edge:
 
     @property
     def pins(self) -> list[str]:
-        kept = [pin for pin in PINS[self.stack] if not pin.startswith("trl")]  # it demands recent releases of the others
+        kept = [
+            pin for pin in PINS[self.stack] if not pin.startswith("trl")
+        ]  # it demands recent releases of the others
         return list({pin.partition("==")[0]: pin for pin in [*kept, *self.changes]}.values())
 
     @property

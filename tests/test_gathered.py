@@ -149,8 +149,8 @@ def host_is_full():
 
     rig.start()
     model = jobs.shard(1, sampling.build("llama"))
-    assert 0 < whole_model._free_host_bytes() <= psutil.virtual_memory().total
-    whole_model._free_host_bytes = lambda: 2**30 * rig.rank()
+    assert 0 < whole_model.free_bytes(torch.device("cpu")) <= psutil.virtual_memory().total
+    whole_model.free_bytes = lambda _: 2**30 * rig.rank()
     with pytest.raises(FsdpCompatError, match="rank 0 has 0 MiB free"), fsdp_compat.gathered(model):
         pass
 

@@ -304,6 +304,7 @@ def own_generate_stays_ordinary():
             assert twin.generate.__wrapped__.__self__ is twin
             assert twin._fsdp_compat_wrapper is None
     fsdp_compat.undo("sharded-generate")
+    fsdp_compat.undo("call-a-part")
     with pytest.raises(RuntimeError):
         wrapper.generate(**sampling.prompt("whisper"))
 

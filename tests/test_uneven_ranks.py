@@ -79,9 +79,9 @@ def test_a_language_model_adds_no_collective_after_its_first_step(on_ranks, fsdp
 
 
 @pytest.mark.parametrize("fsdp", [1, 2])
-def test_a_model_with_towers_settles_at_two_collectives(on_ranks, fsdp):
-    """One compares the arguments. The other is for the vision tower's last norm, which no rank uses."""
-    assert on_ranks(all_reduces_in_each_step, fsdp, "llava")[0][3:] == [2, 2]
+def test_a_model_with_towers_settles_at_one_collective(on_ranks, fsdp):
+    """It compares the arguments. The vision tower's last norm, which no rank uses, costs none."""
+    assert on_ranks(all_reduces_in_each_step, fsdp, "llava")[0][3:] == [1, 1]
 
 
 def skip_with_partial_resharding():

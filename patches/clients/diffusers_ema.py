@@ -81,6 +81,7 @@ PATCH = Patch(
     fixes="diffusers' EMAModel follows a sharded model, whether it was made before or after the sharding",
     symptom="In EMAModel.step: aten.sub.Tensor got mixed torch.Tensor and DTensor, or sizes that do not match",
     signatures=(r"aten\.sub\.Tensor:? got mixed",),
+    needs=("stale-after-eval", "diffusers-saving"),
     harm=Harm.CRASH,
     affects={"diffusers": Range()},
     collective="only for an average that is whole: one gather for each weight, in each step",

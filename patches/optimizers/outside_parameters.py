@@ -71,6 +71,7 @@ PATCH = Patch(
     fixes="under FSDP2, accelerate takes an optimizer that holds parameters beside the model's, and they train as one",
     symptom="KeyError: A parameter in the optimizer couldn't be switched to its sharded version",
     signatures=(r"A parameter in the optimizer couldn't be switched to its sharded version",),
+    needs=("checkpoint-optimizer", "resume-optimizer"),
     after=("early-optimizer", "ignored-trainable"),
     harm=Harm.CRASH,
     affects={"accelerate": Range()},

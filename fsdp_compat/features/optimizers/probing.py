@@ -11,7 +11,7 @@ from fsdp_compat.fsdp.optimizers import bare_step, settings_of, stand_in, take_s
 from fsdp_compat.fsdp.tensors import without_collectives
 
 _KNOWN = ("torch.", "bitsandbytes.", "torchao.", "schedulefree.", "transformers.")
-_BEYOND_ONE_ELEMENT = {"norm", "vector_norm", "_foreach_norm", "mean", "sum", "dot", "std", "var", "mm", "matmul"}
+_BEYOND_ONE_ELEMENT = {"norm", "vector_norm", "mean", "sum", "dot", "std", "var", "mm", "matmul"}
 _BEYOND_ONE_ELEMENT |= {"T", "mT", "t", "transpose", "linalg", "einsum", "amax", "dim", "ndim"}
 _SIDES = (130, 132, 2, 2, 2, 2)  # some optimizers factor no matrix below 128 by 128
 
@@ -36,7 +36,7 @@ def may_reach_further(optimizer: Any) -> bool:
     own = [base for base in type(optimizer).__mro__[:-1] if not base.__module__.startswith(_KNOWN)]
     functions = [function for base in own for function in vars(base).values()]
     return is_library_class(optimizer, "Adafactor", "Muon", "Optimizer8bit") or not _BEYOND_ONE_ELEMENT.isdisjoint(
-        _names_in(functions, set())
+        name.removeprefix("_foreach_") for name in _names_in(functions, set())
     )
 
 

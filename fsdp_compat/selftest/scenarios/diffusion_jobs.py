@@ -48,11 +48,13 @@ def _run(model: Any, inner: Any, optimizer: Any, average: Any, rows: toys.Batch,
                 torch.ones(1, 3, 8, 8, device=self._execution_device, dtype=self.unet.dtype), 3, None
             ).sample
 
-    images = []
+    images = [torch.zeros(1, 3, 8, 8, device=rig.device())]
     for _ in range(3):
         model(**rows, encoder_hidden_states=None).sample.square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
+        if average is None:
+            continue
         average.step(model.parameters())
         average.store(model.parameters())
         average.copy_to(model.parameters())
@@ -68,15 +70,18 @@ def _run(model: Any, inner: Any, optimizer: Any, average: Any, rows: toys.Batch,
             )
     elif is_main or folder == "sharded":
         inner.save_pretrained(out / "unet", is_main_process=is_main)
-        average.save_pretrained(out / f"average{rig.rank()}")
+        if average is not None:
+            average.save_pretrained(out / f"average{rig.rank()}")
     return torch.stack(images)
 
 
 def job(fsdp: int, *flags: str) -> str:
-    """Flags: lora; late (the average is made after the sharding)."""
+    """Flags: lora; late (the average is made after the sharding); bare (no average and no validation)."""
     from diffusers.training_utils import EMAModel
 
     def average_of(model: Any) -> Any:
+        if "bare" in flags:
+            return None
         return EMAModel(model.parameters(), decay=0.5, min_decay=0.5, model_cls=type(alone), model_config=alone.config)
 
     jobs.launch(fsdp, transformer_cls_to_wrap="ResnetBlock2D")
@@ -93,7 +98,8 @@ def job(fsdp: int, *flags: str) -> str:
     )
     rig.expect(gap < 1e-4, f"the validation images are off by {gap:.1e}")
     torch.distributed.barrier()
-    for part in ("adapter", "pipeline0") if "lora" in flags else ("unet", "average0"):
+    whole = ("unet",) if "bare" in flags else ("unet", "average0")
+    for part in ("adapter", "pipeline0") if "lora" in flags else whole:
         got, wanted = (saving.tensors_in(rig.scratch() / folder / part) for folder in ("sharded", "alone"))
         rig.expect(bool(wanted) and reference.max_diff(got, wanted) < 1e-4, f"the saved {part} differs")
     return reference.expect_weights(model, alone)

@@ -1,5 +1,7 @@
 """Resuming must load every trainable tensor, or stop every rank and name what is missing."""
 
+import dataclasses
+
 import torch
 
 from fsdp_compat.selftest import rig
@@ -25,3 +27,5 @@ CASES = [
     Case(resume, (2, "lora"), fails_with="DTensor", proven_on=("v4.57",), needs=BOTH),
     Case(resume, (2, "sharded+lora+checkpointing"), fails_with="loading state_dict", proven_on=("latest",), needs=BOTH),
 ]
+# load-whole-weights would cut the tensors that the Trainer loads.
+CASES = [dataclasses.replace(case, also_without=(*case.also_without, "load-whole-weights")) for case in CASES]

@@ -22,7 +22,7 @@ def resume() -> str:
     return reference.expect_weights(model, want)
 
 
-FAILS = "Missing optimizer state|Missing key|KeyError: 'spare"
+FAILS = "Missing optimizer state|Missing key|create_default_local_load_plan|KeyError: 'spare"
 CASES = [
     Case(resume, fails_with=FAILS, proven_on=("latest", "v4.57"), needs=FSDP2),
     Case(

@@ -4,6 +4,12 @@ from fsdp_compat.selftest.scenarios.case import Case
 from fsdp_compat.selftest.scenarios.embedding_jobs import NEEDS, job
 
 CASES = [
-    Case(job, args, fails_with="takes 2 positional arguments", proven_on=("clients",), needs=NEEDS)
+    Case(
+        job,
+        args,
+        fails_with="takes 2 positional arguments|KeyError: Parameter containing",
+        proven_on=("clients",),
+        needs=NEEDS,
+    )
     for args in [(1, "softmax"), (2, "cached")]
 ]

@@ -1,5 +1,6 @@
 """generate on a sharded model must return one process's tokens, by any route, and leave training alone."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -119,3 +120,5 @@ CASES = [
     Case(interrupted, (1,), fails_with=FLAT, proven_on=("latest", "v4.44"), needs=sampling.BF16, hangs=True),
     Case(interrupted, (2,), fails_with=COLLECTIVES_DIFFER, proven_on=("latest", "v4.57"), needs=FSDP2, hangs=True),
 ]
+# call-a-part would gather for each module that generate calls.
+CASES = [dataclasses.replace(case, also_without=(*case.also_without, "call-a-part")) for case in CASES]
