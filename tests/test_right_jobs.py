@@ -247,3 +247,27 @@ def case(job, *args, stack="latest", ranks=2):
 def test_it_stays_right(on_ranks, job, args, ranks):
     for disabled in ("all", ""):
         on_ranks(job, *args, ranks=ranks, env={"FSDP_COMPAT_DISABLE": disabled}, collective_timeout=20)
+
+
+class RunningMean(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.head = nn.Linear(width, 1)
+        self.register_buffer("mean", torch.zeros(width))
+
+    def forward(self, x):
+        self.mean.lerp_(x.mean(0), 0.5)
+        return self.head(x - self.mean).float().sin().mean()
+
+
+def running_mean_of_inputs(width):
+    jobs.launch(1, auto_wrap_policy="NO_WRAP")
+    net = RunningMean(width)
+    jobs.prepare(net, mixed_precision="bf16")[1](torch.ones(4, width, device=rig.device())).backward()
+    assert net.mean.tolist() == [0.5] * width
+
+
+@pytest.mark.parametrize("off", ["all", ""])
+@pytest.mark.parametrize("width", [1, 8])
+def test_an_input_meets_a_buffer_in_one_dtype(on_ranks, width, off):
+    on_ranks(running_mean_of_inputs, width, env={"FSDP_COMPAT_DISABLE": off})

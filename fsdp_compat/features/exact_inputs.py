@@ -11,7 +11,7 @@ from fsdp_compat.fsdp.units import bare
 
 _EXACT, _GUARDED = "_fsdp_compat_exact", "_fsdp_compat_norms_cast"
 _NAMES = re.compile(r"label|target|time|sigma|noise_level|coord|logp|advantage|reward|return|weight", re.IGNORECASE)
-_WANTS_PRECISION = {"float", "double", "sin", "cos"}
+_WANTS_PRECISION = {"sin", "cos"}
 
 
 def mark(model: Any, args: Any, kwargs: Any) -> bool:
@@ -27,7 +27,7 @@ def mark(model: Any, args: Any, kwargs: Any) -> bool:
         # Some models take their dtype from a mask, and the token count has a patch of its own.
         if tensor.dtype is torch.float32 and not name.endswith(("mask", "num_items_in_batch")):
             is_small = tensor.dim() <= widest or tensor.shape[1:] == (1,)
-            if is_small or _NAMES.search(name):
+            if _NAMES.search(name) or (is_small and not _has_float_buffers(model)):
                 vars(tensor)[_EXACT] = found = True
     if found and _GUARDED not in vars(model):
         vars(model)[_GUARDED] = True
@@ -42,6 +42,11 @@ def is_marked(tensor: Any) -> bool:
 def is_made_for_half_precision(model: Any) -> bool:
     """transformers' models cast what they compute in fp32 themselves, and autocast would only cost them memory."""
     return any(map(_is_from_transformers, model.modules()))
+
+
+def _has_float_buffers(model: Any) -> bool:
+    """An input of unknown purpose may meet them in `lerp_` or `batch_norm`, which want one dtype."""
+    return any(buffer.is_floating_point() for buffer in model.buffers())
 
 
 def _is_from_transformers(module: Any) -> bool:
