@@ -68,7 +68,7 @@ def test_what_cannot_be_right_is_refused_on_every_rank(on_ranks, job, way_out):
     assert all(way_out in message for message in on_ranks(refusal, *job))
 
 
-@pytest.mark.stacks("latest", "v4.57")
+@pytest.mark.stacks("latest")  # torch 2.7's DTensor gets this one wrong: see docs/optimizers.md
 @pytest.mark.parametrize("kind", ["own-lamb", "clipping-own-lamb"])
 def test_fsdp2_serves_an_optimizer_of_the_users_own(on_ranks, kind):
     on_ranks(optimizing.job, 2, kind, "resume")

@@ -12,7 +12,7 @@ from fsdp_compat.fsdp.targets import FSDP1_INIT
 
 
 def init_from_module(original: Original, state: Any, *args: Any, **kwargs: Any) -> Any:
-    if state.sharding_strategy.name == "NO_SHARD" and reduce_over_replicas(state):
+    if getattr(state.sharding_strategy, "name", None) == "NO_SHARD" and reduce_over_replicas(state):
         announce(PATCH.id, "with one rank in each replica, gradients are averaged over the replicas")
     return original(state, *args, **kwargs)
 

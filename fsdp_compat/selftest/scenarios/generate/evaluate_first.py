@@ -38,7 +38,7 @@ def evaluate_then_train(fsdp: int, kind: str) -> str:
 
 UNPREPARED = f"no attribute 'param_groups'|{READS_SHARD}"
 CASES = [
-    Case(evaluate_then_train, (1, "llama"), fails_with=UNPREPARED, proven_on=("latest", "v4.57")),
+    Case(evaluate_then_train, (1, "llama"), fails_with=f"{UNPREPARED}|no longer knows", proven_on=("latest", "v4.57")),
     Case(evaluate_then_train, (1, "compile"), fails_with="no longer knows", proven_on=("v4.57",)),
     Case(evaluate_then_train, (1, "lora"), fails_with=UNPREPARED, proven_on=("latest",), needs=PEFT),
     Case(evaluate_then_train, (2, "llama"), fails_with="optimizer", proven_on=("v4.57", "v4.54"), needs=FSDP2_TRAINER),

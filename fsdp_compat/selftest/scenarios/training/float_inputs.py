@@ -23,7 +23,7 @@ class Denoiser(nn.Module):
         hidden = self.project(waves) + waves[:, :1]
         for block in self.blocks:
             hidden = block(hidden)
-        return (self.head(hidden).float() - batch["targets"]).abs()
+        return (self.head(hidden).float() - batch["targets"] % 1).abs()
 
 
 def denoise(fsdp: int, steps: str) -> str:

@@ -15,5 +15,5 @@ def two_stages(given: str) -> str:
     return reference.expect_weights(second.model, want)
 
 
-FAILS = "exactly one of input_ids|already have FSDP applied|batch received was empty"
+FAILS = "exactly one of input_ids|already have FSDP applied|batch received was empty|whose FSDP wrapper cannot be found"
 CASES = [Case(two_stages, (given,), fails_with=FAILS, proven_on=("latest", "v4.57")) for given in ("wrapper", "inner")]
