@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -24,7 +25,9 @@ class Fsdp2Wrap:
         """What to shard in place of this module or list of modules. Shard each before asking for the next."""
         plan = self.plan = self.plan or self._make_plan(ignored)
         if not isinstance(target, nn.Module):
-            if group := plan.offer_together(target):
+            # accelerate takes sentence-transformers' Normalize for a norm. torch cannot subclass what starts with ABC.
+            usable = [module for module in target if [*module.parameters()] or not isinstance(module, abc.ABC)]
+            if group := plan.offer_together(usable):
                 self._begin(plan, group)
                 yield group
         elif target is self.root:

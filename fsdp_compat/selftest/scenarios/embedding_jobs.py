@@ -32,6 +32,8 @@ def _loss(kind: str, folder: str, lora: bool) -> Any:
     from sentence_transformers.sentence_transformer import losses
 
     model = (st.CrossEncoder if kind == "cross" else st.SentenceTransformer)(folder, device=str(rig.device()))
+    if kind == "cached":
+        model.append(st.sentence_transformer.modules.Normalize())  # accelerate takes it for the final norm
     torch.manual_seed(1)
     if lora:
         import peft

@@ -28,4 +28,7 @@ def continued(route: str) -> str:
 
 
 FAILS = "logits|IndexError"
-CASES = [Case(continued, (route,), fails_with=FAILS, proven_on=("oldest",)) for route in ("outputs", "inputs")]
+CASES = [
+    Case(continued, (route,), fails_with=FAILS, proven_on=("oldest",), also_without=("unhooked-outputs",))
+    for route in ("outputs", "inputs")
+]
