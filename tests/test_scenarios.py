@@ -9,11 +9,19 @@ import fsdp_compat
 import stacks
 from fsdp_compat.selftest.scenarios.case import cases_of, scenario_modules
 
-CASES = [
-    pytest.param(patch_id, case, id=f"{patch_id}:{case.name}", marks=pytest.mark.stacks(*case.proven_on))
-    for patch_id in scenario_modules()
-    for case in cases_of(patch_id)
-]
+
+def marked_cases(patch_id):
+    """CI has time for two cases of a patch on each stack, and for one that `latest` proves too."""
+    here, cases = stacks.current() or "latest", cases_of(patch_id)
+    proven = [case for case in cases if here in case.proven_on]
+    repeated = [case for case in proven if here != "latest" and "latest" in case.proven_on]
+    short = [case for case in proven if case not in repeated[1:]][:2]
+    for case in cases:
+        marks = [pytest.mark.stacks(*case.proven_on), *([] if case in short else [pytest.mark.long])]
+        yield pytest.param(patch_id, case, id=f"{patch_id}:{case.name}", marks=marks)
+
+
+CASES = [case for patch_id in scenario_modules() for case in marked_cases(patch_id)]
 
 
 @pytest.mark.parametrize(("patch_id", "case"), CASES)
