@@ -30,6 +30,8 @@ def healthy_trainer(fsdp):
 @pytest.mark.parametrize("disabled", ["all", ""])
 @pytest.mark.parametrize("fsdp", [1, 2] if versions.matches(**FSDP2_TRAINER) else [1])
 def test_a_healthy_job_is_right_with_and_without_patches(on_ranks, fsdp, disabled):
+    if disabled and fsdp == 1 and stacks.current() in ("v4.46", "v4.53"):
+        pytest.skip("this stack is pinned because its stock Trainer fails under FSDP1")
     on_ranks(healthy_trainer, fsdp, env={"FSDP_COMPAT_DISABLE": disabled})
 
 
