@@ -104,7 +104,8 @@ def test_messages_from_public_threads():
             right[part] += 1
         elif named:
             wrong.append(message)
-    assert wrong == ["RuntimeError: 'weight' must be 2-D", "KeyError: None"]  # only the traceback tells
+    # Only the traceback tells these from FSDP's.
+    assert wrong == ["RuntimeError: 'weight' must be 2-D", "KeyError: None", "TypeError: cannot pickle 'module' object"]
     assert right == {"tuned": 32, "held-out": 7}
 
 

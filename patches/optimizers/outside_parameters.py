@@ -69,7 +69,7 @@ def after_backward(root: UnitState) -> None:
 PATCH = Patch(
     id="outside-parameters",
     fixes="under FSDP2, accelerate takes an optimizer that holds parameters beside the model's, and they train as one",
-    symptom="KeyError: A parameter in the optimizer couldn't be switched to its sharded version",
+    symptom="A parameter in the optimizer couldn't be switched to its sharded version",
     signatures=(r"A parameter in the optimizer couldn't be switched to its sharded version",),
     needs=("checkpoint-optimizer", "resume-optimizer"),
     after=("early-optimizer", "ignored-trainable"),
