@@ -15,6 +15,7 @@ def drawing():
 
 SEEDS = [
     *range(12),
+    50,
     214,
     225,
     239,

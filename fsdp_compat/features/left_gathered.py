@@ -19,6 +19,7 @@ from fsdp_compat.fsdp.states import (
     is_root,
     keeps_all_gathered,
     runs_on_copy,
+    stage_of,
 )
 from fsdp_compat.fsdp.tensors import edits_of, local_part
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
@@ -42,7 +43,8 @@ class LeftGathered:
         self.listed: list[Any] = []
 
     def begin_pass(self) -> None:
-        self.others = {group for group in groups_under(self.root) if is_gathered(group)} - set(self.groups)
+        gathered = filter(is_gathered, groups_under(self.root))
+        self.others = {group for group in gathered if stage_of(group) != "FORWARD"} - set(self.groups)
 
     def end_pass(self) -> None:
         self.groups = [group for group in groups_under(self.root) if is_resting(group) and group not in self.others]

@@ -94,6 +94,11 @@ def is_in_pass(state: UnitState) -> bool:
     return fsdp_version(state) == 2 and state._state_ctx.iter_forward_root is not None
 
 
+def is_in_own_pass(state: UnitState) -> bool:
+    """Not in one that a part has begun, as the embedding does if it is one of a unit's several modules."""
+    return fsdp_version(state) == 2 and state._state_ctx.iter_forward_root is state
+
+
 def runs_on_copy(state: UnitState) -> bool:
     """Does the unit run on a whole copy that this package has gathered? Its forward must then hold no collective."""
     return GATHERING in vars(state)

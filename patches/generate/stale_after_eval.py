@@ -11,14 +11,14 @@ from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.features.left_gathered import AFTER_EVAL, left_gathered
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import reshard_before_summon
-from fsdp_compat.fsdp.states import UnitState, is_in_pass, is_root, root_of, runs_on_copy, state_of
+from fsdp_compat.fsdp.states import UnitState, is_in_own_pass, is_in_pass, is_root, root_of, runs_on_copy, state_of
 from fsdp_compat.fsdp.targets import FSDP2, HAS_FSDP2
 
 _IN_PASS, _IS_NESTED = "_fsdp_compat_evaluates", "_fsdp_compat_nested_pass"
 
 
 def before_forward(state: UnitState, *_: Any) -> None:
-    vars(state)[_IS_NESTED] = is_nested = is_in_pass(state) or runs_on_copy(state)
+    vars(state)[_IS_NESTED] = is_nested = is_in_own_pass(state) or runs_on_copy(state)
     if is_root(state) and not is_nested:
         left_gathered(state).refresh()
 
