@@ -37,6 +37,7 @@ def main() -> int:
             print(f"{seed}: {verdict(trial)}: {trial.recipe}")
             runs = {"alone": trial.alone, "stock": trial.stock, "patched": trial.patched}
             details = {name: run.fault for name, run in runs.items()} | {"harm": trial.harm}
+            details["stock, unrounded"] = trial.stock_unrounded and trial.stock_unrounded.fault
             details["printed"] = ", ".join(trial.patched.said)
             if trial.harm or trial.patched.fault:
                 details["again"] = f'nox -s "differential({stacks.current() or "latest"})" -- {seed} --log'

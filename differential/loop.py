@@ -194,17 +194,28 @@ class Loop(Script):
             self.model.set_reshard_after_backward(True)
 
     def evaluate(self, when: str) -> None:
-        count = 2 * self.recipe.ranks + (self.recipe.evaluation == "uneven") * (1 + (self.recipe.strategy == "hybrid"))
-        numbers = [number for number in range(count) if number % self.recipe.ranks in self.ranks]
         self.model.eval()
-        with torch.no_grad():
-            self.numbers[f"loss {when}"] = self.total(sum(self.loss(50 + number, 0) for number in numbers))
+        self.numbers[f"loss {when}"] = self.held_out_loss()
         if self.has("reads-head"):
             head = self.model.lm_head.weight.detach()
             self.numbers[f"head {when}"] = head[torch.tensor([5, 9], device=head.device)].float()
         if self.has("averages-weights"):  # as a swap with a moving average does
             for parameter in self.trainable():
                 parameter.data.mul_(0.9)
-            with torch.no_grad():
-                self.numbers[f"averaged {when}"] = self.total(sum(self.loss(50 + number, 0) for number in numbers))
+            self.numbers[f"averaged {when}"] = self.held_out_loss()
         self.model.train()
+
+    @torch.no_grad()
+    def held_out_loss(self) -> Any:
+        recipe, is_uneven = self.recipe, self.recipe.evaluation == "uneven"
+        count = 2 * recipe.ranks + is_uneven * (1 + (recipe.strategy == "hybrid"))
+        numbers = [number for number in range(count) if number % recipe.ranks in self.ranks]
+        # Where every pass gathers, a bare uneven loop hangs, with the import too. These are the two ways that work.
+        needs_help = is_uneven and recipe.fsdp == 2 and recipe.strategy == "full" and not self.alone
+        if needs_help and self.accelerator:
+            from accelerate.data_loader import prepare_data_loader
+
+            loader = prepare_data_loader(torch.utils.data.DataLoader(range(count)), even_batches=False)
+            return self.accelerator.reduce(sum(self.loss(50 + int(number), 0) for number in loader), "sum")
+        with fsdp_compat.gathered(self.model) if needs_help else contextlib.nullcontext():
+            return self.total(sum(self.loss(50 + number, 0) for number in numbers))

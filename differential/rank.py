@@ -8,15 +8,15 @@ import torch
 
 from differential import models
 from differential.loop import Loop
-from differential.recipe import draw
+from differential.recipe import Recipe
 from differential.script import comparable
 from differential.trainer import TrainerJob
 from fsdp_compat.selftest.scenarios import reference
 
 
-def run(seed: int, wanted: str) -> dict[str, Any]:
+def run(fields: dict[str, Any], wanted: str) -> dict[str, Any]:
     """The one-process run comes first, and leaves its results in the file `wanted`."""
-    recipe, alone = draw(seed), os.environ["WORLD_SIZE"] == "1"
+    recipe, alone = Recipe(**fields), os.environ["WORLD_SIZE"] == "1"
     script = (TrainerJob if recipe.by_trainer else Loop)(recipe, alone)
     if alone:
         del os.environ["LOCAL_RANK"]
@@ -36,12 +36,7 @@ def run(seed: int, wanted: str) -> dict[str, Any]:
     # A weight's error is a share of how far training moved it, so rounding counts for more there.
     limits = {"weights": 0.2, "numbers": 0.05, "files": 0.02} if recipe.rounds else dict.fromkeys(errors, 1e-3)
     wrong = {part: error for part, error in errors.items() if not error <= limits[part]}
-    return {
-        "wrong": wrong,
-        "error": errors["weights"],
-        "traffic": script.gauges.traffic,
-        "gathered": script.gauges.gathered,
-    }
+    return {"wrong": wrong, "traffic": script.gauges.traffic, "gathered": script.gauges.gathered}
 
 
 def _distance(got: dict[str, Any], want: dict[str, Any]) -> float:

@@ -42,6 +42,13 @@ class Recipe:
         """Does the result depend on how the batch or the optimizer's state is cut?"""
         return self.bf16 or self.base == "int8" or self.optimizer in ("bnb", "torchao")
 
+    def unrounded(self) -> "Recipe":
+        """The same job with none of that, so that a small fault shows."""
+        optimizer = "adam" if self.optimizer in ("bnb", "torchao") else self.optimizer
+        return dataclasses.replace(
+            self, bf16=False, optimizer=optimizer, base="float32" if self.base == "int8" else self.base
+        )
+
     def __str__(self) -> str:
         shown = {name: value for name, value in vars(self).items() if value and value != "none"}
         shown["habits"] = ",".join(self.habits)

@@ -1,9 +1,11 @@
 """One drawn job's three runs, and the verdict on them."""
 
+import contextlib
 import dataclasses
 import pkgutil
 import re
 import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from differential.recipe import Recipe, draw
@@ -16,6 +18,7 @@ for _package in (features, fsdp):
     PRELOAD += tuple(module.name for module in pkgutil.walk_packages(_package.__path__, f"{_package.__name__}."))
 MORE_TRAFFIC = 1.1
 PADDING = 1.001  # each unit is padded to a multiple of the ranks, so another wrap differs by a few bytes
+_WARNS_OF_RESULT = re.compile(r"FsdpCompatWarning: .*(computes with parameters\(\)|use_orig_params=True)")
 _STOCK = {settings.DISABLE: "all"}
 
 
@@ -35,6 +38,10 @@ class Run:
         """The patches that printed their line."""
         return re.findall(rf"^fsdp_compat: .*{settings.DISABLE}=(\S+)$", self.outcome.log, re.MULTILINE)
 
+    @property
+    def warns_of_result(self) -> bool:
+        return bool(_WARNS_OF_RESULT.search(self.outcome.log))
+
     def most(self, gauge: str) -> int:
         return max(values[gauge] for values in self.outcome.values)
 
@@ -46,25 +53,25 @@ class Trial:
     alone: Run
     stock: Run
     patched: Run
+    stock_unrounded: Run | None = None  # run only where a job that rounds costs more
 
     @property
     def is_silently_wrong(self) -> bool:
-        """With the import, it ends with a wrong result and no warning."""
-        outcome = self.patched.outcome
-        return bool(self.patched.fault) and outcome.right and "FsdpCompatWarning" not in outcome.log
+        """With the import, it ends with a wrong result and no warning that says so."""
+        return bool(self.patched.fault) and self.patched.outcome.right and not self.patched.warns_of_result
 
     @property
     def harm(self) -> str | None:
         stock, patched = self.stock, self.patched
         if self.alone.fault or stock.fault:
-            is_loud = patched.outcome.kind == "crash" or "FsdpCompatWarning" in patched.outcome.log
+            is_loud = patched.outcome.kind == "crash" or patched.warns_of_result
             is_quieter = stock.outcome.kind == "crash" and patched.fault and not is_loud
             return f"stock crashes, and patched: {patched.fault}" if is_quieter and not self.alone.fault else None
         if patched.fault:
             return f"right on stock, and patched: {patched.fault}"
         if "fsdp-config-keys" in patched.said:  # stock ignored the user's settings, so it ran another job
             return None
-        if stock.most("error") > 3 * patched.most("error") + 1e-3:  # a fault that bf16's tolerance let through
+        if (exact := self.stock_unrounded) and exact.outcome.right and exact.fault:  # rounding hid stock's fault
             return None
         if "gathers-to-generate" in self.recipe.habits:  # the user has asked for memory to be spent
             return None
@@ -79,13 +86,25 @@ class Trial:
 
 def try_seed(launcher: Launcher, seed: int) -> Trial:
     recipe = draw(seed)
-    with tempfile.TemporaryDirectory() as folder:
-
-        def run(ranks: int, env: dict[str, str], patience: float) -> Run:
-            arguments = seed, f"{folder}/alone.pt"
-            job = Job("differential.rank:run", arguments, ranks=ranks, env=env, timeout=90, collective_timeout=patience)
-            return Run(launcher.run(dataclasses.replace(job, needs_device=recipe.sim and ranks > 1)))
-
+    with _runs_of(recipe, launcher) as run:
         switches = {settings.ENABLE: "gather-for-generate"} if "gathers-to-generate" in recipe.habits else {}
         # Stock's hangs are many, so they get less patience.
-        return Trial(seed, recipe, run(1, _STOCK, 60), run(recipe.ranks, _STOCK, 6), run(recipe.ranks, switches, 20))
+        trial = Trial(seed, recipe, run(1, _STOCK, 60), run(recipe.ranks, _STOCK, 6), run(recipe.ranks, switches, 20))
+    if not (recipe.rounds and trial.harm and not trial.stock.fault and not trial.patched.fault):
+        return trial
+    with _runs_of(recipe.unrounded(), launcher) as run:
+        run(1, _STOCK, 60)
+        return dataclasses.replace(trial, stock_unrounded=run(recipe.ranks, _STOCK, 6))
+
+
+@contextlib.contextmanager
+def _runs_of(recipe: Recipe, launcher: Launcher) -> Iterator[Callable[[int, dict[str, str], float], Run]]:
+    """The first run must be the one on one process."""
+
+    def run(ranks: int, env: dict[str, str], patience: float) -> Run:
+        arguments = dataclasses.asdict(recipe), f"{folder}/alone.pt"
+        job = Job("differential.rank:run", arguments, ranks=ranks, env=env, timeout=90, collective_timeout=patience)
+        return Run(launcher.run(dataclasses.replace(job, needs_device=recipe.sim and ranks > 1)))
+
+    with tempfile.TemporaryDirectory() as folder:
+        yield run

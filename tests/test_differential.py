@@ -15,12 +15,17 @@ def drawing():
 
 SEEDS = [
     *range(12),
+    48,
     50,
+    83,
     214,
     225,
     239,
+    283,
+    350,
     402,
     429,
+    529,
     *(pytest.param(seed, marks=pytest.mark.stacks("v4.57")) for seed in range(12, 18)),
 ]
 
@@ -31,11 +36,11 @@ def test_a_drawn_job_is_not_harmed(request, drawing, seed):
         request.getfixturevalue("device")
     trial = try_seed(drawing, seed)
     assert not trial.alone.fault, trial.alone.outcome.log
-    assert not trial.harm, f"{trial.recipe}\n{trial.patched.outcome.log}"
+    assert not trial.harm and not trial.is_silently_wrong, f"{trial.recipe}\n{trial.patched.outcome.log}"
 
 
 def run(kind="right", **values):
-    return Run(Outcome(kind, "", [{"wrong": {}, "error": 0, "traffic": 100, "gathered": 100} | values], "", 0, "gloo"))
+    return Run(Outcome(kind, "", [{"wrong": {}, "traffic": 100, "gathered": 100} | values], "", 0, "gloo"))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +52,6 @@ def run(kind="right", **values):
         (run(), run(traffic=111), "through collectives"),
         (run("crash"), run(wrong={"weights": 1}), "stock crashes"),
         (run(), run(traffic=110), None),
-        (run(error=0.05), run(traffic=150), None),
         (run(), run(traffic=150, gathered=50), None),
         (run(wrong={"weights": 1}), run(wrong={"weights": 1}), None),
     ],
@@ -55,3 +59,10 @@ def run(kind="right", **values):
 def test_what_counts_as_harm(stock, patched, harm):
     found = Trial(0, draw(0), run(), stock, patched).harm
     assert found is None if harm is None else harm in found
+
+
+@pytest.mark.parametrize(
+    ("unrounded", "is_harm"), [(run(), True), (run("crash"), True), (run(wrong={"weights": 1}), False)]
+)
+def test_a_cost_counts_unless_stock_is_shown_wrong_without_rounding(unrounded, is_harm):
+    assert bool(Trial(0, draw(0), run(), run(), run(traffic=150), unrounded).harm) == is_harm
