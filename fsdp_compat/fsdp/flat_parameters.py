@@ -62,6 +62,11 @@ class FlatSlot:
         """False only for an original parameter under NO_SHARD, which keeps its shape."""
         return self.unit._handle.uses_sharded_strategy or not self.unit._use_orig_params
 
+    @property
+    def is_on_several_ranks(self) -> bool:
+        size = self.flat._sharded_size.numel()
+        return self.offset % size + math.prod(self.shape) > size
+
     def weight(self) -> FlatPart:
         shard, flat = _shard(self.flat), self.flat.data
         if is_summoned(self.unit):
@@ -154,6 +159,8 @@ def keep_only_shard(unit: Any) -> None:
         handle.reshard(False)
         handle._prefetched = False
     if unit._use_orig_params:
+        if handle._offload_params:
+            vars(handle.flat_param).setdefault("_cpu_grad", None)  # NO_SHARD reads it, and only a forward sets it
         handle._writeback_orig_params()
         handle._use_sharded_views()
     gathered = getattr(handle.flat_param, "_full_param_padded", None)

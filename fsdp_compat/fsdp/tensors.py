@@ -29,6 +29,14 @@ def like_shard(values: Any, parameter: Any) -> Any:
     return shard
 
 
+def sharded_like(whole: Any, shard: Any) -> Any:
+    """A tensor that every rank holds, as a DTensor with the mesh, placements and device of another. No collective."""
+    from torch.distributed._tensor import Replicate
+
+    copies = type(shard).from_local(whole, shard.device_mesh, [Replicate()] * len(shard.placements), run_check=False)
+    return copies.redistribute(placements=shard.placements).to(shard.device)
+
+
 def replicated(tensor: Any) -> Any:
     """A DTensor that holds the whole value on every rank. A collective, unless it does so already."""
     from torch.distributed._tensor import Replicate

@@ -11,7 +11,7 @@ from typing import Any
 
 from fsdp_compat.fsdp.states import UnitState
 
-_DIMENSIONS, _ENDED = "_fsdp_compat_dimensions", "_fsdp_compat_has_trained"
+_DIMENSIONS, _ENDED, _ASKED = "_fsdp_compat_dimensions", "_fsdp_compat_has_trained", "_fsdp_compat_was_asked"
 _NEVER_TOLD = ("torch.", "accelerate.", "peft.", "fsdp_compat.fsdp.", "fsdp_compat.features.", "fsdp_compat.tools.")
 
 
@@ -19,11 +19,13 @@ def show(unit: UnitState, on_use: Callable[[], object]) -> None:
     import torch
 
     handle = unit._handle
-    if handle is None or not handle.uses_sharded_strategy:
+    if handle is None or (handle._use_orig_params and not handle.uses_sharded_strategy):
         return
-    for parameter, shape in zip(handle.flat_param._params or (), handle.flat_param._shapes, strict=False):
+    flat = handle.flat_param
+    for parameter, shape in zip(flat._params or (), flat._shapes, strict=False):
         vars(parameter)[_DIMENSIONS] = len(shape)
-        if type(parameter) is torch.nn.Parameter and parameter.requires_grad and len(shape) > 1:
+    for parameter in flat._params or [flat]:
+        if type(parameter) is torch.nn.Parameter and parameter.requires_grad and max(within(parameter)) > 1:
             parameter.__class__ = _telling_class()
             _telling_class().on_use = staticmethod(on_use)
 
@@ -34,14 +36,20 @@ def hide(root: UnitState) -> None:
 
     if not vars(root).get(_ENDED):
         vars(root)[_ENDED] = True
-        for parameter in (p for handle in root._all_handles for p in handle.flat_param._params or ()):
+        for parameter in (p for handle in root._all_handles for p in handle.flat_param._params or [handle.flat_param]):
             if type(parameter) is _telling_class():
                 parameter.__class__ = torch.nn.Parameter
 
 
 def within(parameter: Any) -> list[int]:
     """The number of dimensions of each weight that this parameter stands for."""
-    return list(map(len, vars(parameter).get("_shapes", ()))) or [vars(parameter).get(_DIMENSIONS, parameter.dim())]
+    notes = vars(parameter)
+    return list(map(len, notes.get("_shapes", ()))) or [notes.get(_DIMENSIONS, len(parameter.shape))]
+
+
+def was_misjudged(parameter: Any) -> bool:
+    """Has code that builds an optimizer asked this flat parameter, for whose weights no one answer is true?"""
+    return _ASKED in vars(parameter)
 
 
 @functools.cache
@@ -50,11 +58,14 @@ def _telling_class() -> Any:
 
     def dimensions(parameter: Any) -> int:
         actual = torch.Tensor.dim(parameter)
-        whole = vars(parameter).get(_DIMENSIONS, actual)
-        if whole == actual or not _builds_optimizer(sys._getframe(1)):
+        counts = set(within(parameter))
+        if counts == {actual} or not _builds_optimizer(sys._getframe(1)):
+            return actual
+        if min(counts) < 2:
+            vars(parameter)[_ASKED] = True
             return actual
         type(parameter).on_use()
-        return whole
+        return min(counts)
 
     members = {"dim": dimensions, "ndimension": dimensions, "ndim": property(dimensions)}
     return type("Parameter", (torch.nn.Parameter,), members)

@@ -7,6 +7,7 @@ them. Delete this patch when FSDP1 is no longer supported.
 
 from typing import Any
 
+from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import pairing
@@ -31,6 +32,7 @@ def forward_begun(root: UnitState, *_: Any) -> None:
 def paired(optimizer: Any) -> None:
     """What could not be prevented must at least be said."""
     groups = optimizer.param_groups
+    refuse_misjudged(groups)
     unused = {group.get("weight_decay") for group in groups if not group["params"]}
     for group in (group for group in groups if unused - {group.get("weight_decay")}):
         counts = [{min(count, 2) for count in whole_dimensions.within(p)} - {0} for p in group["params"]]
@@ -38,6 +40,17 @@ def paired(optimizer: Any) -> None:
             warn_once(
                 "one parameter group is empty, and another has both the matrices and the norms or biases. FSDP1's "
                 "parameters are flat: set use_orig_params=True, and group them by name or before the model is sharded"
+            )
+
+
+def refuse_misjudged(groups: list[Any]) -> None:
+    """Matrices that `ndim` has put among the vectors, while a group with another decay is there for them."""
+    decays = {g.get("weight_decay") for g in groups if any(map(whole_dimensions.was_misjudged, g["params"]))}
+    for group in (group for group in groups if decays - {group.get("weight_decay")}):
+        if all(min(whole_dimensions.within(parameter)) > 1 for parameter in group["params"]):
+            raise FsdpCompatError(
+                "The parameter groups were chosen by ndim, and with use_orig_params=False one flat parameter holds "
+                "both matrices and norms or biases, so they would get the same weight decay. Set use_orig_params=True."
             )
 
 

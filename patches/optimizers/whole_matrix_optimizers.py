@@ -1,7 +1,7 @@
 """FSDP1 gives an optimizer flat slices, so Adafactor runs unfactored, Muon refuses them and LAMB takes a slice's norm.
 
-Under FSDP2, Adafactor mixes plain state with DTensors. Here such an optimizer steps on one gathered parameter at a
-time. Delete this patch when FSDP1 is no longer supported and Adafactor takes DTensors.
+Under FSDP2, Adafactor mixes plain state with DTensors, and `norm().item()` is one rank's part. Here such an optimizer
+steps on one gathered parameter at a time. Delete it when FSDP1 is gone and DTensors compute as plain tensors do.
 """
 
 import inspect

@@ -29,7 +29,7 @@ def when_paired(handler: Callable[[Any], object]) -> events.Targets:
     def add_param_group(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         _optimizers[id(optimizer)] = optimizer
-        if any(map(is_shard, optimizer.param_groups[-1]["params"])):
+        if any(map(is_shard, optimizer.param_groups[-1]["params"] or held_by(optimizer))):
             handler(optimizer)
 
     def first_use(root: UnitState) -> None:

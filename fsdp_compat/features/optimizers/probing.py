@@ -1,23 +1,26 @@
 """Finds out whether an optimizer's update of one element depends on others, by running it on small made-up tensors."""
 
-import copy
 import enum
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
-from fsdp_compat.fsdp.optimizers import bare_step, settings_of, stand_in, take_settings
-from fsdp_compat.fsdp.tensors import without_collectives
+from fsdp_compat.features.optimizers.rehearsal import Rehearsal, one_by_one
+from fsdp_compat.fsdp.optimizers import settings_of
+from fsdp_compat.fsdp.peers import Peers
+from fsdp_compat.fsdp.tensors import local_part, sharded_like
 
 _KNOWN = ("torch.", "bitsandbytes.", "torchao.", "schedulefree.", "transformers.")
 _BEYOND_ONE_ELEMENT = {"norm", "vector_norm", "mean", "sum", "dot", "std", "var", "mm", "matmul"}
 _BEYOND_ONE_ELEMENT |= {"T", "mT", "t", "transpose", "linalg", "einsum", "amax", "dim", "ndim"}
-_SIDES = (130, 132, 2, 2, 2, 2)  # some optimizers factor no matrix below 128 by 128
+_HALF_PRECISION = {"bfloat16", "float16", "half"}
+_ROWS = 130  # some optimizers factor no matrix below 128 by 128
 
 
 class Reach(enum.Enum):
     ELEMENT = enum.auto()  # or unknown, or it deals with shards itself
+    VALUES = enum.auto()  # all of one parameter's, in any shape
     PARAMETER = enum.auto()
     MODEL = enum.auto()
 
@@ -33,10 +36,8 @@ def limits_update_norm(optimizer: Any) -> bool:
 
 def may_reach_further(optimizer: Any) -> bool:
     """From its class alone. The probe runs the user's own code, so it is kept for code that names such an operation."""
-    own = [base for base in type(optimizer).__mro__[:-1] if not base.__module__.startswith(_KNOWN)]
-    functions = [function for base in own for function in vars(base).values()]
     return is_library_class(optimizer, "Adafactor", "Muon", "Optimizer8bit") or not _BEYOND_ONE_ELEMENT.isdisjoint(
-        name.removeprefix("_foreach_") for name in _names_in(functions, set())
+        name.removeprefix("_foreach_") for name in _own_names(optimizer)
     )
 
 
@@ -49,18 +50,46 @@ def reach_of(optimizer: Any, dimensions: dict[Any, int], device: Any) -> Reach:
         return Reach.ELEMENT
     if not _is_plain(settings_of(optimizer)):
         return Reach.ELEMENT
-    examples: dict[Any, int] = {}
-    for group in optimizer.param_groups:
-        examples |= {p: count for count, p in {dimensions[p]: p for p in group["params"] if p in dimensions}.items()}
-
-    def update(way: Callable[[Any, list[Any]], None], seed: int = 0, pieces: int = 0) -> Any:
-        return _update(optimizer, examples, device, way, seed, pieces)
-
-    if (whole := update(_together)) is None or not _agree(whole, update(_together, seed=1)):
+    update = Rehearsal(optimizer, dimensions, device, _ROWS, scales=(1.0, 10.0, 0.1)).update
+    if (whole := update()) is None or not _agree(whole, update(seed=1)):
         return Reach.ELEMENT
-    if _agree(whole, update(_together, pieces=2)):
+    if _agree(whole, update(cut=_in_two)):
         return Reach.ELEMENT
-    return Reach.PARAMETER if _agree(whole, update(_one_by_one)) else Reach.MODEL
+    if not _agree(whole, update(way=one_by_one)):
+        return Reach.MODEL
+    return Reach.VALUES if _agree(whole, update(cut=lambda tensor: [tensor.flatten()])) else Reach.PARAMETER
+
+
+def reach_past_dtensors(optimizer: Any, shards: list[Any], device: Any) -> Reach:
+    """As `reach_of`, but ELEMENT too where DTensors give the optimizer one process's update. A collective.
+
+    They may take one rank's part of a norm or a sum for the whole, or refuse to change it in place.
+    """
+    mesh, placements = shards[0].device_mesh, shards[0].placements
+    shards = [shard for shard in shards if (shard.device_mesh, shard.placements) == (mesh, placements)]
+    if is_library_class(optimizer, "Muon") or [place.dim for place in placements if not place.is_replicate()] != [0]:
+        return Reach.ELEMENT
+    dimensions, count = {shard: shard.dim() for shard in shards}, mesh.size(mesh.ndim - 1)
+    if (reach := reach_of(optimizer, dimensions, device)) is Reach.ELEMENT:
+        return reach
+    rows = count * -(-_ROWS // count) - any(shard.shape[0] % count for shard in shards)  # uneven if the real ones are
+    # Gradients start small, so that an epsilon counts for as much as it may in a real job.
+    update = Rehearsal(optimizer, dimensions, device, rows, scales=(1e-4, 1e-2, 1.0)).update
+    if (whole := update()) is None:
+        return Reach.ELEMENT
+    sharded = update(cut=lambda tensor: [sharded_like(tensor, shards[0])], may_talk=True)
+    tolerance = 1e-3 if _HALF_PRECISION.isdisjoint(_own_names(optimizer)) else 0.1
+    pairs = zip(whole, sharded or (), strict=False)
+    differs = sharded is None or not all(
+        _agree([local_part(sharded_like(wanted, shards[0]))], [local_part(got)], tolerance) for wanted, got in pairs
+    )
+    peers = Peers(tuple(map(mesh.get_group, range(mesh.ndim))), device)
+    return reach if peers.can_talk() and peers.largest([differs])[0] else Reach.ELEMENT
+
+
+def _own_names(optimizer: Any) -> Iterator[str]:
+    own = [base for base in type(optimizer).__mro__[:-1] if not base.__module__.startswith(_KNOWN)]
+    return _names_in([function for base in own for function in vars(base).values()], set())
 
 
 def _names_in(functions: list[Any], seen: set[CodeType]) -> Iterator[str]:
@@ -91,64 +120,14 @@ def _is_plain(value: Any) -> bool:
     return is_number or value is None or isinstance(value, int | float | str | enum.Enum | torch.dtype | FunctionType)
 
 
-def _update(optimizer: Any, examples: dict[Any, int], device: Any, way: Any, seed: int, pieces: int) -> Any:
-    """What three steps add to the examples, whole or cut into flat pieces. None if the optimizer cannot take them."""
+def _in_two(whole: Any) -> list[Any]:
+    return [part for part in whole.flatten().tensor_split([whole.numel() // 3]) if part.numel()]
+
+
+def _agree(first: list[Any], second: list[Any] | None, tolerance: float = 1e-4) -> bool:
     import torch
 
-    draws = torch.Generator("cpu").manual_seed(0)
-
-    def drawn(scale: float) -> list[Any]:
-        shapes = [_SIDES[:count] for count in examples.values()]
-        wholes = [scale * torch.randn(shape, generator=draws, device="cpu").exp().log1p() - scale for shape in shapes]
-        return [[part.clone().to(device) for part in _cut(whole, pieces)] for whole in wholes]
-
-    tensors = {real: list(map(torch.nn.Parameter, parts)) for real, parts in zip(examples, drawn(0.1), strict=True)}
-    made_up = [tensor for parts in tensors.values() for tensor in parts]
-    start = torch.cat([tensor.detach().flatten() for tensor in made_up])
-    trial = stand_in(optimizer, {})
-    try:
-        vars(trial).update(copy.deepcopy(settings_of(optimizer)), param_groups=copy.deepcopy(trial.param_groups))
-        trial.state.clear()
-        for group, real in zip(trial.param_groups, optimizer.param_groups, strict=True):
-            group["params"] = [tensor for p in real["params"] for tensor in tensors.get(p, ())]
-            if group.get("lr") is not None and group["lr"] < 1e-2:  # a warm-up starts at zero
-                group["lr"] += 1e-2
-        for parameter, parts in tensors.items():
-            for tensor in parts:
-                vars(tensor).update(vars(parameter))  # it may look for FSDP's mark, or for its own
-                choices = optimizer.state.get(parameter, {}).items()
-                trial.state[tensor] = {key: value for key, value in choices if isinstance(value, bool | str)}
-        devices = [] if device.type == "cpu" else [device]
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"), without_collectives():
-            torch.default_generator.manual_seed(seed)
-            for _ in range(seed):
-                torch.rand(1, device=device)
-            for scale in (1.0, 10.0, 0.1):
-                for tensor, gradient in zip(made_up, [part for parts in drawn(scale) for part in parts], strict=True):
-                    tensor.grad = gradient
-                way(trial, made_up)
-    except Exception:  # the same on every rank, since nothing here depends on the rank
-        return None
-    return torch.cat([tensor.detach().flatten() for tensor in made_up]) - start
-
-
-def _cut(whole: Any, pieces: int) -> list[Any]:
-    return [part for part in whole.flatten().tensor_split([whole.numel() // 3]) if part.numel()] if pieces else [whole]
-
-
-def _together(trial: Any, tensors: list[Any]) -> None:
-    bare_step(trial)
-
-
-def _one_by_one(trial: Any, tensors: list[Any]) -> None:
-    bare_step(stand_in(trial, {}))
-    for tensor in tensors:
-        alone = stand_in(trial, {tensor: tensor})
-        alone.state[tensor] = trial.state[tensor]
-        bare_step(alone)
-        trial.state[tensor] = alone.state[tensor]
-    take_settings(trial, alone)
-
-
-def _agree(first: Any, second: Any) -> bool:
-    return second is not None and bool((first - second).norm() <= 1e-4 * first.norm())
+    if second is None:
+        return False
+    wanted, got = (torch.cat([part.flatten() for part in parts]) for parts in (first, second))
+    return bool((wanted - got).norm() <= tolerance * wanted.norm())

@@ -15,7 +15,13 @@ from fsdp_compat.engine import running
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.features.optimizers.pairing import weights_of
-from fsdp_compat.features.optimizers.probing import Reach, is_library_class, limits_update_norm, reach_of
+from fsdp_compat.features.optimizers.probing import (
+    Reach,
+    is_library_class,
+    limits_update_norm,
+    reach_of,
+    reach_past_dtensors,
+)
 from fsdp_compat.fsdp.layout import Layout, Weight
 from fsdp_compat.fsdp.optimizers import bare_step, held_by, stand_in, take_settings
 from fsdp_compat.fsdp.parts import FlatPart
@@ -70,21 +76,34 @@ def _examine(optimizer: Any, layouts: tuple[Layout, ...]) -> dict[Any, Weight]:
     weights, name = weights_of(optimizer, *layouts), type(optimizer).__name__
     sliced = {p: held[0] for p, held in weights.items() if held[0].slot and held[0].slot.is_flattened}
     if not (slot := next((weight.slot for weight in sliced.values()), None)):
-        # DTensors have the whole shape, and serve other optimizers.
-        fails = is_library_class(optimizer, "Adafactor") or limits_update_norm(optimizer)
-        return {p: held[0] for p, held in weights.items() if fails and is_dtensor(p)}
+        return _examine_fsdp2(optimizer, {p: held[0] for p, held in weights.items() if is_dtensor(p)})
     reach = reach_of(optimizer, {p: len(weight.shape) for p, weight in sliced.items()}, device_of(slot.unit))
     if reach is Reach.MODEL:
         raise FsdpCompatError(
             f"{name} computes each update from all the parameters together, and under FSDP1 it would see only this "
             "rank's slices. Use FSDP2. If it only clips by the global norm, turn that off and call clip_grad_norm_."
         )
-    if reach is Reach.PARAMETER and any(w.slot and w.tensor is w.slot.flat for w in sliced.values()):
+    if reach is not Reach.ELEMENT and any(w.slot and w.tensor is w.slot.flat for w in sliced.values()):
         raise FsdpCompatError(
             f"{name} needs each parameter's shape or norm, and FSDP1 has given it flat parameters that each hold many. "
             "Set use_orig_params=True."
         )
+    if reach is Reach.VALUES:  # a rank that holds all of a parameter steps it as on stock
+        return {p: weight for p, weight in sliced.items() if weight.slot and weight.slot.is_on_several_ranks}
     return sliced if reach is Reach.PARAMETER else {}
+
+
+def _examine_fsdp2(optimizer: Any, shards: dict[Any, Weight]) -> dict[Any, Weight]:
+    if not shards or is_library_class(optimizer, "Adafactor") or limits_update_norm(optimizer):
+        return shards
+    reach = reach_past_dtensors(optimizer, list(shards), torch.device(next(iter(shards)).device_mesh.device_type))
+    if reach is Reach.MODEL:
+        raise FsdpCompatError(
+            f"{type(optimizer).__name__} computes each update from all the parameters together, and on FSDP2's shards "
+            "it fails or takes one rank's part of a norm or sum for the whole. Call full_tensor() on each norm and "
+            "sum. If it only clips by the global norm, turn that off and call clip_grad_norm_."
+        )
+    return {} if reach is Reach.ELEMENT else shards
 
 
 def _step(optimizer: Any, shards: dict[Any, Weight]) -> None:

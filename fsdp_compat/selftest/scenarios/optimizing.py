@@ -28,10 +28,23 @@ class Lamb(torch.optim.Optimizer):
         for group, parameter in trained:
             state = self.state[parameter]
             moment = state.setdefault("moment", torch.zeros_like(parameter)).lerp_(parameter.grad / overall, 0.5)
-            ratio = parameter.norm() / (moment.norm() + 1e-2)
-            parameter.sub_(moment * ratio * group["lr"] / group["count"])
+            parameter.sub_(self.direction(parameter, moment) * group["lr"] / group["count"])
+
+    def direction(self, parameter: Any, moment: Any) -> Any:
+        return moment * (parameter.norm() / (moment.norm() + 1e-2))
 
 
+class LambOfNumbers(Lamb):
+    def direction(self, parameter: Any, moment: Any) -> Any:
+        return moment * (parameter.norm().item() / moment.norm().item())
+
+
+class LambInPlace(Lamb):
+    def direction(self, parameter: Any, moment: Any) -> Any:
+        return moment * parameter.norm() / moment.norm().clamp_(min=0.05)
+
+
+_OWN = {"own-lamb": Lamb, "own-numbers": LambOfNumbers, "own-in-place": LambInPlace}
 _ELSEWHERE: dict[str, tuple[str, str, dict[str, Any]]] = {
     "adagrad": ("torch.optim", "Adagrad", {"initial_accumulator_value": 0.1}),
     "momentum": ("torch.optim", "SGD", {"momentum": 0.9}),
@@ -53,8 +66,8 @@ def make(kind: str, parameters: Any, lr: float = 1e-3) -> Any:
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if kind == "adafactor":
         return tf.Adafactor(trained, lr=lr, scale_parameter=False, relative_step=False, beta1=0.5)
-    if kind.endswith("own-lamb"):
-        return Lamb(trained, 10 * lr, clips=kind != "own-lamb")
+    if own := _OWN.get(kind.removeprefix("clipping-")):
+        return own(trained, 10 * lr, clips=kind.startswith("clipping-"))
     home, name, options = _ELSEWHERE[kind]
     lr *= 30 if kind == "schedule-free" else 1  # or its two sets of weights hardly differ
     if home.startswith("torchao"):
