@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fsdp_compat.fsdp.units import bare
+from fsdp_compat.fsdp.units import bare, is_fsdp2
 
 _EXACT, _GUARDED = "_fsdp_compat_exact", "_fsdp_compat_norms_cast"
 _NAMES = re.compile(r"label|target|time|sigma|noise_level|coord|logp|advantage|reward|return|weight", re.IGNORECASE)
@@ -41,6 +41,9 @@ def is_marked(tensor: Any) -> bool:
 
 def is_made_for_half_precision(model: Any) -> bool:
     """transformers' models cast what they compute in fp32 themselves, and autocast would only cost them memory."""
+    is_prefixed = getattr(getattr(model, "active_peft_config", None), "peft_type", None) == "PREFIX_TUNING"
+    if is_prefixed and is_fsdp2(model.get_input_embeddings()):  # peft casts the prefix to the dtype of that shard
+        return False
     return any(map(_is_from_transformers, model.modules()))
 
 

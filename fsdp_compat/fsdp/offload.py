@@ -1,4 +1,4 @@
-"""The gradients that FSDP1's CPU offload keeps on the host. Imports no torch at the top."""
+"""What FSDP1's CPU offload keeps on the host. Imports no torch at the top."""
 
 from typing import Any
 
@@ -7,6 +7,15 @@ from fsdp_compat.fsdp.states import ParamGroup
 
 def is_offloaded(handle: ParamGroup) -> bool:
     return handle._offload_params
+
+
+def use_pinned_weights(handle: ParamGroup) -> None:
+    """Make the parameters views of the pinned copy that the first use has made, as the end of a forward pass would."""
+    flat = handle.flat_param
+    if handle._writeback_orig_params():  # the user has given some of them new data
+        flat._local_shard.copy_(flat.data)
+    flat.data = flat._local_shard
+    handle._use_sharded_views()
 
 
 def host_gradient(handle: ParamGroup) -> Any:

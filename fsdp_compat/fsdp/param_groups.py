@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fsdp_compat.fsdp.packed import is_packed
+from fsdp_compat.fsdp.packed import is_4bit, is_packed
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, param_groups, stage_of, state_of
 from fsdp_compat.fsdp.units import is_fsdp2, units
 
@@ -64,6 +64,11 @@ def whole_shape(handle: ParamGroup, position: int) -> Any:
 def holds_packed(param: Any) -> bool:
     """Does this parameter of an FSDP2 group hold quantized weights?"""
     return is_packed(param._module_info.module, param._module_info.param_name)
+
+
+def is_rewrapped(handle: ParamGroup) -> bool:
+    """Does an FSDP1 unit, gathered between its forward and backward passes, hold a 4-bit layer?"""
+    return handle._skipped_use_sharded_views and any(is_4bit(info.module) for info in handle.flat_param._param_infos)
 
 
 def own_size(unit: Any) -> int:

@@ -12,27 +12,15 @@ from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.packed import is_4bit, is_packed, keep_scales
-from fsdp_compat.fsdp.param_groups import holds_packed
+from fsdp_compat.fsdp.param_groups import holds_packed, is_rewrapped
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP2_PARAM, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import integers_as_parameters
 
 NEVER_CAST = "mixed precision leaves quantized weights as they are stored"
 
 
-def init_handle(
-    original: Original,
-    handle: Any,
-    params: Any,
-    module: Any,
-    a: Any,
-    b: Any,
-    c: Any,
-    dtype: Any,
-    /,
-    *args: Any,
-    **kw: Any,
-) -> None:
-    own = set(params)
+def init_handle(original: Original, handle: Any, params: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
+    own, dtype = set(params), args[3]  # mixed precision's
     layers = [
         layer for layer in module.modules() if is_packed(layer, "weight") and layer._parameters.get("weight") in own
     ]
@@ -49,7 +37,7 @@ def init_handle(
             dtype = None
         for layer in layers:
             keep_scales(layer, layer.weight)
-    original(handle, params, module, a, b, c, dtype, *args, **kw)
+    original(handle, params, module, *args[:3], dtype, *args[4:], **kwargs)
 
 
 def validate_tensors(original: Original, handle: Any, tensors: Any) -> Any:
@@ -66,6 +54,11 @@ def padding(original: Original, *args: Any, **kwargs: Any) -> Any:
 
     tensor = original(*args, **kwargs)
     return tensor if tensor.is_floating_point() else nn.Parameter(tensor, requires_grad=False)
+
+
+def write_back(original: Original, handle: Any) -> Any:
+    """A 4-bit layer wraps its weight anew in each pass, which SHARD_GRAD_OP would take for an edit."""
+    return False if is_rewrapped(handle) else original(handle)
 
 
 def init_fsdp2_param(original: Original, state: Any, param: Any, module_info: Any, *args: Any, **kwargs: Any) -> None:
@@ -110,8 +103,9 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"bitsandbytes": Range(), "torch": Range()},
     targets=(
-        Wrap(FSDP1_HANDLE, "FlatParamHandle.__init__", init_handle),
+        Wrap(FSDP1_HANDLE, "FlatParamHandle.__init__", init_handle, arguments=("mp_param_dtype",)),
         Wrap(FSDP1_HANDLE, "FlatParamHandle._validate_tensors_to_flatten", validate_tensors),
+        Wrap(FSDP1_HANDLE, "FlatParamHandle._writeback_orig_params", write_back),
         Wrap(FSDP1_HANDLE, "_construct_padding_tensor", padding),
         Wrap(FSDP2_PARAM, "FSDPParam.__init__", init_fsdp2_param, when=HAS_FSDP2),
         Wrap(FSDP2_PARAM, "FSDPParam.init_dtype_attrs", init_dtype_attrs, when=HAS_FSDP2),

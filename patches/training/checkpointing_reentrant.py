@@ -1,8 +1,9 @@
 """Reentrant checkpointing, the default before transformers 5, runs a backward pass of its own for each layer.
 
 FSDP1 frees a unit after the first such pass that reaches it. If the unit lies around the layers, as with a size-based
-wrap, the next layer is recomputed from shards. Where that would happen, this patch has transformers checkpoint without
-reentry, which gives the same gradients. Delete it when FSDP1 is no longer supported.
+wrap, the next layer is recomputed from shards. Under either version such a pass also runs FSDP's hooks on a weight that
+the layers get by keyword, as DeBERTa's do. Where that would happen, this patch has transformers checkpoint without
+reentry, which gives the same gradients. Delete it when transformers 4 is no longer supported.
 """
 
 import functools
@@ -12,7 +13,7 @@ from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import holders_of
-from fsdp_compat.fsdp.states import UnitState, param_groups, states_under
+from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups, states_under
 from fsdp_compat.fsdp.units import inner
 
 _FUNCTION = "_gradient_checkpointing_func"
@@ -30,10 +31,26 @@ def forward_begun(root: UnitState, module: Any, *_: Any) -> None:
     if vars(root).get(_CHECKED) != _settings:
         vars(root)[_CHECKED] = _settings
         holders = [found for found in module.modules() if _reenters(found)]
-        if holders and _uses_outer_unit([layer for holder in holders for layer in _layers(holder)], root):
+        layers = [layer for holder in holders for layer in _layers(holder)]
+        if layers and fsdp_version(root) == 1 and _uses_outer_unit(layers, root):
             warn_once("checkpointed layers share an FSDP1 unit, so gradient checkpointing uses use_reentrant=False")
             for holder in holders:
                 vars(holder)[_FUNCTION] = functools.partial(vars(holder)[_FUNCTION], use_reentrant=False)
+        else:
+            for holder in holders:
+                if (function := vars(holder)[_FUNCTION]).func is not checkpoint:
+                    vars(holder)[_FUNCTION] = functools.partial(
+                        checkpoint, function.func, *function.args, **function.keywords
+                    )
+
+
+def checkpoint(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Only positional tensors are cut off from the graph outside the layer."""
+    keywords = function.keywords.values() if isinstance(function, functools.partial) else ()
+    if any(getattr(value, "grad_fn", None) for value in keywords):
+        warn_once("checkpointed layers get a trained tensor by keyword, so they use use_reentrant=False")
+        kwargs["use_reentrant"] = False
+    return original(function, *args, **kwargs)
 
 
 def _reenters(module: Any) -> bool:
@@ -63,13 +80,13 @@ def _uses_outer_unit(layers: list[Any], root: UnitState) -> bool:
 
 PATCH = Patch(
     id="checkpointing-reentrant",
-    fixes="gradient checkpointing works under FSDP1 when the layers are not whole units",
+    fixes="reentrant gradient checkpointing works when the layers use weights of an outer unit",
     symptom='With gradient_checkpointing and a size-based wrap, backward ends in "size mismatch" or a segfault',
     signatures=(r"size mismatch, got input \(\d+\), mat \(\d+x\d+\), vec \(\d+\)",),
     harm=Harm.CRASH,
     affects={"torch": Range(), "transformers": Range()},
     targets=(
-        *events.forward_begun(forward_begun, only=1),
+        *events.forward_begun(forward_begun),
         Wrap("transformers.modeling_utils", "PreTrainedModel._set_gradient_checkpointing", set_checkpointing),
     ),
 )

@@ -31,6 +31,7 @@ def unit_made(unit: Any) -> None:
 
 def on_whole_weights(layer: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     from fsdp_compat.features.editing import edited_whole
+    from fsdp_compat.features.gradient_norms import is_out_of_reach
     from fsdp_compat.fsdp.layout import Layout
 
     method, around = getattr(type(layer), name), list(map(state_of, units_around(layer)))
@@ -39,8 +40,9 @@ def on_whole_weights(layer: Any, name: str, /, *args: Any, **kwargs: Any) -> Any
         return method(layer, *args, **kwargs)
     free_copies(around[-1])
     layout = Layout(layer)
-    has_slices = layout.needs_gather and any(weight.slot for weight in layout.weights)
-    if not has_slices and not any(is_packed(*weight.holders[0]) for weight in layout.weights):
+    # DTensors can merge by themselves, unless they are offloaded where no back end reaches them.
+    cannot_merge = layout.needs_gather and any(w.slot or is_out_of_reach(w.tensor) for w in layout.weights)
+    if not cannot_merge and not any(is_packed(*weight.holders[0]) for weight in layout.weights):
         return method(layer, *args, **kwargs)
     if layout.needs_gather:
         wait_for_all_ranks(f"An adapter's {name}", "Call it on every rank.", layout.group, often_alone=True)

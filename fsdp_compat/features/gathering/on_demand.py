@@ -16,7 +16,16 @@ import torch.distributed as dist
 from fsdp_compat.engine.overriding import ordinary_tensors, overriding
 from fsdp_compat.features.left_gathered import left_gathered
 from fsdp_compat.fsdp.owners import units_around
-from fsdp_compat.fsdp.states import GATHERING, UnitState, fsdp_version, is_root, runs_on_copy, state_of
+from fsdp_compat.fsdp.states import (
+    GATHERING,
+    ParamGroup,
+    UnitState,
+    fsdp_version,
+    is_root,
+    param_groups,
+    runs_on_copy,
+    state_of,
+)
 from fsdp_compat.fsdp.tensors import map_tensors
 from fsdp_compat.fsdp.unit_copy.base import UnitCopy, eager, refuse_backward
 from fsdp_compat.fsdp.unit_copy.fsdp1 import Fsdp1Copy
@@ -45,8 +54,9 @@ class Gathering:
         """
         with ordinary_tensors(), torch.no_grad():
             free = {id(state_of(unit)): unit for unit in found if not runs_on_copy(state_of(unit))}
+            left = set() if keeps_all else {handle for unit in free.values() for handle in _left_by_fsdp1(unit)}
             self.copies = [
-                Fsdp1Copy(unit, mixed_precision)
+                Fsdp1Copy(unit, mixed_precision, not left.isdisjoint(param_groups(unit)))
                 if is_fsdp1(unit)
                 else Fsdp2Copy(unit, not keeps_all, _refresh, mixed_precision)
                 for unit in free.values()
@@ -192,6 +202,14 @@ class Gathering:
 
 def _refresh(root: UnitState) -> None:
     left_gathered(root).refresh(may_vote=False)
+
+
+def _left_by_fsdp1(unit: Any) -> list[ParamGroup]:
+    """What an evaluation has left gathered under this root. Gathering it again would hold the model twice."""
+    if not is_fsdp1(unit) or not is_root(unit):
+        return []
+    _refresh(unit)
+    return left_gathered(unit).groups
 
 
 def _without_backward(tensor: torch.Tensor) -> torch.Tensor:

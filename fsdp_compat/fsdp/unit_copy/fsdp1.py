@@ -13,7 +13,8 @@ from fsdp_compat.fsdp.units import is_fsdp1
 
 
 class Fsdp1Copy(UnitCopy):
-    def __init__(self, unit: Any, mixed_precision: bool) -> None:
+    def __init__(self, unit: Any, mixed_precision: bool, is_left_gathered: bool) -> None:
+        """With `is_left_gathered`, an evaluation has left the unit whole and its shards have not changed since."""
         super().__init__(unit)
         self.handle = handle = unit._handle
         self._is_cast = mixed_precision
@@ -37,6 +38,9 @@ class Fsdp1Copy(UnitCopy):
                 "Inside summon_full_params(rank0_only=True) only rank 0 has the weights. "
                 "Run the model on rank 0 alone, or drop rank0_only."
             )
+        self._reuses = is_left_gathered and flat._full_param_padded.dtype == (self.dtype or flat._local_shard.dtype)
+        if self._reuses:
+            return
         if handle.uses_sharded_strategy and not self.whole:
             self.shard_groups = [handle.process_group]
             self.replica_groups = [group for group in [getattr(unit, "_inter_node_pg", None)] if group]
@@ -98,7 +102,8 @@ class Fsdp1Copy(UnitCopy):
         if self.whole:  # with any edit that the user has made there
             tensors = [getattr(module, name) for module, name in places]
         else:
-            source = self._filled_buffers()[0] if self.shard_groups else flat._local_shard
+            at_hand = flat._full_param_padded if self._reuses else flat._local_shard
+            source = self._filled_buffers()[0] if self.shard_groups else at_hand
             tensors = self.handle._get_unflat_views(source[: flat._unpadded_unsharded_size.numel()])
         for at, (holders, tensor) in enumerate(zip(places.values(), tensors, strict=True)):
             trains = (flat._params[at] if flat._params else flat).requires_grad

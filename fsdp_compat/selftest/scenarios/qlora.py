@@ -34,10 +34,15 @@ def held_bytes(model: Any) -> int:
 
 
 def job(fsdp: int, storage: str, *flags: str) -> str:
-    """Flags: trainer, bf16, flat, ram, sharded, nested, bias, dora, checkpointing; resume, generate, merge."""
+    """Flags: trainer, bf16, flat, zero2, ram, sharded, nested, bias, dora, checkpointing; resume, generate, merge."""
     files = "SHARDED_STATE_DICT" if "sharded" in flags else "FULL_STATE_DICT"
+    zero2 = dict.fromkeys(["sharding_strategy", "reshard_after_forward"] * ("zero2" in flags), "SHARD_GRAD_OP")
     jobs.launch(
-        fsdp, use_orig_params="flat" not in flags, cpu_ram_efficient_loading="ram" in flags, state_dict_type=files
+        fsdp,
+        use_orig_params="flat" not in flags,
+        cpu_ram_efficient_loading="ram" in flags,
+        state_dict_type=files,
+        **zero2,
     )
     base = toys.llama(width=64, initializer_range=0.1, use_cache=False, attention_bias="bias" in flags)
     folder, batch = jobs.on_disk(base), toys.lm_batch(2 * rig.world())

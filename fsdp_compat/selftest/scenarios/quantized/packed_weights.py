@@ -14,6 +14,7 @@ CASES = [
     case(1, "uint8", "trainer", "flat", "ram", "bias", "nested", "resume", "generate", fails_with=INTEGER),
     case(1, "float16", "bf16", "sharded", "resume", fails_with=OFF, also=("v5.0",)),
     case(1, "float16", "trainer", "checkpointing", "generate", fails_with="!= c10::Half"),
+    case(1, "float32", "zero2", "resume", "generate", fails_with="changing the parameters between forward"),
     case(2, "uint8", "nested", "dora", "resume", fails_with="holds 6|only Tensors of floating", also=("v5.0",)),
     case(2, "float16", "bf16", "trainer", "ram", fails_with=OFF),
     case(2, "float32", "bf16", "sharded", "resume", fails_with="is invalid for input of size"),

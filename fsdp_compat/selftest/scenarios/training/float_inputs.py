@@ -3,11 +3,12 @@
 import copy
 
 import torch
+import transformers as tf
 from torch import nn
 
 from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.scenarios import jobs
-from fsdp_compat.selftest.scenarios.case import FSDP2_ACCELERATE, Case
+from fsdp_compat.selftest.scenarios import jobs, toys
+from fsdp_compat.selftest.scenarios.case import FSDP2_ACCELERATE, PEFT, Case
 
 
 class Denoiser(nn.Module):
@@ -41,10 +42,35 @@ def denoise(fsdp: int, steps: str) -> str:
     return rig.expect(gap < 0.03, f"the losses differ from one process by {gap:.3f}")
 
 
+def prefix() -> str:
+    import peft
+
+    jobs.launch(2)
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    bert = tf.BertForSequenceClassification(tf.BertConfig(vocab_size=toys.VOCAB, initializer_range=0.2, **shape))
+    model = peft.get_peft_model(bert, peft.PrefixTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=3)).eval()
+    ids = toys.tokens(2).to(rig.device())
+    with torch.autocast(rig.device().type, torch.bfloat16):
+        want = copy.deepcopy(model).to(rig.device())(input_ids=ids).logits.float()
+    got = jobs.prepare(model, mixed_precision="bf16")[1](input_ids=ids).logits
+    got.sum().backward()
+    gap = (got - want).norm() / want.norm()
+    return rig.expect(gap < 0.05, f"the logits differ from one process by {gap:.1%}")
+
+
 FAILS, MAIN = "wrong: .*losses|must have the same dtype|mixed dtype", ("latest", "v4.57")
 FP16 = {"fp16": "the job sets bf16"}
 CASES = [
     Case(denoise, (1, "float"), fails_with=FAILS, proven_on=MAIN, not_with=FP16),
     Case(denoise, (2, "float"), fails_with=FAILS, proven_on=MAIN, needs=FSDP2_ACCELERATE, not_with=FP16),
     Case(denoise, (2, "integer"), fails_with=FAILS, proven_on=MAIN, needs=FSDP2_ACCELERATE, not_with=FP16),
+    Case(
+        prefix,
+        (),
+        fails_with="to have the same dtype",
+        proven_on=("latest",),
+        needs=FSDP2_ACCELERATE | PEFT,
+        not_with=FP16,
+    ),
 ]
