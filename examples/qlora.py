@@ -17,7 +17,7 @@ from typing import Any
 import bitsandbytes
 import torch
 from accelerate import Accelerator
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils import logging
 
@@ -40,6 +40,10 @@ def load(name: Any, **options: Any) -> Any:
     return model.train()  # in eval mode bitsandbytes computes in bf16 on some CPUs
 
 
+def load_4bit(name: str) -> Any:
+    return load(name, quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"))
+
+
 def mebibytes(model: Any) -> float:
     return sum((p.to_local() if hasattr(p, "to_local") else p).nbytes for p in model.parameters()) / 2**20
 
@@ -47,7 +51,7 @@ def mebibytes(model: Any) -> float:
 def start(name: str) -> tuple[Accelerator, Any, Any]:
     accelerator = Accelerator()
     with failing_together(f"cannot load the model {name}"):
-        base = load(name, quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"))
+        base = load_4bit(name)
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", lora_alpha=32))
     whole = mebibytes(model)
     optimizer = bitsandbytes.optim.AdamW8bit([p for p in model.parameters() if p.requires_grad], lr=2e-3)
@@ -88,12 +92,21 @@ def main(options: argparse.Namespace) -> None:
     resumed = loss_of(model, held_out)
     accelerator.print(f"held-out loss: {straight:.6f} straight, {resumed:.6f} resumed")
 
+    accelerator.unwrap_model(model).save_pretrained(options.out / "adapter")
     merged = accelerator.unwrap_model(model).merge_and_unload()
     loss = loss_of(merged, held_out)
     merged.save_pretrained(options.out / "merged")
     reloaded = loss_of(load(options.out / "merged"), held_out)
     accelerator.print(f"held-out loss: {loss:.6f} merged, {reloaded:.6f} reloaded from {options.out / 'merged'}")
-    raise_together(None if max(abs(straight - resumed), abs(loss - reloaded)) < 1e-4 else "the losses differ")
+
+    # A merge into 4 bits rounds most of a small adapter away, on one process too. One into floats keeps it.
+    alone, in_floats = (
+        loss_of(PeftModel.from_pretrained(base, options.out / "adapter").merge_and_unload().train(), held_out)
+        for base in (load_4bit(options.model), load_4bit(options.model).dequantize())
+    )
+    accelerator.print(f"held-out loss: {alone:.6f} merged on one process, {in_floats:.6f} if dequantized first")
+    gaps = straight - resumed, loss - reloaded, loss - alone, resumed - in_floats
+    raise_together(None if max(map(abs, gaps)) < 1e-4 else "the losses differ")
 
 
 if __name__ == "__main__":
