@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsdp_compat.fsdp.states import UnitState, state_of
-from fsdp_compat.fsdp.units import inner, is_fsdp1, is_fsdp2, is_managed, is_unit
+from fsdp_compat.fsdp.units import inner, is_fsdp1, is_fsdp2, is_managed, is_of_unit_class, is_unit
 
 _owners: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 _units: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
@@ -18,7 +18,7 @@ def own_modules(unit: Any) -> Iterator[Any]:
     while waiting:
         module = waiting.pop()
         yield module
-        if module is unit or not is_unit(module):
+        if module._modules and (module is unit or not is_of_unit_class(module)):
             fresh = [child for child in module.children() if id(child) not in seen]
             seen.update(map(id, fresh))
             waiting += fresh

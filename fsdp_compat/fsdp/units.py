@@ -2,14 +2,17 @@
 
 import re
 import sys
+import weakref
 from types import SimpleNamespace
 from typing import Any
 
 from fsdp_compat.fsdp.targets import CHECKPOINT_WRAPPER
 
 FLAT_PARAMETER = "_flat_param"  # its name among a module's parameters
+_MARK = "_is_fsdp_managed_module"
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
 _WRAPPER_NAMES = re.compile(rf"(?:(?<=\.)|^)(?:{'|'.join(_WRAPPED)})(?:\.|$)")
+_unit_classes: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
@@ -34,19 +37,28 @@ def is_unit(module: Any) -> bool:
     return is_fsdp1(module) or is_fsdp2(module)
 
 
+def is_of_unit_class(module: Any) -> bool:
+    """As `is_unit`, but asked once for each class, for walks over whole models."""
+    if (answer := _unit_classes.get(type(module))) is None:
+        answer = _unit_classes[type(module)] = is_unit(module)
+    return answer
+
+
 def is_managed(module: Any) -> bool:
     """Is this module a unit, or inside one? torch marks the modules inside."""
-    return is_unit(module) or bool(getattr(module, "_is_fsdp_managed_module", False))
+    return is_unit(module) or bool(getattr(module, _MARK, False))
 
 
 def is_sharded(model: Any) -> bool:
     """Does FSDP manage any part of this model? Walks the model, so keep it off paths that run for every layer."""
-    return _is_instance(model, "torch.nn", "Module") and any(map(is_managed, model.modules()))
+    if not _is_instance(model, "torch.nn", "Module"):
+        return False
+    return is_managed(model) or any(vars(module).get(_MARK) or is_of_unit_class(module) for module in model.modules())
 
 
 def units(model: Any) -> list[Any]:
     """The units at or below this module, parents first."""
-    return [module for module in model.modules() if is_unit(module)]
+    return [module for module in model.modules() if is_of_unit_class(module)]
 
 
 def inner(unit: Any) -> Any:

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fsdp_compat.engine.errors import error_like
 from fsdp_compat.features.wrapping.module_tree import Slot
 from fsdp_compat.fsdp.param_groups import shard_behind
-from fsdp_compat.fsdp.units import is_unit, plain_name
+from fsdp_compat.fsdp.units import is_of_unit_class, plain_name
 
 _WeakSlot = tuple["weakref.ref[nn.Module]", str]
 
@@ -25,7 +25,7 @@ def own_slots(unit: nn.Module) -> Iterator[tuple[Slot, nn.Parameter]]:
     while stack:
         module = stack.pop()
         yield from (((module, name), tensor) for name, tensor in module._parameters.items() if tensor is not None)
-        children = [child for child in module.children() if child not in seen and not is_unit(child)]
+        children = [child for child in module.children() if child not in seen and not is_of_unit_class(child)]
         seen.update(children)
         stack += children
 

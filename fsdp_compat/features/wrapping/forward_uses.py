@@ -50,11 +50,12 @@ def find_uses(tree: ModuleTree, *, forward_is_call: bool = False, offloaded: boo
     reader = _Reader(tree, forward_is_call)
     if offloaded:  # a shard is then on another device than the weight
         reader.looks = reader.looks - _PLACE
-    instances = defaultdict(set)
+    instances, plain_once = defaultdict(set), functools.cache(syntax.plain_function)
     for module in tree.bottom_up:
         if module._modules or not type(module).__module__.startswith("torch."):
-            for function in (type(module).forward, vars(module).get("forward")):
-                instances[syntax.plain_function(function)].add(_Ref(module, module))
+            instances[plain_once(type(module).forward)].add(_Ref(module, module))
+            if "forward" in vars(module):
+                instances[syntax.plain_function(module.forward)].add(_Ref(module, module))
     for function, refs in instances.items():
         reader.follow(function, [frozenset(refs)], {}, depth=0)
     return reader.uses

@@ -84,6 +84,9 @@ class ModuleTree:
             self._always_around[module] = (frozenset.intersection(*above) if above else frozenset()) | {module}
         return self._always_around[module]
 
+    def has_one_path(self, module: nn.Module) -> bool:
+        return all(len(self.places.get(outer, ())) < 2 for outer in self.upwards(module))
+
     def upwards(self, module: nn.Module) -> Iterator[nn.Module]:
         """The module, its first parent, and so on to the root."""
         yield module
@@ -107,4 +110,6 @@ class ModuleTree:
             yield from (((inner, name), weight) for name, weight in self._own.get(inner, {}).items())
 
     def weights_in(self, module: nn.Module) -> list[Weight]:
-        return list(dict.fromkeys(weight for _, weight in self.slots_in(module)))
+        if not module._modules:  # most are leaves, and a walk is slow to start
+            return list(dict.fromkeys(self._own.get(module, {}).values()))
+        return list(dict.fromkeys(weight for inner in module.modules() for weight in self._own.get(inner, {}).values()))

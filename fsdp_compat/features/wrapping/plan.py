@@ -56,6 +56,8 @@ class WrapPlan:
             self._barred[module].update(dict.fromkeys(weights, reason))
 
     def _bar_weight(self, weight: Weight, holders: set[nn.Module], readers: set[nn.Module]) -> None:
+        if len(holders) == 1 and readers <= holders and self.tree.has_one_path(*holders):
+            return
         around_any = frozenset().union(*map(self.tree.around, holders))
         self._bar(around_any - frozenset.intersection(*map(self.tree.always_around, holders)), [weight], TIED)
         if others := readers - holders:
