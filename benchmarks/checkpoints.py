@@ -5,6 +5,7 @@ python benchmarks/checkpoints.py [--layers N] [--width N] [--ranks N] [--repeats
 
 import argparse
 import itertools
+import shutil
 import statistics
 import sys
 import time
@@ -12,11 +13,12 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 
-from fsdp_compat.engine import settings
+import fsdp_compat
 from fsdp_compat.selftest.rig.launcher import Job, Launcher
 
 
-def measure(fsdp: int, form: str, layers: int, width: int, repeats: int) -> list[float]:
+def measure(fsdp: int, form: str, layers: int, width: int, repeats: int) -> dict[str, list[list[float]]]:
+    """The seconds of each call, stock and patched. The two take turns, so that a drifting machine hits both."""
     import torch
     import torch.distributed as dist
     from accelerate import Accelerator
@@ -30,15 +32,22 @@ def measure(fsdp: int, form: str, layers: int, width: int, repeats: int) -> list
     accelerator.backward(model(**toys.mine(toys.lm_batch(rig.world()))).loss)
     optimizer.step()  # a filled optimizer makes stock read its state too
 
-    def seconds(call, number: int) -> float:
+    def seconds(call, name: str) -> float:
         dist.barrier()
         start = time.perf_counter()
-        call(str(rig.scratch() / str(number)))
+        call(str(rig.scratch() / name))
         dist.barrier()
         return time.perf_counter() - start
 
-    calls = (accelerator.save_state, accelerator.load_state)
-    return [statistics.median(seconds(call, number) for number in range(repeats)) for call in calls]
+    times: dict[str, list[list[float]]] = {"save": [[], []], "load": [[], []]}
+    for number in range(repeats):
+        for side in (0, 1)[:: 1 if number % 2 else -1]:
+            fsdp_compat.apply() if side else fsdp_compat.undo()
+            for name, sides in times.items():
+                sides[side].append(seconds(getattr(accelerator, f"{name}_state"), f"{side}-{number}"))
+            if rig.rank() == 0:
+                shutil.rmtree(rig.scratch() / f"{side}-{number}")
+    return times
 
 
 def main() -> None:
@@ -48,15 +57,12 @@ def main() -> None:
     options = parser.parse_args()
     with Launcher() as launcher:
         for fsdp, form in itertools.product((1, 2), ("full", "sharded")):
-            arguments, times = (fsdp, form, options.layers, options.width, options.repeats), []
-            for env in ({settings.DISABLE: "all"}, {}):
-                outcome = launcher.run(
-                    Job("checkpoints:measure", arguments, ranks=options.ranks, env=env, timeout=3600)
-                )
-                if not outcome.right:
-                    sys.exit(f"{outcome.log}\n{outcome}")
-                times.append(outcome.values[0])
-            for call, stock, patched in zip(("save", "load"), *times, strict=True):
+            arguments = fsdp, form, options.layers, options.width, options.repeats
+            outcome = launcher.run(Job("checkpoints:measure", arguments, ranks=options.ranks, timeout=3600))
+            if not outcome.right:
+                sys.exit(f"{outcome.log}\n{outcome}")
+            for call, sides in outcome.values[0].items():
+                stock, patched = map(statistics.median, sides)
                 print(
                     f"FSDP{fsdp} {form:8}{call}: stock {stock:.2f} s, patched {patched:.2f} s, x{patched / stock:.2f}"
                 )

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks import checkpoints
-from benchmarks.cost.figure import SIDES, Figure, result_of
+from benchmarks.cost.figure import SIDES, Figure, from_pairs, result_of
 from fsdp_compat.selftest.rig.launcher import Launcher
 
-TARGETS = {"sharded save": 0.25, "sharded resume": 0.25, "save_pretrained in tenths": 0.3}
+TARGETS = {"sharded save": 0.25, "sharded resume": 0.25, "save_pretrained in tenths": 0.3, "save_model in tenths": 0.3}
 
 
 def added_memory(fsdp: int, is_patched: bool) -> dict[str, float]:
@@ -56,6 +56,9 @@ def added_memory(fsdp: int, is_patched: bool) -> dict[str, float]:
         state = None if is_patched else accelerator.get_state_dict(model)
         options = {"state_dict": state, "max_shard_size": size // 10, "is_main_process": accelerator.is_main_process}
         accelerator.unwrap_model(model).save_pretrained(rig.scratch() / "final", **options)
+    del state, options
+    with watching("save_model in tenths"):
+        accelerator.save_model(model, rig.scratch() / "model", max_shard_size=size // 10)
     return peaks
 
 
@@ -70,7 +73,5 @@ def host_memory() -> Iterator[Figure]:
 def times() -> Iterator[Figure]:
     with Launcher() as launcher:
         for fsdp, form in itertools.product((1, 2), ("full", "sharded")):
-            sides = [result_of(launcher, checkpoints.measure, fsdp, form, 8, 512, 5, env=env) for env in SIDES.values()]
-            for call, stock, patched in zip(("save_state", "load_state"), *sides, strict=True):
-                detail = f"stock {stock:.2f} s, patched {patched:.2f} s"
-                yield Figure(f"FSDP{fsdp} {form} {call}, patched / stock", patched / stock, 1.05, detail)
+            for call, sides in result_of(launcher, checkpoints.measure, fsdp, form, 8, 512, 11).items():
+                yield from_pairs(f"FSDP{fsdp} {form} {call}_state, patched / stock", *sides, 1.05)

@@ -130,7 +130,9 @@ class FlatSlot:
     def _part(self, local: Any, start: int, strides: tuple[int, ...] | None, gathers: bool = True) -> FlatPart:
         handle = self.unit._handle
         group = handle.process_group if gathers and handle.uses_sharded_strategy else None
-        return FlatPart(local, self.shape, start, strides, group, handle.device)
+        has_owner = math.prod(self.shape) and not self.is_on_several_ranks
+        owner = self.offset // self.flat._sharded_size.numel() if has_owner else None
+        return FlatPart(local, self.shape, start, strides, group, handle.device, owner)
 
 
 def slots(unit: Any) -> Iterator[FlatSlot]:

@@ -1,5 +1,6 @@
 """The part of a tensor that this rank holds: how to gather the whole from it, and how to fill it from the whole."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -61,6 +62,11 @@ class Part:
         return self.local
 
     @property
+    def gathers_anew(self) -> bool:
+        """Is what `gather` returns sure to share no memory with the model?"""
+        return False
+
+    @property
     def place(self) -> tuple[Any, ...]:
         """Equal on the ranks that hold the same elements."""
         return self.box
@@ -77,7 +83,7 @@ class Part:
 class MeshPart(Part):
     """A DTensor, as FSDP2 holds them."""
 
-    @property
+    @functools.cached_property
     def box(self) -> Box:
         from torch.distributed.checkpoint.planner_helpers import _create_chunk_from_dtensor
 
@@ -95,6 +101,11 @@ class MeshPart(Part):
             self.box.cut(whole).copy_(local)
         return whole
 
+    @property
+    def gathers_anew(self) -> bool:
+        places = enumerate(self.local.placements)
+        return any(place.is_shard() and self.local.device_mesh.size(at) > 1 for at, place in places)
+
     def gather(self) -> Any:
         # With CPU offload the shard is not where the mesh communicates.
         return self.local.to(self.local.device_mesh.device_type).full_tensor()
@@ -109,6 +120,7 @@ class FlatPart(Part):
     strides: tuple[int, ...] | None  # of a tensor that is not flattened row by row, such as a channels_last one
     group: Any  # None if this rank holds every element
     device: Any
+    owner: int | None = None  # the rank of the group that holds every element, if one does
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -138,7 +150,16 @@ class FlatPart(Part):
     def padded(self) -> Any:
         return self._shaped(self._among_zeros())
 
+    @property
+    def gathers_anew(self) -> bool:
+        return self.group is not None
+
     def gather(self) -> Any:
+        if self.group is not None and self.owner is not None:
+            flat = torch.empty(math.prod(self.shape), dtype=self.local.dtype, device=self.device)
+            flat[: self.local.numel()].copy_(self.local)
+            dist.broadcast(as_bytes(flat), dist.get_global_rank(self.group, self.owner), self.group)
+            return self._shaped(flat)
         flat = self._among_zeros()
         if self.group is not None:
             dist.all_reduce(as_bytes(flat), group=self.group)  # exact: one rank has each byte and the rest add zero

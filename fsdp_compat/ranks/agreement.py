@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fsdp_compat.engine.errors import FsdpCompatError, error_like
 from fsdp_compat.fsdp.devices import made_current
-from fsdp_compat.ranks.rendezvous import WAIT, has_peers, limits, meet
+from fsdp_compat.ranks.rendezvous import WAIT, Meeting, has_peers, limits, rendezvous
 
 _SHARED = "_fsdp_compat_on_every_rank"
 _TIMEOUTS_FOR_A_WRITER = 10
@@ -56,8 +56,7 @@ def raise_together(problem: str | None, group: Any = None, kind: type[Exception]
 
 def on_any_rank(fact: bool, group: Any = None) -> bool:
     """For a choice between two ways to save or load. A collective, which a rank that has failed by now can answer."""
-    raise_together(None, group)
-    return any(from_every_rank(fact, group))
+    return _exchange(None, group, topic=str(bool(fact))) is Meeting.DIFFERED or fact
 
 
 @contextlib.contextmanager
@@ -80,7 +79,9 @@ def failing_together(what: str, group: Any = None) -> Iterator[None]:
         _exchange(None, group)
 
 
-def _exchange(failure: _Failure | None, group: Any, error: Exception | None = None) -> None:
+def _exchange(failure: _Failure | None, group: Any, error: Exception | None = None, topic: str = "") -> Meeting:
+    """Holds a collective only if some rank has failed, or the topics differ."""
+    meeting = Meeting.AGREED
     if has_peers(group):
         import torch.distributed as dist
 
@@ -88,13 +89,16 @@ def _exchange(failure: _Failure | None, group: Any, error: Exception | None = No
         general, short = limits(group)
         limit = max(_TIMEOUTS_FOR_A_WRITER * general, 60) if dist.get_rank(group) == 0 else math.inf
         limit = short if error else limit
-        if not meet("errors", lambda waited, _: waited < limit, group):
+        meeting = rendezvous("errors", group).meet(lambda waited, _: waited < limit, "failed" if failure else topic)
+        if meeting is Meeting.MISSED:
             if error:
-                return
+                return meeting
             raise FsdpCompatError(
                 f"Some rank has not ended its part of a save or load after {limit:.0f} s, and may have died. "
                 f"If it is only slow, set {WAIT} to more seconds."
             )
+    if meeting is Meeting.AGREED and not failure:
+        return meeting
     failures = from_every_rank(failure, group) if has_peers(group) else [failure]
     if first := next(filter(None, failures), None):
         ranks = [str(rank) for rank, other in enumerate(failures) if other == first]
@@ -104,6 +108,7 @@ def _exchange(failure: _Failure | None, group: Any, error: Exception | None = No
         if isinstance(shared, OSError):
             shared.errno = (failure or first).errno
         raise shared from error
+    return meeting
 
 
 def _is_everywhere(kind: type) -> bool:

@@ -67,7 +67,8 @@ class Rendezvous:
             waited = time.monotonic() - began
             if (total >= _COMPLETE and not is_dead) or not patience(waited, total % _RANKS):
                 break
-            time.sleep(min(0.0001 + waited / 10, 0.25))
+            # A rank oversleeps by up to this share of its wait, and few ranks can afford to ask more often.
+            time.sleep(min(0.0001 + waited * min(self._size / 200, 0.1), 0.25))
         remaining = store.add(key, -term)  # it may have been declared complete just now
         if remaining < _COMPLETE or is_dead:
             return Meeting.MISSED

@@ -5,11 +5,15 @@ unsharded strategy, and under hybrid sharding builds the whole model once for ea
 `get_state_dict` returns one process's state dict.
 """
 
+import inspect
 from typing import Any
 
 from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import is_sharded
+
+FILES, READS = "_fsdp_compat_files", ("save_directory", "max_shard_size")
 
 
 def get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +34,16 @@ def get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any,
         return original(accelerator, model, *args, **kwargs)
     note(PATCH.id, "the state dict is gathered one tensor at a time, with its ties and plain names")
     each_node = accelerator.project_configuration.save_on_each_node
-    return gather_state_dict(layout, keep=layout.is_leader or (each_node and accelerator.is_local_main_process))
+    keep = layout.is_leader or (each_node and accelerator.is_local_main_process)
+    return gather_state_dict(layout, keep, *vars(accelerator).get(FILES, ()))
+
+
+def save_model(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    """A model of many files waits on that disk, and not in memory."""
+    call = inspect.signature(original).bind(accelerator, *args, **kwargs)
+    call.apply_defaults()
+    with overriding(accelerator, {FILES: [call.arguments[name] for name in READS]}):
+        return original(accelerator, *args, **kwargs)
 
 
 PATCH = Patch(
@@ -40,6 +53,9 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     upstream="https://github.com/huggingface/transformers/issues/48972",
-    targets=(Wrap("accelerate.accelerator", "Accelerator.get_state_dict", get_state_dict),),
+    targets=(
+        Wrap("accelerate.accelerator", "Accelerator.get_state_dict", get_state_dict),
+        Wrap("accelerate.accelerator", "Accelerator.save_model", save_model, arguments=READS),
+    ),
     collective="one gather for each tensor in place of FSDP's own, in get_state_dict",
 )

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from fsdp_compat.features.checkpoints.spilling import Spill
 from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
 from fsdp_compat.fsdp.parts import Part, on_cpu
@@ -21,7 +23,17 @@ def hooked_on_any_rank(layout: Layout) -> bool:
 def whole_on_cpu(part: Part, keep: bool) -> Any:
     """The whole tensor on the ranks that keep it, and None on the others. A collective."""
     whole = part.gather()
-    return on_cpu(whole) if keep else None
+    if not keep:
+        return None
+    return (
+        whole
+        if part.gathers_anew and whole.is_cpu and whole.is_contiguous() and _fills_storage(whole)
+        else on_cpu(whole)
+    )
+
+
+def _fills_storage(tensor: Any) -> bool:
+    return type(tensor) is torch.Tensor and tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
 def gather_weights(
@@ -50,7 +62,7 @@ def parts_to_gather(weights: list[Weight]) -> dict[Weight, Part]:
     return parts
 
 
-def gather_state_dict(layout: Layout, keep: bool) -> dict[str, Any]:
+def gather_state_dict(layout: Layout, keep: bool, folder: Any = None, file_size: Any = None) -> dict[str, Any]:
     """One process's `state_dict()` on the ranks that keep it, and an empty one on the others. A collective."""
-    values = gather_weights(layout.weights, keep)
+    values = gather_weights(layout.weights, keep, folder, file_size)
     return UnshardedCopy(layout, values).model.state_dict() if keep else {}
