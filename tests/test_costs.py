@@ -5,13 +5,15 @@ import random
 import pytest
 import torch
 from torch.distributed import distributed_c10d
+from torch.distributed.fsdp import ShardingStrategy
 
 from benchmarks.cost import ranks
 from fsdp_compat.features.checkpoints.spilling import Spill
 from fsdp_compat.fsdp.parts import FlatPart
 from fsdp_compat.fsdp.peers import Peers
+from fsdp_compat.fsdp.unit_copy.base import Piece
 from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.scenarios import jobs, optimizing, toys
+from fsdp_compat.selftest.scenarios import jobs, optimizing, saving, toys
 
 
 def counting(owner, name):
@@ -94,3 +96,41 @@ def test_spilled_tensors_come_back_whole_and_leave_no_file(tmp_path):
         back = spill.tensors()
     assert all(torch.equal(back[name], tensor) for name, tensor in tensors.items())
     assert back["half"].data_ptr() != tensors["half"].data_ptr() and not list(tmp_path.iterdir())
+
+
+def generates_after_evaluation(orig_params):
+    rig.start()
+    alone, batch = toys.llama().to(rig.device()).eval(), toys.mine(toys.lm_batch(2))
+    options = {"sharding_strategy": ShardingStrategy.SHARD_GRAD_OP, "use_orig_params": orig_params}
+    model, ask = jobs.shard(1, toys.llama(), **options).eval(), {"input_ids": batch["input_ids"], "max_new_tokens": 4}
+    with torch.no_grad():
+        model(**batch)
+        gathers = counting(Piece, "gather_into")
+        assert rig.rank() or torch.equal(model.generate(**ask), alone.generate(**ask))  # on rank 0 alone, as on stock
+        assert not gathers
+        for parameter in (*model.parameters(), *alone.parameters()):
+            parameter.data.neg_()
+        assert torch.equal(model.generate(**ask), alone.generate(**ask))
+
+
+@pytest.mark.stacks("latest", "v4.57")
+@pytest.mark.parametrize("orig_params", [True, False])
+def test_generate_uses_what_an_evaluation_left_gathered_until_it_is_stale(on_ranks, orig_params):
+    on_ranks(generates_after_evaluation, orig_params)
+
+
+def saves_in_many_files(fsdp):
+    jobs.launch(fsdp)
+    accelerator, model, _ = jobs.prepare(toys.llama(tied=True))
+    mapped = counting(torch, "frombuffer")
+    accelerator.save_model(model, rig.scratch() / "model", max_shard_size=10_000)
+    torch.distributed.barrier()
+    count, want = len(mapped), dict(toys.llama(tied=True).named_parameters())
+    stored = saving.tensors_in(rig.scratch() / "model")
+    assert stored.keys() == want.keys() and all(torch.equal(stored[name], want[name]) for name in want)
+    return count / len(want)
+
+
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_save_model_keeps_a_model_of_many_files_on_the_disk(on_ranks, fsdp):
+    assert on_ranks(saves_in_many_files, fsdp) == [1, 0]

@@ -11,7 +11,7 @@ from typing import Any
 
 from fsdp_compat.engine import running
 from fsdp_compat.engine.messages import warn_once
-from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.engine.overriding import ordinary_tensors, overriding
 from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.states import device_of, runs_on_copy, stage_of, state_of
 from fsdp_compat.fsdp.units import inner, is_fsdp2, is_sharded, is_unit
@@ -70,6 +70,9 @@ def generating(model: Any, options: dict[str, Any]) -> Iterator[Any]:
             gathering = Gathering(found_units, apart, keeps_all=True)
         stack.enter_context(gathering.open())
         if gathering.keeps_all:
+            with ordinary_tensors():
+                for copy in gathering.copies:
+                    copy.reserve()  # the shards then go straight to their places
             gathering.gather_all()
         for found in models:
             # generate calls other methods than forward, on the model and on its base model.
