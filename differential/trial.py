@@ -42,6 +42,10 @@ class Run:
     def warns_of_result(self) -> bool:
         return bool(_WARNS_OF_RESULT.search(self.outcome.log))
 
+    @property
+    def is_refused(self) -> bool:
+        return self.outcome.kind == "crash" and self.outcome.detail.startswith("FsdpCompatError")
+
     def most(self, gauge: str) -> int:
         return max(values[gauge] for values in self.outcome.values)
 
@@ -53,7 +57,7 @@ class Trial:
     alone: Run
     stock: Run
     patched: Run
-    stock_unrounded: Run | None = None  # run only where a job that rounds costs more
+    stock_unrounded: Run | None = None  # run only where a job that rounds seems harmed
 
     @property
     def is_silently_wrong(self) -> bool:
@@ -67,11 +71,12 @@ class Trial:
             is_loud = patched.outcome.kind == "crash" or patched.warns_of_result
             is_quieter = stock.outcome.kind == "crash" and patched.fault and not is_loud
             return f"stock crashes, and patched: {patched.fault}" if is_quieter and not self.alone.fault else None
+        exact = self.stock_unrounded
+        if exact and exact.outcome.right and exact.fault and (not patched.fault or patched.is_refused):
+            return None  # rounding hid stock's fault
         if patched.fault:
             return f"right on stock, and patched: {patched.fault}"
         if "fsdp-config-keys" in patched.said:  # stock ignored the user's settings, so it ran another job
-            return None
-        if (exact := self.stock_unrounded) and exact.outcome.right and exact.fault:  # rounding hid stock's fault
             return None
         if "gathers-to-generate" in self.recipe.habits:  # the user has asked for memory to be spent
             return None
@@ -90,7 +95,7 @@ def try_seed(launcher: Launcher, seed: int) -> Trial:
         switches = {settings.ENABLE: "gather-for-generate"} if "gathers-to-generate" in recipe.habits else {}
         # Stock's hangs are many, so they get less patience.
         trial = Trial(seed, recipe, run(1, _STOCK, 60), run(recipe.ranks, _STOCK, 6), run(recipe.ranks, switches, 20))
-    if not (recipe.rounds and trial.harm and not trial.stock.fault and not trial.patched.fault):
+    if not (recipe.rounds and trial.harm and not trial.stock.fault):
         return trial
     with _runs_of(recipe.unrounded(), launcher) as run:
         run(1, _STOCK, 60)

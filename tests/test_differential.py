@@ -18,6 +18,7 @@ SEEDS = [
     48,
     50,
     83,
+    101,
     214,
     225,
     239,
@@ -66,3 +67,8 @@ def test_what_counts_as_harm(stock, patched, harm):
 )
 def test_a_cost_counts_unless_stock_is_shown_wrong_without_rounding(unrounded, is_harm):
     assert bool(Trial(0, draw(0), run(), run(), run(traffic=150), unrounded).harm) == is_harm
+
+
+@pytest.mark.parametrize("patched", [run("crash"), run("hang"), run(wrong={"weights": 1})])
+def test_a_hidden_fault_of_stock_excuses_no_failure_but_a_refusal(patched):
+    assert Trial(0, draw(0), run(), run(), patched, run(wrong={"weights": 1})).harm
