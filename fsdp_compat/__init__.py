@@ -8,7 +8,7 @@ from typing import Any
 
 from fsdp_compat.engine import running, settings
 from fsdp_compat.engine.errors import FsdpCompatError, FsdpCompatWarning
-from fsdp_compat.engine.record import Harm, Patch
+from fsdp_compat.engine.record import Harm, Kind, Patch
 from fsdp_compat.engine.registry import Registry, discover
 from fsdp_compat.engine.states import PatchStatus, State
 from fsdp_compat.features import upkeep
@@ -16,7 +16,18 @@ from fsdp_compat.fsdp import dynamo
 from fsdp_compat.tools import switches
 
 __version__ = "0.1.0"
-__all__ = ["FsdpCompatError", "FsdpCompatWarning", "Harm", "Patch", "PatchStatus", "State", "apply", "status", "undo"]
+__all__ = [
+    "FsdpCompatError",
+    "FsdpCompatWarning",
+    "Harm",
+    "Kind",
+    "Patch",
+    "PatchStatus",
+    "State",
+    "apply",
+    "status",
+    "undo",
+]
 
 _NEED_TORCH = {"explain": "fsdp_compat.tools.explain", "gathered": "fsdp_compat.features.gathering.whole_model"}
 _registry = running.registry = Registry(discover(), upkeep.BASE)

@@ -7,9 +7,17 @@ from typing import Any
 
 from fsdp_compat.engine.versions import Range, Ranges
 
-__all__ = ["Harm", "Original", "Patch", "Range", "Supply", "Target", "Wrap"]
+__all__ = ["Harm", "Kind", "Original", "Patch", "Range", "Supply", "Target", "Wrap"]
 
 Original = Callable[..., Any]
+
+
+class Kind(str, enum.Enum):
+    """When a patch may act. docs/writing-a-patch.md has the test for each."""
+
+    REPAIR = "repair"  # in a library function that does not do what it says
+    RESCUE = "rescue"  # only in a call that would end with an error or a hang
+    STOP = "stop"  # where a fact shows that the job is going wrong, and only the user knows what was meant
 
 
 class Harm(str, enum.Enum):
@@ -61,6 +69,7 @@ class Patch:
     id: str
     fixes: str  # one line
     symptom: str  # as a user would describe or paste it
+    kind: Kind
     harm: Harm
     affects: Ranges  # every package must be installed and in its range
     targets: tuple[Target, ...]

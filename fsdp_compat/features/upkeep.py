@@ -3,7 +3,7 @@
 from typing import Any
 
 from fsdp_compat.engine import running
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import devices, events, owners
 
 _checked: set[str] = set()  # since the last model's first use: the check is too slow to run for each unit
@@ -28,6 +28,7 @@ BASE = Patch(
     id="the check of the patches",
     fixes="",
     symptom="",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(

@@ -4,7 +4,7 @@ import importlib
 
 from fsdp_compat.engine import running, settings
 from fsdp_compat.engine.locate import module_exists
-from fsdp_compat.engine.record import Harm, Patch
+from fsdp_compat.engine.record import Harm, Kind, Patch
 
 # Each module's `targets()` gives its wrappers.
 TOOLS = {"FSDP_COMPAT_GUARD": "fsdp_compat.tools.guard", "FSDP_COMPAT_EXPLAIN": "fsdp_compat.tools.explain.automatic"}
@@ -16,5 +16,7 @@ def apply() -> None:
         for number, target in enumerate(importlib.import_module(TOOLS[variable]).targets(), 1):
             if any(map(module_exists, target.modules)):
                 name = f"part {number} of {variable}"
-                part = Patch(id=name, fixes="", symptom="", harm=Harm.HANG, affects={}, targets=(target,))
+                part = Patch(
+                    id=name, fixes="", symptom="", kind=Kind.STOP, harm=Harm.HANG, affects={}, targets=(target,)
+                )
                 running.registry.add_tool(part)

@@ -6,7 +6,7 @@ The root's own tensors are then never gathered. Delete this patch when accelerat
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import is_fsdp1, uncompiled
 
 
@@ -23,6 +23,7 @@ PATCH = Patch(
     symptom="KeyError: None in get_state_dict, or a saved model whose embedding and head are flat or missing",
     signatures=(r"KeyError: None\b",),
     after=("whole-state-dict",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range("0.34.0", "1.0.0")},
     upstream="https://github.com/huggingface/accelerate/pull/3096",

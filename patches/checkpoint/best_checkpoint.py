@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.saving_trainers import checkpoint_folder, trains_with_fsdp
 from fsdp_compat.ranks.agreement import failing_together
 
@@ -30,6 +30,7 @@ PATCH = Patch(
     id="best-checkpoint",
     fixes="load_best_model_at_end loads the best checkpoint when that is the newest",
     symptom="With SHARDED_STATE_DICT, load_best_model_at_end loads the second best checkpoint, or hangs",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.50.0")},
     targets=(Wrap("transformers.trainer", "Trainer._save_checkpoint", save_checkpoint),),

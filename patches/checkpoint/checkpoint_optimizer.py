@@ -9,7 +9,7 @@ state without these limits.
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 
 READS = ("fsdp_plugin", "accelerator", "model", "optimizer", "output_dir")
 
@@ -32,6 +32,7 @@ PATCH = Patch(
     fixes="saving the optimizer leaves it as it was, and works when some parameters have no state",
     symptom="RuntimeError: ... is not in the optimizer state, or a run that differs after an early save",
     signatures=(r"is not in the optimizer state\. +The FSDPParamInfo has the param keys",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     targets=(Wrap("accelerate.utils.fsdp_utils", "save_fsdp_optimizer", save_fsdp_optimizer, arguments=READS),),

@@ -9,7 +9,7 @@ Delete this patch when accelerate writes every trainable tensor, whole.
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 
 READS = ("fsdp_plugin", "accelerator", "model", "output_dir")
 
@@ -32,6 +32,7 @@ PATCH = Patch(
     symptom="pytorch_model_fsdp.bin holds one rank's part of the adapter, or lacks a layer that was trained",
     signatures=(r"chunk expects at least a 1-dimensional tensor",),
     needs=("resume-weights", "resume-random-state"),  # to resume from what it writes
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     targets=(Wrap("accelerate.utils.fsdp_utils", "save_fsdp_model", save_fsdp_model, arguments=READS),),

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.saving_trainers import checkpoint_folder, holds_fsdp_state, trains_with_fsdp
 from fsdp_compat.fsdp.units import is_sharded
 from fsdp_compat.ranks.agreement import failing_together, on_any_rank
@@ -90,6 +90,7 @@ PATCH = Patch(
     signatures=(r"PytorchStreamWriter failed writing file",),
     needs=("checkpoint-weights", "checkpoint-optimizer"),  # they exchange errors ahead of their gathers
     after=("best-checkpoint",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range(), "accelerate": Range()},
     targets=(

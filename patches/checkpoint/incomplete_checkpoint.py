@@ -9,7 +9,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.saving_trainers import holds_fsdp_state, trains_with_fsdp
 from fsdp_compat.ranks.agreement import from_every_rank
 
@@ -77,6 +77,7 @@ PATCH = Patch(
     symptom="A resumed run starts with a fresh optimizer and learning rate, or one rank crashes and the rest hang",
     signatures=(r"No such file or directory: .*checkpoint-\d+/trainer_state\.json",),
     needs=("failed-save",),  # it marks the saves that never finished
+    kind=Kind.STOP,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range(), "accelerate": Range()},
     targets=(

@@ -8,7 +8,7 @@ Delete this patch when peft saves any FSDP model whole.
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.owners import states_around, units_around
 from fsdp_compat.fsdp.states import is_in_use
 from fsdp_compat.fsdp.units import is_fsdp1, is_sharded
@@ -51,6 +51,7 @@ PATCH = Patch(
     fixes="a peft model's save_pretrained writes the whole adapter",
     symptom="adapter_model.safetensors holds flat or empty tensors, or saving hangs or crashes on a DTensor",
     signatures=(r"LoRA tensor\(s\) have invalid shape", r"access the data pointer on an invalid python storage"),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"peft": Range()},
     upstream="https://github.com/huggingface/peft/pull/3251",

@@ -8,7 +8,7 @@ from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.ranks.agreement import from_every_rank
 
 READS = ("fsdp_plugin", "accelerator", "model", "optimizer", "input_dir")
@@ -43,6 +43,7 @@ PATCH = Patch(
     fixes="a resumed optimizer has exactly the saved state, on any number of ranks",
     symptom="The loss jumps after resuming from a sharded checkpoint, or: Missing optimizer state for parameter",
     signatures=(r"Missing optimizer state for parameter", r"Missing key in checkpoint state_dict: optimizer\.state"),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     targets=(Wrap("accelerate.utils.fsdp_utils", "load_fsdp_optimizer", load_fsdp_optimizer, arguments=READS),),

@@ -7,7 +7,7 @@ supported.
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.saving_trainers import trains_with_fsdp
 
 
@@ -30,6 +30,7 @@ PATCH = Patch(
     fixes="an older Trainer resumes on torch 2.6 and later",
     symptom="UnpicklingError: Weights only load failed, in _load_rng_state",
     signatures=(r"Unsupported global: GLOBAL numpy\._?core\.multiarray\._reconstruct",),
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"torch": Range("2.6"), "transformers": Range(fixed="4.47.0")},
     upstream="https://github.com/huggingface/transformers/issues/34631",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.saving_trainers import holds_fsdp_state, trains_with_fsdp
 from fsdp_compat.ranks.agreement import from_every_rank
 
@@ -51,6 +51,7 @@ PATCH = Patch(
     id="resume-rank-count",
     fixes="a run resumed on another number of ranks keeps its chosen batch size, and its ranks stay in step",
     symptom="After resuming on more or fewer GPUs, per_device_train_batch_size is ignored, or the ranks hang",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     targets=(

@@ -9,7 +9,7 @@ from typing import Any
 
 from fsdp_compat.engine import versions
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 
 READS = ("fsdp_plugin", "accelerator", "model", "input_dir")
 
@@ -39,6 +39,7 @@ PATCH = Patch(
         r"Error\(s\) in loading state_dict for FSDPPeftModel",
         r"Did not find param with FQN .*skipping it",
     ),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     targets=(Wrap("accelerate.utils.fsdp_utils", "load_fsdp_model", load_fsdp_model, arguments=READS),),

@@ -7,7 +7,7 @@ patch when `save_pretrained` gathers any FSDP model.
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import is_sharded
 
 
@@ -32,6 +32,7 @@ PATCH = Patch(
         r"Attempted to access the data pointer on an invalid python storage",
         r"Size\(\[\d+\]\) from checkpoint, the shape in current model is torch\.Size\(\[\d+, ",
     ),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range()},
     upstream="https://github.com/huggingface/accelerate/issues/3487",

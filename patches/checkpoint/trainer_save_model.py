@@ -11,7 +11,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.saving_trainers import is_overridden, trains_with_fsdp
 from fsdp_compat.ranks.agreement import failing_together
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
@@ -77,6 +77,7 @@ PATCH = Patch(
     fixes="trainer.save_model writes a folder that from_pretrained loads, whatever the checkpoint format",
     symptom="trainer.save_model() writes nothing, hangs with modules_to_save, or saves weights that do not load",
     signatures=(r"were not used when initializing.*_orig_mod\.",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range()},
     targets=(Wrap("transformers.trainer", "Trainer.save_model", save_model),),

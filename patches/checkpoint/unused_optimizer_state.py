@@ -7,7 +7,7 @@ saved with the state that it would start from. Delete this patch when torch's lo
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.tensors import is_dtensor
 
@@ -37,6 +37,7 @@ PATCH = Patch(
     fixes="a checkpoint from torch's get_optimizer_state_dict resumes under FSDP2 although a parameter was never used",
     symptom="RuntimeError: Missing optimizer state for parameter '...' in checkpoint",
     signatures=(r"Missing optimizer state for parameter", r"Missing key in checkpoint state_dict: optimizer"),
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"torch": Range("2.4")},
     targets=(Wrap("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict", get_state),),

@@ -10,7 +10,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import is_sharded
 
 FILES, READS = "_fsdp_compat_files", ("save_directory", "max_shard_size")
@@ -50,6 +50,7 @@ PATCH = Patch(
     id="whole-state-dict",
     fixes="accelerator.get_state_dict and save_model give one process's keys and ties, on rank 0 only",
     symptom="The saved model holds its tied embedding twice, or has keys that start with _orig_mod.",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     upstream="https://github.com/huggingface/transformers/issues/48972",

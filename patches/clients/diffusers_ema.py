@@ -8,7 +8,7 @@ import copy
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.owners import outermost_units
 from fsdp_compat.fsdp.tensors import is_dtensor, is_shard
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
@@ -82,6 +82,7 @@ PATCH = Patch(
     symptom="In EMAModel.step: aten.sub.Tensor got mixed torch.Tensor and DTensor, or sizes that do not match",
     signatures=(r"aten\.sub\.Tensor:? got mixed",),
     needs=("stale-after-eval", "diffusers-saving"),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"diffusers": Range()},
     collective="only for an average that is whole: one gather for each weight, in each step",

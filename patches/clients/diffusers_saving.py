@@ -6,7 +6,7 @@ Here a model and its LoRA are gathered and written once. Delete this patch when 
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.fsdp.units import is_sharded, plain_name
 from fsdp_compat.ranks.agreement import failing_together, from_every_rank
@@ -46,6 +46,7 @@ PATCH = Patch(
     symptom="A saved UNet has flat or empty tensors, or saving crashes with 'invalid python storage'",
     signatures=(r"Attempted to access the data pointer on an invalid python storage",),
     needs=("peft-save-pretrained",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"diffusers": Range()},
     collective="one gather for each tensor, and an exchange of errors, in each save",

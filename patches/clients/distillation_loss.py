@@ -8,7 +8,7 @@ import inspect
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.token_counts import multiplies_by_ranks, shards_data_only
 
 
@@ -43,6 +43,7 @@ PATCH = Patch(
     id="distillation-loss",
     fixes="trl's GKDTrainer takes one process's step",
     symptom="GKD's loss and grad_norm shrink with the number of GPUs",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"trl": Range("1.0")},
     targets=(Wrap("trl.experimental.gkd.gkd_trainer", "GKDTrainer.compute_loss", compute_loss, optional=True),),

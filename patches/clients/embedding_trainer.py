@@ -7,7 +7,7 @@ optimizer holds, get the gradient of all ranks. Delete this patch when sentence-
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import outside
 from fsdp_compat.features.trainer_sharding import uses_fsdp
 from fsdp_compat.fsdp.units import is_sharded
@@ -57,6 +57,7 @@ PATCH = Patch(
     symptom="TypeError: _load_from_checkpoint() takes 2 positional arguments but 3 were given",
     signatures=(r"_load_from_checkpoint\(\) takes 2 positional arguments",),
     needs=("outside-parameters", "trainer-save-model", "resume-weights", "call-a-part", "checkpoint-weights"),
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"sentence-transformers": Range("6.0")},
     targets=(

@@ -7,7 +7,7 @@ keeps the cache out of its sight. Delete it when transformers 4.43 is no longer 
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.caches import is_cache, without
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
 
@@ -38,6 +38,7 @@ PATCH = Patch(
     id="cache-dataclass",
     fixes="FSDP1 does not swap the KV cache for an empty one",
     symptom="past_key_values comes back empty under FSDP1, or the next token ignores the prompt",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range(fixed="4.44.0")},
     targets=(

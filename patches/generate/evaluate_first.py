@@ -11,7 +11,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.trainer_sharding import has_yet_to_shard, shard, uses_fsdp
 from fsdp_compat.fsdp.units import compiled_module, inner
 
@@ -71,6 +71,7 @@ PATCH = Patch(
         r"When using FSDP2, a model and optimizer must be passed together",
         r"'NoneType' object has no attribute 'param_groups'",
     ),
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"transformers": Range()},
     targets=(

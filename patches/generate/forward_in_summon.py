@@ -7,7 +7,7 @@ patch runs such a pass on the summoned weights and leaves them in place. Delete 
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import computes_in_lower_precision, has_shards, keeps_original_parameters
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, is_root, param_groups, runs_on_copy, stage_of
@@ -63,6 +63,7 @@ PATCH = Patch(
     fixes="a forward pass inside summon_full_params does not overwrite the weights",
     symptom="The loss jumps, or the model writes nonsense, after it was run inside summon_full_params",
     signatures=(r"Expects tensor to be unsharded with size",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(

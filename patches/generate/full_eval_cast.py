@@ -8,7 +8,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.saving_trainers import trains_with_fsdp
 from fsdp_compat.fsdp.units import is_sharded
 
@@ -41,6 +41,7 @@ PATCH = Patch(
         r"Invalid usage of tensors with different dtypes",
     ),
     after=("evaluate-first",),
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"transformers": Range()},
     targets=(

@@ -4,7 +4,7 @@ With this patch it keeps units gathered for the whole call, as many as fit in ha
 is opt-in because that memory is then not there for the cache. Delete it when FSDP can keep units gathered for a call.
 """
 
-from fsdp_compat.engine.record import Harm, Patch, Range
+from fsdp_compat.engine.record import Harm, Kind, Patch, Range
 from fsdp_compat.features.gathering.generation import MAY_STAY
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState
@@ -20,6 +20,7 @@ PATCH = Patch(
     symptom="generate under FSDP is many times slower than on one GPU",
     opt_in=True,
     needs=("sharded-generate",),
+    kind=Kind.REPAIR,
     harm=Harm.TIME,
     affects={"torch": Range(), "transformers": Range()},
     collective="one all-reduce of a number in each call, in place of most of the gathers",

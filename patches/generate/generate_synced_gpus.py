@@ -11,7 +11,7 @@ import importlib.util
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Supply, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Supply, Wrap
 from fsdp_compat.fsdp import units
 
 SYNCED_GPUS = 5  # its place among generate's positional arguments
@@ -92,6 +92,7 @@ PATCH = Patch(
         *(rf"{(n + 1) % 10}\) must match the [a-z ]+ \(\d*{n}\) at non-singleton dimension 3" for n in range(10)),
         r"cannot import name 'is_fsdp_managed_module'|No module named 'transformers\.integrations\.fsdp'",
     ),
+    kind=Kind.REPAIR,
     harm=Harm.HANG,
     affects={"transformers": Range(fixed="4.46.0")},
     targets=(

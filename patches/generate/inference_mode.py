@@ -8,7 +8,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import ordinary_tensors
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_GROUP, FSDP2_STATE, HAS_FSDP2
 
 
@@ -31,6 +31,7 @@ PATCH = Patch(
         r"Inference tensors (cannot be saved for backward|do not track version counter)",
     ),
     needs=("stale-after-eval",),
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"torch": Range()},
     targets=(

@@ -8,7 +8,7 @@ import functools
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.passes import end_forward, is_in_forward
 from fsdp_compat.fsdp.states import UnitState, states_under
@@ -55,6 +55,7 @@ PATCH = Patch(
     "[<TrainingState.IDLE: 1>] but current state is TrainingState.FORWARD_BACKWARD",
     needs=("stale-after-eval",),
     after=("forward-in-summon",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(

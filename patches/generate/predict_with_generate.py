@@ -8,7 +8,7 @@ either FSDP it also asks for `synced_gpus`, which is not enough for Whisper. Thi
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.gathering import generation
 from fsdp_compat.fsdp.units import is_fsdp1
 
@@ -33,6 +33,7 @@ PATCH = Patch(
     symptom="After one evaluation with predict_with_generate the model outputs blanks, or it runs out of memory there",
     needs=("sharded-generate",),
     after=("generate-synced-gpus",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range()},
     collective="in each prediction step, an all-reduce of a few integers before each gather",

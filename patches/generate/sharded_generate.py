@@ -9,7 +9,7 @@ import functools
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.gathering import generation
 from fsdp_compat.fsdp import events, owners
 from fsdp_compat.fsdp.targets import FSDP2, HAS_FSDP2
@@ -62,6 +62,7 @@ PATCH = Patch(
     ),
     needs=("stale-after-eval",),
     after=("generate-synced-gpus",),
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"torch": Range(), "transformers": Range()},
     collective="in generate without synced_gpus, a small all-reduce for each token, and each unit in the first",

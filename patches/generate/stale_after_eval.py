@@ -7,7 +7,7 @@ copy, in low precision and with no gradients. This patch frees the copy once a s
 
 from typing import Any
 
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.left_gathered import AFTER_EVAL, left_gathered
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import reshard_before_summon
@@ -57,6 +57,7 @@ PATCH = Patch(
     id=AFTER_EVAL,
     fixes="an evaluation leaves no gathered copy for a later step or save to read",
     symptom="Training differs when the model is evaluated before optimizer.step(), or its embedding stops learning",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     collective="one small all-reduce in a pass that follows one without gradients, if FSDP gathers in it anyway",

@@ -9,7 +9,7 @@ import functools
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Patch, Range
+from fsdp_compat.engine.record import Harm, Kind, Patch, Range
 from fsdp_compat.features.left_gathered import (
     AFTER_STEP,
     CHANGE,
@@ -79,6 +79,7 @@ PATCH = Patch(
     fixes="a forward pass with no backward pass leaves no old weights for the pass after a step or an edit",
     symptom="Training differs when a batch is skipped, or the model is run outside no_grad, before optimizer.step()",
     after=("early-optimizer",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(

@@ -8,7 +8,7 @@ accelerate shard it. Delete it when trl's `prepare_fsdp` does.
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import is_sharded
 
 
@@ -28,6 +28,7 @@ PATCH = Patch(
     symptom="KeyError: True in trl's prepare_fsdp, or a reference model that is wrong or fills the memory",
     signatures=(r"KeyError: (True|False)$",),
     needs=("safe-fsdp2-units", "ram-efficient-buffers", "ram-efficient-ties"),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"trl": Range(), "accelerate": Range()},
     targets=(Wrap("trl.models.utils", "prepare_fsdp", prepare_fsdp, optional=True),),

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.uneven_ranks import evaluation
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState, is_in_pass, runs_on_copy
@@ -56,6 +56,7 @@ PATCH = Patch(
     fixes="a validation loop in which some ranks have one more batch finishes",
     symptom="With even_batches=False the job hangs at the end of validation",
     after=("stale-after-eval", "stale-after-step", "skipped-units", "skipped-units-fsdp1", "replicas-start-apart"),
+    kind=Kind.RESCUE,
     harm=Harm.HANG,
     affects={"accelerate": Range()},
     collective="none; at the end of an uneven loader the ranks meet in the store",

@@ -8,7 +8,7 @@ frequencies. The patch sends what was left out. Delete it when torch 2.11 is no 
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, is_announced
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import broadcasts
 from fsdp_compat.fsdp.targets import FSDP1_INIT
 from fsdp_compat.ranks.agreement import from_every_rank
@@ -50,6 +50,7 @@ PATCH = Patch(
     id="hybrid-sync",
     fixes="sync_module_states reaches every replica under hybrid sharding",
     symptom="HYBRID_SHARD with RAM-efficient loading gives NaN or a worse loss than FULL_SHARD",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range(fixed="2.12.0")},
     targets=(

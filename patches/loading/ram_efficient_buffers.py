@@ -8,7 +8,7 @@ leave the shards on the device under CPU offload. Delete this patch when acceler
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping.policies import offloads
 from fsdp_compat.fsdp.units import is_fsdp2, uncompiled
 from fsdp_compat.ranks.agreement import from_every_rank
@@ -82,6 +82,7 @@ PATCH = Patch(
         "With RAM-efficient loading, the loss is wrong on every rank but the first"
     ),
     signatures=(r"'(Tensor|Parameter)' object has no attribute 'device_mesh'",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range("1.6"), "torch": Range("2.6")},
     collective="while the model is prepared: one broadcast a buffer, and one exchange of a flag",

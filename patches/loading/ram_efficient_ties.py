@@ -10,7 +10,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.ties import Holder, find_ties, restore_ties
 from fsdp_compat.fsdp.units import is_sharded
 from fsdp_compat.ranks.agreement import from_every_rank
@@ -77,6 +77,7 @@ PATCH = Patch(
         "With RAM-efficient loading, the tied weights of a plain nn.Module drift apart"
     ),
     signatures=(r"attribute 'weight' already exists", r"FSDP2 mapping failed"),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range("1.7"), "torch": Range("2.6")},
     collective="while the model is prepared: one small all-gather",

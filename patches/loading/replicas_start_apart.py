@@ -8,7 +8,7 @@ does that.
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Patch, Range
+from fsdp_compat.engine.record import Harm, Kind, Patch, Range
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import stored_shards
 from fsdp_compat.fsdp.peers import replicas_of
@@ -60,6 +60,7 @@ PATCH = Patch(
     fixes="replicas that drew different initial weights train one model",
     symptom="With replicas and a seed for each rank, the saved model is worse than the training loss says",
     after=("stale-after-eval", "stale-after-step"),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     collective="only if the replicas differ: one broadcast of each shard, once",

@@ -8,7 +8,7 @@ on a `param_init_fn` that returns nothing. Delete the patch when torch keeps tie
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.ties import find_ties, restore_ties
 from fsdp_compat.fsdp.broadcasts import is_sent
 from fsdp_compat.fsdp.targets import FSDP1_INIT
@@ -45,6 +45,7 @@ PATCH = Patch(
     fixes="tied parameters stay one tensor when ranks start on the meta device",
     symptom="FSDP(..., sync_module_states=True) hangs in a broadcast, or the head is no longer tied to the embedding",
     signatures=(r"in _sync_module_params_and_buffers",),
+    kind=Kind.REPAIR,
     harm=Harm.HANG,
     affects={"torch": Range()},
     targets=(

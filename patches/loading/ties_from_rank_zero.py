@@ -10,7 +10,7 @@ import inspect
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.ties import Holder, find_ties, restore_ties
 from fsdp_compat.fsdp.broadcasts import sync_groups
 from fsdp_compat.fsdp.devices import serves_host
@@ -81,6 +81,7 @@ PATCH = Patch(
     symptom="FSDP(..., sync_module_states=True) hangs in a broadcast when the other ranks use init_empty_weights",
     signatures=(r"in _sync_module_params_and_buffers",),
     needs=("tied-meta-init",),
+    kind=Kind.RESCUE,
     harm=Harm.HANG,
     affects={"torch": Range()},
     targets=(

@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.owners import own_modules
 
@@ -90,6 +90,7 @@ PATCH = Patch(
     id="unsharded-second-model",
     fixes="with RAM-efficient loading, a model that is run without being sharded has its weights on every rank",
     symptom="A teacher's outputs, or DPO's precomputed reference log-probabilities, are NaN or noise beyond rank 0",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range(fixed="5.23.0")},
     targets=(

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features import caches
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_GROUP, FSDP2_STATE
 
@@ -36,6 +36,7 @@ PATCH = Patch(
     id="cache-pytree",
     fixes="the KV cache keeps no frozen layer gathered, and comes back filled",
     symptom="LoRA under FSDP1 runs out of memory unless use_cache=False; under FSDP2 the returned cache is wrong",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.50.0"), "torch": Range()},
     targets=(

@@ -8,7 +8,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 
 
 def prepare_model(original: Original, accelerator: Any, model: Any) -> Any:
@@ -36,6 +36,7 @@ PATCH = Patch(
     fixes="under FSDP2 with mixed precision, a frozen bf16 base stays in bf16",
     symptom="LoRA needs more memory under FSDP2 than under FSDP1, and the base model comes out in fp32",
     needs=("mixed-dtype-units",),
+    kind=Kind.REPAIR,
     harm=Harm.MEMORY,
     affects={"accelerate": Range("1.6.0", "1.13.0")},
     upstream="https://github.com/huggingface/accelerate/issues/3844",

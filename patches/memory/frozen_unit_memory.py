@@ -8,7 +8,7 @@ alone. Delete it when FSDP1 is no longer supported.
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.passes import backward_hook_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
 
@@ -52,6 +52,7 @@ PATCH = Patch(
     id="frozen-unit-memory",
     fixes="FSDP1 frees a frozen unit after its own backward pass, even if it shares an input with others",
     symptom="LoRA on T5, Whisper or another encoder-decoder runs out of memory in backward under FSDP1",
+    kind=Kind.REPAIR,
     harm=Harm.MEMORY,
     affects={"torch": Range()},
     targets=(Wrap(FSDP1_RUNTIME, "_pre_forward", pre_forward),),

@@ -10,7 +10,7 @@ from typing import Any
 
 from fsdp_compat.engine import running
 from fsdp_compat.engine.messages import note, warn_once
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import is_fsdp1, is_fsdp2, uncompiled
 
 
@@ -31,6 +31,7 @@ PATCH = Patch(
     id="sharded-accumulation",
     fixes="gradients stay sharded during gradient accumulation",
     symptom="The job fits with gradient_accumulation_steps=1 and runs out of memory with 2",
+    kind=Kind.REPAIR,
     harm=Harm.MEMORY,
     affects={"accelerate": Range()},
     opt_in=True,

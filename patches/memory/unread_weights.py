@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 
 LIBRARY, HOME = "transformers.modeling_utils", "fsdp_compat.features.unread_weights"
 _skipped: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("skipped", default=None)
@@ -81,6 +81,7 @@ PATCH = Patch(
     fixes="with RAM-efficient loading and a dtype other than the file's, only one rank of a machine holds the model",
     symptom="from_pretrained runs the host out of memory although cpu_ram_efficient_loading is on",
     after=("early-optimizer", "outside-parameters", "parameter-groups"),
+    kind=Kind.REPAIR,
     harm=Harm.MEMORY,
     affects={"transformers": Range("5.23.0"), "accelerate": Range()},
     targets=(

@@ -7,7 +7,7 @@ FSDP keeps the parameter objects.
 import weakref
 from typing import Any
 
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features import replaced
 from fsdp_compat.features.optimizers import pairing
 from fsdp_compat.fsdp import events
@@ -60,6 +60,7 @@ PATCH = Patch(
     fixes="an optimizer that was made before the model was sharded trains it",
     symptom="The loss does not fall and the weights do not move, or with Adagrad: KeyError: 'sum'",
     signatures=(r"KeyError: 'sum'",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(

@@ -7,7 +7,7 @@ are averaged. Delete this patch when accelerate does that.
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import outside
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
@@ -73,6 +73,7 @@ PATCH = Patch(
     signatures=(r"A parameter in the optimizer couldn't be switched to its sharded version",),
     needs=("checkpoint-optimizer", "resume-optimizer"),
     after=("early-optimizer", "ignored-trainable"),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"accelerate": Range()},
     collective="only with such parameters: one all-reduce of their gradients in each reducing backward",

@@ -9,7 +9,7 @@ from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce, warn_once
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import pairing
 from fsdp_compat.features.optimizers.probing import is_library_class
 from fsdp_compat.fsdp import events, whole_dimensions
@@ -96,6 +96,7 @@ PATCH = Patch(
     id="parameter-groups",
     fixes="parameter groups, such as no decay on norms and biases, hold under FSDP1",
     symptom="With weight decay, FSDP1 trains differently from one process",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(

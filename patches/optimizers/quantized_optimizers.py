@@ -6,7 +6,7 @@ both libraries save and load their state under FSDP.
 
 from typing import Any
 
-from fsdp_compat.engine.record import Harm, Patch, Range
+from fsdp_compat.engine.record import Harm, Kind, Patch, Range
 from fsdp_compat.features.optimizers import pairing
 from fsdp_compat.features.optimizers.probing import is_library_class
 from fsdp_compat.fsdp.optimizers import take_over_step
@@ -29,6 +29,7 @@ PATCH = Patch(
     signatures=(r"Operator bitsandbytes\.\S+ does not have a sharding strategy", r"OptimState\w+ dispatch: attempting"),
     needs=("checkpoint-optimizer", "resume-optimizer"),
     after=("early-optimizer", "whole-matrix-optimizers"),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range()},
     targets=pairing.when_paired(paired),

@@ -7,7 +7,7 @@ steps on one gathered parameter at a time. Delete it when FSDP1 is gone and DTen
 import inspect
 from typing import Any
 
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import pairing
 from fsdp_compat.features.optimizers.probing import may_reach_further
 from fsdp_compat.fsdp.optimizers import held_by, take_over_step
@@ -79,6 +79,7 @@ PATCH = Patch(
     signatures=(r"Muon only supports 2D parameters", r"Param gradient must be a 2D matrix"),
     needs=("parameter-groups",),
     after=("early-optimizer", "scalar-parameters-fsdp1", "unused-parameters-fsdp1"),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     collective="only for such an optimizer: in each step, one gather for each parameter, gradient and sharded state",

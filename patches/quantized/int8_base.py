@@ -9,7 +9,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.packed import as_weight, is_8bit
 from fsdp_compat.fsdp.units import is_managed
 
@@ -42,6 +42,7 @@ PATCH = Patch(
     signatures=(r"object has no attribute 'S?CB'",),
     needs=("packed-weights",),
     after=("ram-efficient-ties", "ram-efficient-buffers"),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"bitsandbytes": Range(), "torch": Range()},
     targets=(

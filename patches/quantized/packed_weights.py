@@ -10,7 +10,7 @@ from typing import Any
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.packed import is_4bit, is_packed, keep_scales
 from fsdp_compat.fsdp.param_groups import holds_packed, is_rewrapped
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP2_PARAM, HAS_FSDP2
@@ -100,6 +100,7 @@ PATCH = Patch(
     symptom="ValueError: Cannot flatten integer dtype tensors\nQLoRA starts at a high loss, or saves no memory",
     signatures=(r"Cannot flatten integer dtype tensors", r"non-floating frozen Params4bit"),
     needs=("safe-fsdp1-units",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"bitsandbytes": Range(), "torch": Range()},
     targets=(

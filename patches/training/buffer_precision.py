@@ -10,7 +10,7 @@ import re
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, warn_once
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
 
 _IMPLIED = "_fsdp_compat_implied"
@@ -55,6 +55,7 @@ PATCH = Patch(
     id="buffer-precision",
     fixes="FSDP1's mixed precision leaves rotary frequencies and noise schedules in fp32",
     symptom="With bf16=True under FSDP1, inv_freq becomes bfloat16 and the loss on long sequences is worse",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     upstream="https://github.com/huggingface/accelerate/pull/2544",

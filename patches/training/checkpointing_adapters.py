@@ -6,7 +6,7 @@ layers, whose input autocast casts anyway. Delete it when peft no longer asks a 
 """
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Patch, Range
+from fsdp_compat.engine.record import Harm, Kind, Patch, Range
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import computes_in_lower_precision, keeps_original_parameters
 from fsdp_compat.fsdp.states import UnitState, modules_of, param_groups
@@ -30,6 +30,7 @@ PATCH = Patch(
     fixes="LoRA trains under FSDP1 with flat parameters, activation checkpointing and mixed precision",
     symptom="CheckpointError: saved metadata has dtype torch.float32, and recomputed metadata torch.bfloat16",
     signatures=(r"Recomputed values for the following tensors have different metadata",),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"peft": Range(), "torch": Range()},
     targets=events.first_use(first_use, only=1),

@@ -9,7 +9,7 @@ import functools
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.tensors import is_compiling
 from fsdp_compat.fsdp.units import is_fsdp1, recomputes, uncompiled
 
@@ -71,6 +71,7 @@ PATCH = Patch(
     id="checkpointing-dropout",
     fixes="activation checkpointing recomputes a layer with the dropout masks of its first run",
     symptom="With activation_checkpointing under FSDP2, a model with dropout or lora_dropout trains worse",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range()},
     targets=(

@@ -6,7 +6,7 @@ Here it then checkpoints the model's blocks. Delete this patch when accelerate d
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.wrap_policies import checkpoint_each
 
 
@@ -26,6 +26,7 @@ PATCH = Patch(
     id="checkpointing-no-wrap",
     fixes="activation_checkpointing works with NO_WRAP under FSDP2",
     symptom="In fsdp2_apply_ac: TypeError: 'NoneType' object is not callable",
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"accelerate": Range("1.8.0")},
     targets=(Wrap("accelerate.utils.fsdp_utils", "fsdp2_apply_ac", apply_checkpointing),),

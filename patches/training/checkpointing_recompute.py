@@ -8,7 +8,7 @@ supported.
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.param_groups import gather
 from fsdp_compat.fsdp.states import cast_inputs, param_groups, stage_of
 from fsdp_compat.fsdp.targets import FSDP2_STATE
@@ -32,6 +32,7 @@ PATCH = Patch(
         r"got (?<![:\w] got )mixed torch\.Tensor and DTensor",
         r"aten\.[a-z]\w*[a-z]\.\w+:? got mixed torch\.Tensor and DTensor",
     ),
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"torch": Range("2.4", "2.13.0")},
     upstream="https://github.com/pytorch/pytorch/issues/159359",

@@ -10,7 +10,7 @@ import functools
 from typing import Any
 
 from fsdp_compat.engine.messages import warn_once
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import holders_of
 from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups, states_under
@@ -83,6 +83,7 @@ PATCH = Patch(
     fixes="reentrant gradient checkpointing works when the layers use weights of an outer unit",
     symptom='With gradient_checkpointing and a size-based wrap, backward ends in "size mismatch" or a segfault',
     signatures=(r"size mismatch, got input \(\d+\), mat \(\d+x\d+\), vec \(\d+\)",),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range(), "transformers": Range()},
     targets=(

@@ -8,7 +8,7 @@ Delete this patch when transformers' caches survive recomputation.
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.targets import CHECKPOINT_WRAPPER
 from fsdp_compat.fsdp.units import checkpointed_layer, is_managed, with_layer
 
@@ -71,6 +71,7 @@ PATCH = Patch(
         r"Recomputed values for the following tensors have different metadata",
         r"size of (the )?tensor (a )?\(\d*[02468]\) must match .* at non-singleton dimension 3",
     ),
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"transformers": Range()},
     upstream="https://github.com/huggingface/transformers/issues/34928",

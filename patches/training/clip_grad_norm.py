@@ -13,7 +13,7 @@ from typing import Any
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features import replaced
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState, device_of, fsdp_version
@@ -99,6 +99,7 @@ PATCH = Patch(
         r"No backend type associated with device type cpu",
     ),
     after=("ram-efficient-ties",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     collective="one all-reduce of a number in each call of torch's clip_grad_norm_ on sharded gradients",

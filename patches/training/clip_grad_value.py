@@ -6,7 +6,7 @@ Delete this patch when accelerate allows it.
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.tensors import local_part
 
 
@@ -25,6 +25,7 @@ PATCH = Patch(
     fixes="accelerator.clip_grad_value_ works under FSDP",
     symptom="Exception: DeepSpeed and FSDP1 do not support `clip_grad_value_`. Use `clip_grad_norm_` instead.",
     signatures=(r"DeepSpeed and FSDP1? +do not support `clip_grad_value_`",),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"accelerate": Range()},
     targets=(Wrap("accelerate.accelerator", "Accelerator.clip_grad_value_", clip_grad_value),),

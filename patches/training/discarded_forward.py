@@ -8,7 +8,7 @@ earliest node that the backward pass reaches. Delete this patch when FSDP1 is no
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.passes import backward_hook_of, forget_later_passes, hook_later_pass
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
 
@@ -28,6 +28,7 @@ PATCH = Patch(
     id="discarded-forward",
     fixes="with FSDP1's mixed precision, a forward pass that gets no backward pass does not spoil the next step",
     symptom="After a skipped batch or an evaluation outside no_grad, the next step has no gradients or wrong ones",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     upstream="https://github.com/pytorch/pytorch/issues/94857",

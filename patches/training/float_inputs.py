@@ -8,7 +8,7 @@ both.
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features import exact_inputs
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState, is_root, precision_of, state_of
@@ -75,6 +75,7 @@ PATCH = Patch(
     fixes="accelerate's mixed precision leaves timesteps and targets unrounded, and gives FSDP2 autocast",
     symptom="With bf16 a diffusion or regression model is less exact, or: mat1 and mat2 must have the same dtype",
     signatures=(r"mat1 and mat2 must have the same dtype, but got Float and (BFloat16|Half)",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range(), "torch": Range()},
     targets=(

@@ -6,7 +6,7 @@ Each replica so trains on its own batches. Here NO_SHARD runs over the replicas.
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.peers import reduce_over_replicas
 from fsdp_compat.fsdp.targets import FSDP1_INIT
 
@@ -23,6 +23,7 @@ PATCH = Patch(
     symptom="After 'FSDP is switching to use `NO_SHARD`', the ranks' weights drift apart",
     signatures=(r"switching to use `NO_SHARD` instead of \S*HYBRID",),
     after=("hybrid-sync",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     collective="the all-reduce of the gradients that was missing",

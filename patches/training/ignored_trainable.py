@@ -7,7 +7,7 @@ experts do, so it only gets a warning. Delete this patch when accelerate reduces
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, warn_once
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import holders_of
 from fsdp_compat.fsdp.peers import peers_of
@@ -66,6 +66,7 @@ PATCH = Patch(
     fixes="a trainable module in accelerate's ignored_modules gets the gradient of the whole batch",
     symptom="A module in ignored_modules has other weights on each rank",
     after=("skipped-units", "skipped-units-fsdp1", "unused-parameters", "unused-parameters-fsdp1"),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     collective="only with trainable ignored_modules: one all-reduce of their gradients in each reducing backward",

@@ -10,7 +10,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import is_fsdp2, uncompiled
 
 
@@ -34,6 +34,7 @@ PATCH = Patch(
     fixes="with label_smoothing_factor under FSDP2, a causal model still learns the next token",
     symptom="With label smoothing under FSDP2 the loss falls fast, and the model only repeats its last token",
     needs=("loss-times-ranks",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range(), "torch": Range("2.4")},
     targets=(Wrap("transformers.trainer", "Trainer.compute_loss", compute_loss),),

@@ -10,7 +10,7 @@ import inspect
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.token_counts import has_sharded_model, multiplies_by_ranks, plainly_reads_the_count, watched
 from fsdp_compat.ranks.agreement import from_every_rank
 
@@ -83,6 +83,7 @@ PATCH = Patch(
     fixes="Trainer does not multiply a loss that is already a mean by the number of ranks",
     symptom="The loss and grad_norm of T5 or BERT under Trainer grow with the number of GPUs",
     after=("label-smoothing",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.46.0")},
     collective="one exchange of a flag, at the first loss of a model that may ignore the count",

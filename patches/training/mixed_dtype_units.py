@@ -8,7 +8,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.param_groups import holds_packed
 from fsdp_compat.fsdp.targets import FSDP2_GROUP
 
@@ -33,6 +33,7 @@ PATCH = Patch(
     fixes="an FSDP2 unit may hold fp32 adapters next to frozen bf16 weights",
     symptom="AssertionError: FSDP expects uniform original parameter dtype but got {torch.bfloat16, torch.float32}",
     signatures=(r"FSDP expects uniform original parameter dtype",),
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"torch": Range("2.4", "2.8.0")},
     upstream="https://github.com/pytorch/pytorch/pull/154103",

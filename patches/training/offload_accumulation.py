@@ -7,7 +7,7 @@ that is not zero back to the device, where FSDP adds to it as without offload. D
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.offload import fetch_gradient, has_gradient_on_device, host_gradient, is_offloaded
 from fsdp_compat.fsdp.states import stage_of
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE
@@ -31,6 +31,7 @@ PATCH = Patch(
     id="offload-accumulation",
     fixes="gradients accumulate under FSDP1 with CPU offload",
     symptom="With CPU offload, a step of several batches trains on the last batch alone",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     upstream="https://github.com/pytorch/pytorch/issues/73784",

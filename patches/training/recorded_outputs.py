@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Patch, Range
+from fsdp_compat.engine.record import Harm, Kind, Patch, Range
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState, modules_of
 from fsdp_compat.fsdp.units import plain_name
@@ -59,6 +59,7 @@ PATCH = Patch(
     id="recorded-outputs",
     fixes="a sharded model still returns its router loss, hidden states and attentions",
     symptom="aux_loss is 0 or None, or hidden_states is None, only under FSDP",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.54")},
     targets=events.first_use(register_models),

@@ -9,7 +9,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.token_counts import multiplies_by_ranks, shards_data_only
 
 
@@ -46,6 +46,7 @@ PATCH = Patch(
     symptom="With output_router_logits=True, the loss under Trainer grows with the number of GPUs",
     needs=("recorded-outputs",),
     after=("loss-times-ranks",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.46.0")},
     upstream="https://github.com/huggingface/transformers/issues/48690",

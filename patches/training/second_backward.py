@@ -7,7 +7,7 @@ it back. Delete it when FSDP1 is no longer supported.
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import late_hooks
 from fsdp_compat.fsdp.states import stage_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
@@ -33,6 +33,7 @@ PATCH = Patch(
     fixes="under FSDP1, several backward passes may follow one another, as with retain_graph=True",
     symptom="In the second backward: 'NoneType' object has no attribute 'data', or a storage of size 0",
     needs=("discarded-forward",),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range()},
     targets=(

@@ -7,7 +7,7 @@ patch when FSDP2 copes with units that only some ranks run.
 
 from typing import Any
 
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.uneven_ranks.lockstep import (
     Action,
     attach,
@@ -61,6 +61,7 @@ PATCH = Patch(
         "stale-after-eval",
         "inference-mode",
     ),
+    kind=Kind.RESCUE,
     harm=Harm.HANG,
     affects={"torch": Range("2.4")},
     collective=(

@@ -9,7 +9,7 @@ longer supported.
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.uneven_ranks.lockstep import Action, attach, following_passes, lockstep_of, wait_for_turn
 from fsdp_compat.features.uneven_ranks.skipping import survey
 from fsdp_compat.fsdp import events
@@ -62,6 +62,7 @@ PATCH = Patch(
         "unhooked-outputs",
         "stale-after-eval",
     ),
+    kind=Kind.RESCUE,
     harm=Harm.HANG,
     affects={"torch": Range()},
     collective=(

@@ -9,7 +9,7 @@ import itertools
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, is_announced
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.token_counts import shards_data_only
 
 _counts = itertools.count(1)
@@ -35,6 +35,7 @@ PATCH = Patch(
     id="token-count-precision",
     fixes="mixed precision does not round the token count that Trainer divides the loss by",
     symptom="With fp16=True under FSDP the loss is 0 for large batches; with bf16=True it is off by up to 0.4%",
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("5.23.0")},
     targets=(Wrap("transformers.trainer", "Trainer._get_num_items_in_batch", count_items),),

@@ -9,7 +9,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.trainer_sharding import uses_fsdp
 
 
@@ -25,6 +25,7 @@ PATCH = Patch(
     id="trainer-last-batch",
     fixes="Trainer of transformers 4.46.2 steps on reduced gradients",
     symptom="In optimizer.step: The size of tensor a (...) must match the size of tensor b (...)",
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"transformers": Range("4.46.2", "4.46.3")},
     targets=(Wrap("transformers.trainer", "Trainer._inner_training_loop", inner_training_loop),),

@@ -7,7 +7,7 @@ enters. Delete this patch when FSDP gathers a weight as autograd asks for it.
 
 from typing import Any
 
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events, late_hooks
 from fsdp_compat.fsdp.owners import states_around
 from fsdp_compat.fsdp.states import UnitState, modules_of, runs_on_copy
@@ -71,6 +71,7 @@ PATCH = Patch(
         r"out of bounds for storage of size 0",
         r"expected to be in states \[<TrainingState\.FORWARD_BACKWARD: 2>\] but current state is \S*IDLE",
     ),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range()},
     targets=(

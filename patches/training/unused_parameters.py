@@ -8,7 +8,7 @@ its `None` back so that the optimizer leaves it alone. Delete this patch when to
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.uneven_ranks.lockstep import Action, turn
 from fsdp_compat.features.uneven_ranks.unused_parameters import ledger_for, ledgers
 from fsdp_compat.fsdp.fsdp2_gradients import (
@@ -75,6 +75,7 @@ PATCH = Patch(
     symptom="A mixture of experts hangs in backward under FSDP2, or its experts get each other's gradients",
     signatures=(r"FSDP reduce-scatter expects uniform gradient dtype",),
     after=("skipped-units",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range("2.4")},
     collective=(

@@ -9,7 +9,7 @@ import inspect
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.uneven_ranks.unused_parameters import ledger_for, ledgers
 from fsdp_compat.features.uneven_ranks.unused_spans import leave_unchanged
 from fsdp_compat.fsdp.flat_usage import drop_gradient, number_of, spans_in_shard, usage_of
@@ -95,6 +95,7 @@ PATCH = Patch(
     fixes="under FSDP1, a parameter that no rank used gets no update",
     symptom="Idle experts or an unused head drift under FSDP1 with AdamW, and stay put on one process",
     after=("skipped-units-fsdp1",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     collective="one small all-reduce in the first step, and in each step in which every rank has an unused parameter",

@@ -9,7 +9,7 @@ from typing import Any
 
 from fsdp_compat.engine import running
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.part_calls import (
     TAKEN_OFF,
     after_backward,
@@ -74,6 +74,7 @@ PATCH = Patch(
         r"is_root`? should not have been set",
     ),
     needs=("stale-after-eval", "stale-after-step"),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range()},
     collective="none of its own; the ranks meet in the store before a call of a part that must be gathered",

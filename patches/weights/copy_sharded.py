@@ -9,7 +9,7 @@ from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Supply, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Supply, Wrap
 from fsdp_compat.features.left_gathered import free_copies
 from fsdp_compat.fsdp.owners import own_modules, states_around, units_around
 from fsdp_compat.fsdp.states import is_in_use, state_of
@@ -77,6 +77,7 @@ PATCH = Patch(
     symptom="TypeError: cannot pickle 'module' object\nAssertionError: FSDP does not support deepcopy",
     signatures=(r"FSDP does not support deepcopy",),
     needs=("stale-after-eval", "stale-after-step"),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range()},
     collective="only for an average that is whole: one gather for each weight, in each update",

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.left_gathered import free_copies
 from fsdp_compat.fsdp.owners import states_around
 from fsdp_compat.fsdp.states import is_in_use, state_of
@@ -73,6 +73,7 @@ PATCH = Patch(
     symptom="In load_state_dict: aten.copy_.default got mixed torch.Tensor and DTensor; or a load that has no effect",
     signatures=(r"aten\.copy_\.default:? got mixed",),
     needs=("stale-after-eval", "stale-after-step"),
+    kind=Kind.RESCUE,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(

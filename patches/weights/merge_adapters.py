@@ -10,7 +10,7 @@ from typing import Any
 
 from fsdp_compat.engine import running
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.left_gathered import free_copies
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.owners import own_modules, units_around
@@ -66,6 +66,7 @@ PATCH = Patch(
     fixes="merge_adapter, unmerge_adapter and merge_and_unload work on a sharded model, quantized or not",
     symptom="In merge_and_unload: inconsistent tensor size, or 'DTensor' object has no attribute 'quant_state'",
     signatures=(r"'DTensor' object has no attribute 'quant_state'",),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"peft": Range(), "torch": Range()},
     collective="in a merge, one gather for each tensor of an adapted layer",

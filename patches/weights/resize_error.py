@@ -7,7 +7,7 @@ transformers resizes a sharded model, or refuses to.
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import bare, is_managed
 
 
@@ -35,6 +35,7 @@ PATCH = Patch(
     id="resize-error",
     fixes="resize_token_embeddings on a sharded model stops at once, and says to resize before sharding",
     symptom="In resize_token_embeddings: not enough values to unpack (expected 2, got 1), or got mixed",
+    kind=Kind.STOP,
     harm=Harm.CRASH,
     affects={"transformers": Range()},
     targets=(Wrap("transformers.modeling_utils", "PreTrainedModel.resize_token_embeddings", resize),),

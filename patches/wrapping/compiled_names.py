@@ -5,7 +5,7 @@ Delete this patch when that release is no longer supported.
 
 from typing import Any
 
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 
 
 def named_parameters(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -17,6 +17,7 @@ PATCH = Patch(
     id="compiled-names",
     fixes="accelerate 1.6 prepares a model under FSDP2 with a dynamo back end",
     symptom="KeyError: 'model.embed_tokens.weight', in accelerator.prepare",
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"accelerate": Range("1.6.0", "1.7.0")},
     targets=(Wrap("accelerate.accelerator", "Accelerator._get_named_parameters", named_parameters),),

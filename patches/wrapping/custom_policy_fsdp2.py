@@ -8,7 +8,7 @@ from typing import Any
 
 from fsdp_compat.engine import versions
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping import policies
 from fsdp_compat.fsdp import wrap_policies
 
@@ -47,6 +47,7 @@ PATCH = Patch(
     ),
     signatures=(r"return module_num_params > fsdp2_plugin.min_num_params",),
     needs=policies.MAKE_NEW_UNITS_SAFE,
+    kind=Kind.REPAIR,
     harm=Harm.MEMORY,
     affects={"accelerate": Range("1.6"), "torch": Range("2.6")},
     targets=(Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_auto_wrap_policy", prepare_policy),),

@@ -7,7 +7,7 @@ and a second model gets the classes of the first. Delete this patch when acceler
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note, warn_once
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping import policies
 from fsdp_compat.fsdp import wrap_policies
 
@@ -49,6 +49,7 @@ PATCH = Patch(
     ),
     signatures=(r"Could not find the transformer layer class",),
     needs=policies.MAKE_NEW_UNITS_SAFE,
+    kind=Kind.REPAIR,
     harm=Harm.MEMORY,
     affects={"accelerate": Range()},
     upstream="https://github.com/huggingface/accelerate/issues/2947",

@@ -9,7 +9,7 @@ import os
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, warn_once
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping.policies import MAKE_NEW_UNITS_SAFE
 
 
@@ -68,6 +68,7 @@ PATCH = Patch(
     fixes="each key of fsdp_config takes effect, or draws a warning that says what to write instead",
     symptom="min_num_params, state_dict_type, version or mixed_precision in fsdp_config does nothing",
     needs=MAKE_NEW_UNITS_SAFE,
+    kind=Kind.REPAIR,
     harm=Harm.MEMORY,
     affects={"transformers": Range(), "accelerate": Range()},
     upstream="https://github.com/huggingface/transformers/issues/42664",

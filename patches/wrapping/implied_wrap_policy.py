@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping import policies
 
 UNSET_SIZES = ("0", "100000000")  # `accelerate launch` exports the second when the user has set none
@@ -29,6 +29,7 @@ PATCH = Patch(
     fixes="the FSDP plugin's min_num_params or layer names take effect when no policy is named",
     symptom="FullyShardedDataParallelPlugin(min_num_params=...) makes one unit, and FSDP saves no memory",
     needs=policies.MAKE_NEW_UNITS_SAFE,
+    kind=Kind.REPAIR,
     harm=Harm.MEMORY,
     affects={"accelerate": Range("0.34")},
     targets=(Wrap("accelerate.utils.dataclasses", "FullyShardedDataParallelPlugin.__post_init__", post_init),),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import is_managed
 
 
@@ -45,6 +45,7 @@ PATCH = Patch(
     ),
     signatures=(r"Module already has an attribute named", r"a buffer, or a parametrized element with name"),
     needs=("safe-fsdp1-units",),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"peft": Range("0.17")},
     targets=(Wrap("peft.tuners.lora.layer", "ParamWrapper._activate_lora", activate_lora),),

@@ -11,7 +11,7 @@ import sys
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import wrap_policies
 from fsdp_compat.fsdp.targets import CHECKPOINT_WRAPPER
 
@@ -66,6 +66,7 @@ PATCH = Patch(
     ),
     signatures=(r"Could not find the transformer layer class to wrap in the model",),
     needs=("default-blocks",),
+    kind=Kind.REPAIR,
     harm=Harm.MEMORY,
     affects={"peft": Range(), "accelerate": Range()},
     upstream="https://github.com/huggingface/peft/issues/2166",

@@ -8,7 +8,7 @@ the wrap rules. Delete this patch when torch's auto wrap has such rules.
 import contextvars
 from typing import Any
 
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import wrap_policies
 from fsdp_compat.fsdp.targets import FSDP1_INIT
 
@@ -98,6 +98,7 @@ PATCH = Patch(
         r"Must flatten tensors with uniform",
     ),
     after=("hybrid-sync",),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     upstream="https://github.com/huggingface/accelerate/issues/570",

@@ -10,7 +10,7 @@ import functools
 from typing import Any
 
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.targets import FSDP2_INIT
 from fsdp_compat.fsdp.units import is_fsdp2
 
@@ -82,6 +82,7 @@ PATCH = Patch(
         "clip-grad-norm",
         "frozen-base-dtype",
     ),
+    kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range("1.6"), "torch": Range("2.6")},
     upstream="https://github.com/huggingface/accelerate/pull/4171",

@@ -7,7 +7,7 @@ count when they are loaded. Delete this patch when FSDP1 supports scalars.
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.param_groups import has_shards, whole_shape
 from fsdp_compat.fsdp.targets import FSDP1_INIT, FSDP1_OPTIM
 
@@ -59,6 +59,7 @@ PATCH = Patch(
     fixes="FSDP1 trains, saves and resumes a model with a scalar parameter",
     symptom="ValueError: FSDP doesn't support scalar parameters. Change ... to a 1D tensor with numel equal to 1.",
     signatures=(r"FSDP doesn't support scalar parameters",),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range()},
     upstream="https://github.com/pytorch/pytorch/pull/132934",

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.peers import data_parallel_groups
 from fsdp_compat.fsdp.states import UnitState, device_of, modules_of, shared_by_model
@@ -74,6 +74,7 @@ PATCH = Patch(
         "safe-fsdp2-units",
         "unused-parameters",
     ),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range("2.4")},
     collective="only in a model with scalar parameters: one all-reduce of two numbers a scalar after each backward",

@@ -7,7 +7,7 @@ model and trains the wrapper. Delete this patch when Trainer keeps a wrap that i
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.trainer_sharding import uses_fsdp
 from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.units import inner, is_fsdp1, is_sharded
@@ -31,6 +31,7 @@ PATCH = Patch(
     symptom="ValueError: FSDP auto wrapping requires modules to not already have FSDP applied",
     signatures=(r"requires modules to not already have FSDP applied",),
     needs=("evaluate-first",),
+    kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"transformers": Range()},
     targets=(Wrap("transformers.trainer", "Trainer.__init__", init),),

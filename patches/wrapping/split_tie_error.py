@@ -6,7 +6,7 @@ patch when FSDP1 and FSDP2 refuse such a wrap and name both parameters.
 
 from typing import Any
 
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import holders_of
 from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups
@@ -57,6 +57,7 @@ PATCH = Patch(
         "hybrid-sync",
         "stale-after-eval",
     ),
+    kind=Kind.STOP,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     upstream="https://github.com/pytorch/pytorch/issues/83052",

@@ -7,7 +7,7 @@ supported.
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Harm, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.trainer_sharding import has_yet_to_shard, shard
 
 
@@ -25,6 +25,7 @@ PATCH = Patch(
     signatures=(r"'weight' must be 2-D",),
     needs=("evaluate-first",),
     after=("evaluate-first",),
+    kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"transformers": Range("4.53.0", "4.53.1")},
     targets=(Wrap("transformers.trainer", "Trainer._inner_training_loop", inner_training_loop),),

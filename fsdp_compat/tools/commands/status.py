@@ -14,10 +14,15 @@ from typing import Any
 
 import fsdp_compat
 from fsdp_compat.engine import versions
-from fsdp_compat.engine.record import Patch, Target
+from fsdp_compat.engine.record import Kind, Patch, Target
 from fsdp_compat.engine.states import PatchStatus, State
 
 WIDTH = 80
+KINDS = {
+    Kind.REPAIR: "it makes a library's function do what that function says",
+    Kind.RESCUE: "it acts only in a call that would end with an error or a hang",
+    Kind.STOP: "it ends a job that is going wrong, with an error that gives the way out",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +60,7 @@ def as_json(statuses: list[PatchStatus]) -> dict[str, Any]:
 def _record(patch: Patch) -> dict[str, Any]:
     plain = ("fixes", "symptom", "cause", "upstream", "opt_in", "collective", "needs", "after")
     return {name: getattr(patch, name) for name in plain} | {
+        "kind": patch.kind.value,
         "harm": patch.harm.value,
         "affects": {package: str(affected) for package, affected in patch.affects.items()},
         "targets": [_target(target) for target in patch.targets],
@@ -90,6 +96,7 @@ def details(status: PatchStatus) -> str:
         "State": [f"{status.state.value}: {status.reason}"],
         "Fixes": [patch.fixes],
         "Symptom": [patch.symptom],
+        "Kind": [f"{patch.kind.value}: {KINDS[patch.kind]}"],
         "Harm": [patch.harm.value],
         "Cause": patch.cause.split("\n\n"),
         "Affects": [f"{package} {affected}" for package, affected in patch.affects.items()],

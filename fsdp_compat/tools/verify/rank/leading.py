@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.engine import running
-from fsdp_compat.engine.record import Harm, Patch
+from fsdp_compat.engine.record import Harm, Kind, Patch
 from fsdp_compat.fsdp import events, units
 from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.selftest import rig
@@ -29,7 +29,9 @@ class Leader(Watcher):
         self._began_on_meta = False
         torch.nn.modules.module.register_module_parameter_registration_hook(self._made_parameter)
         targets = events.unit_made(self._made_unit)
-        running.registry.add_tool(Patch(id="verify", fixes="", symptom="", harm=Harm.HANG, affects={}, targets=targets))
+        running.registry.add_tool(
+            Patch(id="verify", fixes="", symptom="", kind=Kind.STOP, harm=Harm.HANG, affects={}, targets=targets)
+        )
 
     def meet(self, moment: tuple[str, int]) -> None:
         on_card = torch.cuda.get_rng_state() if rig.has_gpu() else None
