@@ -5,6 +5,7 @@ import collections
 import sys
 
 import stacks
+from differential.draw import twin_of
 from differential.trial import PRELOAD, Trial, try_seed
 from fsdp_compat.selftest.rig.launcher import Launcher
 
@@ -34,8 +35,10 @@ def main() -> int:
         for seed in (seed for chosen in options.seeds for seed in chosen):
             trial = try_seed(launcher, seed)
             counts[verdict(trial)] += 1
-            print(f"{seed}: {verdict(trial)}: {trial.recipe}")
             runs = {"alone": trial.alone, "stock": trial.stock, "patched": trial.patched}
+            runs |= {f"{twin_of(seed)} twin": trial.twin} if trial.twin else {}
+            seconds = " + ".join(f"{run.outcome.seconds:.1f}" for run in runs.values())
+            print(f"{seed}: {verdict(trial)}: {trial.recipe} ({seconds} s)", flush=True)
             details = {name: run.fault for name, run in runs.items()} | {"harm": trial.harm}
             details["stock, unrounded"] = trial.stock_unrounded and trial.stock_unrounded.fault
             details["printed"] = ", ".join(trial.patched.said)

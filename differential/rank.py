@@ -1,5 +1,7 @@
 """Runs a drawn job on one rank, and compares what it got with what one process got."""
 
+import hashlib
+import itertools
 import math
 import os
 from typing import Any
@@ -8,7 +10,7 @@ import torch
 
 from differential import models
 from differential.loop import Loop
-from differential.recipe import Recipe
+from differential.recipe import SETTLED, Recipe
 from differential.script import comparable
 from differential.trainer import TrainerJob
 from fsdp_compat.selftest.scenarios import reference
@@ -17,13 +19,14 @@ from fsdp_compat.selftest.scenarios import reference
 def run(fields: dict[str, Any], wanted: str) -> dict[str, Any]:
     """The one-process run comes first, and leaves its results in the file `wanted`."""
     recipe, alone = Recipe(**fields), os.environ["WORLD_SIZE"] == "1"
-    script = (TrainerJob if recipe.by_trainer else Loop)(recipe, alone)
+    is_reference = not os.path.exists(wanted)
+    script = (TrainerJob if recipe.by_trainer else Loop)(recipe, alone, is_reference)
     if alone:
         del os.environ["LOCAL_RANK"]
     script.gauges.start()
     script.run()
     got = {"weights": script.weights, "numbers": script.numbers, "files": script.files}
-    if alone:
+    if is_reference:
         torch.save(got, wanted)
         return {}
     want, start = torch.load(wanted), comparable(recipe, reference.weights(models.build(recipe)))
@@ -36,7 +39,26 @@ def run(fields: dict[str, Any], wanted: str) -> dict[str, Any]:
     # A weight's error is a share of how far training moved it, so rounding counts for more there.
     limits = {"weights": 0.2, "numbers": 0.05, "files": 0.02} if recipe.rounds else dict.fromkeys(errors, 1e-3)
     wrong = {part: error for part, error in errors.items() if not error <= limits[part]}
-    return {"wrong": wrong, "traffic": script.gauges.traffic, "gathered": script.gauges.gathered}
+    steps = itertools.pairwise(script.gauges.steps[-SETTLED - 1 :])
+    values = {
+        f"{part}: {name}": v for part, named in (got | {"seen": script.seen}).items() for name, v in named.items()
+    }
+    return {
+        "wrong": wrong,
+        "traffic": script.gauges.traffic,
+        "gathered": script.gauges.gathered,
+        "bits": {name: _digest(value) for name, value in values.items()},
+        "cost": script.cost,
+        "settled": [{name: after[name] - before[name] for name in after} for before, after in steps],
+    }
+
+
+def _digest(value: Any) -> str:
+    if not torch.is_tensor(value):
+        return repr(value)
+    value = (value.to_local() if hasattr(value, "to_local") else value).detach().cpu()
+    data = value.flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    return f"{value.dtype} {list(value.shape)} {hashlib.sha1(data).hexdigest()[:12]}"
 
 
 def _distance(got: dict[str, Any], want: dict[str, Any]) -> float:

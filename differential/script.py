@@ -1,5 +1,6 @@
 """What the loop and the Trainer share: how a recipe sets up FSDP, saves, and keeps what is compared."""
 
+import contextlib
 import errno
 import functools
 import os
@@ -9,13 +10,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from differential import models
+from differential import models, twins
 from differential.gauges import Gauges
+from differential.habits import HABITS
 from differential.recipe import Recipe
 from fsdp_compat.selftest import rig
 from fsdp_compat.selftest.scenarios import jobs, reference, saving
 
-STEPS, SIZE = 3, 1500
+SIZE = 1500
 # With their usual epsilon these turn a gradient that is only rounding into a full step.
 STEADY: dict[str, dict[str, Any]] = {"adafactor": {"eps": (1e-6, 1e-3)}, "adagrad": {"initial_accumulator_value": 0.1}}
 STRATEGIES = {"full": "FULL_SHARD", "zero2": "SHARD_GRAD_OP", "no-shard": "NO_SHARD"}
@@ -24,12 +26,16 @@ STRATEGIES = {"full": "FULL_SHARD", "zero2": "SHARD_GRAD_OP", "no-shard": "NO_SH
 class Script:
     """One user's script. With `alone` it runs on one process, which takes every rank's batches."""
 
-    def __init__(self, recipe: Recipe, alone: bool) -> None:
+    def __init__(self, recipe: Recipe, alone: bool, is_reference: bool) -> None:
         self.recipe, self.alone, self.has = recipe, alone, recipe.habits.__contains__
         self.ranks = range(recipe.ranks) if alone else [rig.rank()]
         self.folder, self.gauges = rig.scratch() / "out", Gauges()
+        self.is_reference = is_reference
         self.numbers: dict[str, Any] = {}
         self.files: dict[str, Any] = {}
+        self.seen: dict[str, Any] = {}  # this rank's own values, which only the same rank of another run can match
+        self.ignored: list[Any] = []  # the parameters that FSDP is to leave alone
+        self.habits = [HABITS[name](self) for name in recipe.habits if name in HABITS]
         if recipe.optimizer == "torchao":
             torch.compiler.set_stance("force_eager")  # it would compile its step for every shape
         if self.has("no-rename"):
@@ -57,11 +63,37 @@ class Script:
 
     def build(self) -> Any:
         model = models.build(self.recipe)
+        if self.recipe.route.startswith("loaded") and not self.alone:
+            model = self.load_sharded(model)
+        for habit in self.habits:
+            habit.built(model)
         if self.has("hooks"):
             model.register_buffer("loads", torch.zeros(()), persistent=False)
         if self.has("hooks") and not self.recipe.lora:
             model.register_load_state_dict_post_hook(_count_load)
         return model
+
+    def load_sharded(self, model: Any) -> Any:
+        from transformers.distributed import DistributedConfig
+
+        rig.start()
+        recipe, replicas = self.recipe, 2 if self.recipe.strategy == "hybrid" else 1
+        options = {"dp_replicate_size": replicas} if replicas > 1 else {}
+        layout = DistributedConfig(fsdp_size=recipe.ranks // replicas, fsdp_mixed_precision=recipe.bf16, **options)
+        return type(model).from_pretrained(jobs.on_disk(model), distributed_config=layout).train()
+
+    def join(self) -> None:
+        """Meet the other ranks, with what `accelerate launch` would export."""
+        if self.alone:
+            return
+        if self.recipe.fsdp and self.recipe.route in ("accelerate", "trainer"):
+            jobs.launch(self.recipe.fsdp, **self.settings())
+        rig.start()
+
+    def end_step(self, model: Any, step: int) -> None:
+        for habit in self.habits:
+            habit.stepped(model, step)
+        self.gauges.steps.append(self.gauges.totals())
 
     def total(self, value: Any) -> Any:
         """The sum over the ranks."""
@@ -79,7 +111,10 @@ class Script:
         prompt = models.batch(self.recipe, 0)["input_ids"].to(rig.device())
         options = {"output_logits": True, "return_dict_in_generate": True, "prefix_allowed_tokens_fn": lambda *_: [5]}
         model.eval()
-        self.numbers["generated"] = torch.stack(model.generate(input_ids=prompt, max_new_tokens=3, **options).logits)
+        # With `gather-for-generate` the user has asked for memory to be spent here.
+        with self.gauges.paused() if self.has("gathers-to-generate") else contextlib.nullcontext():
+            scores = model.generate(input_ids=prompt, max_new_tokens=3, **options).logits
+        self.numbers["generated"] = torch.stack(scores)
         model.train()
 
     def save_pretrained(self, model: Any, accelerator: Any) -> None:
@@ -93,7 +128,9 @@ class Script:
 
     def finish(self, model: Any) -> None:
         self.wait()
-        self.gauges.is_on = False
+        self.gauges.is_on, self.cost = False, self.gauges.totals()
+        self.seen["random"] = torch.rand(1)
+        model = without_ddp(model)
         if self.recipe.saving not in ("none", "resume"):
             stored = saving.tensors_in(self.folder / "final")
             self.files |= {name: value for name, value in stored.items() if value.is_floating_point()}
@@ -103,11 +140,17 @@ class Script:
         self.files |= {file.name: torch.tensor(len(file.read_text())) for file in self.folder.rglob("*.log")}
         with jobs.alone():
             self.weights = comparable(self.recipe, reference.weights(model))
+        for habit in self.habits:
+            habit.finished(model)
+
+
+def without_ddp(model: Any) -> Any:
+    return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
 
 
 def comparable(recipe: Recipe, weights: dict[str, Any]) -> dict[str, Any]:
     """Packed values are no numbers."""
-    return {name: value for name, value in weights.items() if recipe.base == "none" or "lora_" in name}
+    return {twins.named_back(name): v for name, v in weights.items() if recipe.base == "none" or "lora_" in name}
 
 
 def log_into(folder: Any) -> None:

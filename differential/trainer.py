@@ -6,16 +6,16 @@ from typing import Any
 import transformers as tf
 
 from differential import models
-from differential.script import STEADY, STEPS, Script, log_into
-from fsdp_compat.selftest import rig
+from differential.recipe import STEPS
+from differential.script import STEADY, Script, log_into
 from fsdp_compat.selftest.scenarios import jobs, toys
 
 
 class TrainerJob(Script):
     def run(self) -> None:
         recipe = self.recipe
-        if not self.alone:
-            rig.start() if recipe.route == "trainer-config" else jobs.launch(recipe.fsdp, **self.settings())
+        self.join()
+        if not self.alone and recipe.route in ("trainer", "trainer-config") and recipe.fsdp:
             os.environ["FSDP_VERSION"] = str(recipe.fsdp)  # transformers 4 takes it from nowhere else
         if recipe.saving == "resume":
             for _ in range(2):  # the second run overwrites the first one's checkpoint
@@ -24,7 +24,8 @@ class TrainerJob(Script):
         trainer = self.trainer()
         if recipe.evaluation == "first":
             self.numbers["loss first"] = trainer.evaluate()["eval_loss"]
-        trainer.train(resume_from_checkpoint=recipe.saving == "resume" or None)
+        trainer.add_callback(EndsSteps(self, trainer))
+        self.seen["loss"] = trainer.train(resume_from_checkpoint=recipe.saving == "resume" or None).training_loss
         for entry in trainer.state.log_history:
             self.numbers |= {f"loss {entry['step']}": entry["eval_loss"]} if "eval_loss" in entry else {}
         if self.has("generates"):
@@ -47,9 +48,8 @@ class TrainerJob(Script):
         elif recipe.optimizer == "groups":
             options["weight_decay"] = 0.5
         elif recipe.optimizer != "adam":
-            options["optim"] = {"bnb": "adamw_bnb_8bit", "torchao": "adamw_torch_8bit"}.get(
-                recipe.optimizer, recipe.optimizer
-            )
+            names = {"bnb": "adamw_bnb_8bit", "torchao": "adamw_torch_8bit", "fused": "adamw_torch_fused"}
+            options["optim"] = names.get(recipe.optimizer, recipe.optimizer)
         if recipe.evaluation == "between":
             options |= {"eval_strategy": "steps", "eval_steps": 2, "prediction_loss_only": True}
         if recipe.evaluation == "first":
@@ -65,7 +65,11 @@ class TrainerJob(Script):
         if recipe.optimizer in ("adafactor", "adagrad"):
             kind, settings = trainer.get_optimizer_cls_and_kwargs(arguments)
             trainer.optimizer_cls_and_kwargs = kind, settings | STEADY[recipe.optimizer]
-        if self.alone and recipe.model in ("t5", "bert") and not (recipe.model == "t5" and self.has("own-loss")):
+        if (
+            (self.alone or not recipe.fsdp)
+            and recipe.model in ("t5", "bert")
+            and not (recipe.model == "t5" and self.has("own-loss"))
+        ):
             trainer.model_accepts_loss_kwargs = False  # or one process adds their accumulated means up
         self.gauges.units.clear()
         return trainer
@@ -75,6 +79,14 @@ class TrainerJob(Script):
         if names := config.pop("transformer_cls_to_wrap", None):
             config["transformer_layer_cls_to_wrap"] = names.split(",")
         return config
+
+
+class EndsSteps(tf.TrainerCallback):
+    def __init__(self, job: Script, trainer: Any) -> None:
+        self.job, self.trainer = job, trainer
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.job.end_step(self.trainer.model_wrapped, state.global_step - 1)
 
 
 class OwnLoss(tf.Trainer):
