@@ -1,5 +1,6 @@
 """Ranks that take random paths through a model train as one process does, and even ranks pay almost nothing."""
 
+import copy
 import random
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.scenarios import jobs, toys, uneven_use
+from fsdp_compat.selftest.scenarios import habits, jobs, reference, toys, uneven_use
 from fsdp_compat.selftest.scenarios.uneven_use import WIDTH, Expert, Mixture
 
 
@@ -79,9 +80,9 @@ def test_a_language_model_adds_no_collective_after_its_first_step(on_ranks, fsdp
 
 
 @pytest.mark.parametrize("fsdp", [1, 2])
-def test_a_model_with_towers_settles_at_one_collective(on_ranks, fsdp):
-    """It compares the arguments. The vision tower's last norm, which no rank uses, costs none."""
-    assert on_ranks(all_reduces_in_each_step, fsdp, "llava")[0][3:] == [1, 1]
+def test_a_model_with_towers_settles_at_no_collective(on_ranks, fsdp):
+    """The arguments, and the vision tower's last norm that no rank uses, are compared in the store."""
+    assert on_ranks(all_reduces_in_each_step, fsdp, "llava")[0][3:] == [0, 0]
 
 
 def skip_with_partial_resharding():
@@ -93,3 +94,71 @@ def skip_with_partial_resharding():
 
 def test_an_integer_reshard_after_forward_is_refused_on_every_rank(on_ranks):
     on_ranks(skip_with_partial_resharding, ranks=4)
+
+
+def own_teachers():
+    """One model holds a student that is averaged, and a frozen teacher that differs by rank."""
+    rig.start()
+    torch.manual_seed(rig.rank())
+    teacher = nn.Linear(4, 4).requires_grad_(False)
+    torch.manual_seed(0)
+    alone, x = nn.Sequential(teacher, nn.Linear(4, 1)).to(rig.device()), torch.ones(4, device=rig.device())
+    model = jobs.shard(2, copy.deepcopy(alone), mesh=rig.mesh(rig.world(), 1))
+    model(x).backward()
+    assert model(x).equal(alone(x))
+
+
+def sharpness_aware():
+    """Each replica moves its weights along its own gradient before the pass that is averaged."""
+    rig.start()
+    model, _ = habits.sharded(1, toys.llama(), ("no-shard",))
+    batch = toys.mine(toys.lm_batch(2))
+    with model.no_sync():
+        model(**batch).loss.backward()
+    for param in model.parameters():
+        param.data.add_(param.grad, alpha=0.01)
+    model(**batch).loss.backward()
+
+
+def own_sum_over_replicas():
+    rig.start()
+    model, batch, own = toys.llama(), toys.lm_batch(2), [dist.new_group([rank]) for rank in range(2)][rig.rank()]
+    want, hybrid = reference.sgd(model, batch, steps=2), torch.distributed.fsdp.ShardingStrategy.HYBRID_SHARD
+    model = jobs.shard(1, model, process_group=(own, dist.group.WORLD), sharding_strategy=hybrid)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        model(**toys.mine(batch)).loss.backward()
+        for param in model.parameters():
+            dist.all_reduce(param.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+    reference.expect_weights(model, want)
+
+
+class Unsized(torch.utils.data.Sampler):
+    def __iter__(self):
+        return iter(range(3))
+
+    def __len__(self):
+        raise AssertionError("the sampler was asked for its length")
+
+
+def own_padding():
+    from accelerate import DataLoaderConfiguration
+
+    jobs.launch(2)
+    accelerator, model, _ = jobs.prepare(toys.llama(), dataloader_config=DataLoaderConfiguration(even_batches=False))
+    rows, calls = toys.tokens(3).to(rig.device()), []
+    batches = iter(accelerator.prepare(torch.utils.data.DataLoader(rows, sampler=Unsized())))
+    model.register_forward_hook(lambda *_: calls.append(None))
+    with torch.no_grad():
+        for number in range(2):
+            model(next(batches) if number + rig.rank() < 2 else rows[:1])
+    accelerator.wait_for_everyone()
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("job", [own_teachers, sharpness_aware, own_sum_over_replicas, own_padding])
+def test_a_job_that_is_right_on_stock_stays_right(on_ranks, job):
+    for disabled in ("all", ""):
+        on_ranks(job, env={"FSDP_COMPAT_DISABLE": disabled}, collective_timeout=20)

@@ -14,6 +14,7 @@ class Usage:
         self.unreached: set[int] | None = None  # None until a backward pass is seen
         self.had_gradient = False  # before the first of these passes
         self.dropped: set[int] = set()  # the parameters that the last reduction left without a gradient
+        self.ever_dropped: set[int] = set()
 
     def watch_views(self) -> None:
         """The parameters that forward uses are pieces of one split, whose backward gets None for an unused piece."""
@@ -57,11 +58,11 @@ def number_of(handle: Any) -> int:
     return handle._handle_index
 
 
-def drop_gradient(handle: Any, position: int) -> Any:
-    """With original parameters. Returns the parameter."""
+def drop_gradient(handle: Any, position: int) -> None:
+    """With original parameters."""
     flat_param = handle.flat_param
     flat_param._params[position].grad, flat_param._is_grad_none_mask[position] = None, True
-    return flat_param._params[position]
+    usage_of(handle).ever_dropped.add(position)
 
 
 def spans_in_shard(handle: Any, positions: set[int]) -> list[slice]:

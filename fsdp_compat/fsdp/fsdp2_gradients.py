@@ -32,6 +32,17 @@ def has_partial_sum(group: Any) -> bool:
     return group._partial_reduce_output is not None
 
 
+def will_reduce(group: Any) -> bool:
+    """Would `post_backward` hold a collective, with the gradients as they are?"""
+    if not group.reduce_grads:
+        return False
+    adds_zeros = getattr(group, "reduce_scatter_unused_params", False)
+    wholes = ((param, param._unsharded_param) for param in group.fsdp_params if has_run(param))
+    return any(
+        whole.grad is not None or _is_widened(param) or (adds_zeros and whole.requires_grad) for param, whole in wholes
+    )
+
+
 def missing_gradients(group: Any) -> set[int] | None:
     """Before `post_backward`: the positions at which this rank has no gradient, or None if no reduction will follow."""
     notes = vars(group)

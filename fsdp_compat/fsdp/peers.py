@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, fsdp_version, groups_under, states_under
+from fsdp_compat.fsdp.tensors import default_store
 
 
 class Peers(NamedTuple):
@@ -18,6 +19,15 @@ class Peers(NamedTuple):
     def within_replica(self) -> "Peers":
         """Those that gather together."""
         return self._replace(groups=self.groups[:1])
+
+    def across_replicas(self) -> "Peers":
+        """Those that hold the same shards."""
+        return self._replace(groups=self.groups[1:])
+
+    def shard_ranks(self) -> tuple[int, ...]:
+        import torch.distributed as dist
+
+        return tuple(dist.get_process_group_ranks(self.groups[0]))
 
     def can_talk(self) -> bool:
         """False for the fake process groups of memory estimators, which move no data."""
@@ -58,6 +68,16 @@ class Peers(NamedTuple):
 _side_streams: dict[Any, Any] = {}
 
 
+def store_is_a_server() -> bool:
+    """Can the ranks meet in the default store in every step?"""
+    import torch.distributed as dist
+
+    store = default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return isinstance(store, dist.TCPStore)
+
+
 def common_peers(of_each_unit: list[Peers | None]) -> Peers | None:
     """None if the units are spread over different ranks, as under expert parallelism."""
     import torch.distributed as dist
@@ -94,20 +114,3 @@ def fsdp2_peers(group: ParamGroup) -> Peers | None:
     shards = getattr(group.mesh_info, "shard_process_group", None)
     replicas = getattr(group.mesh_info, "replicate_process_group", None)
     return None if shards is None else Peers((shards,) if replicas is None else (shards, replicas), group.device)
-
-
-def replicas_of(state: UnitState, group: ParamGroup) -> Any:
-    """The process group of the ranks that hold the same shards, if there is one."""
-    if fsdp_version(state) == 2:
-        return getattr(group.mesh_info, "replicate_process_group", None)
-    return vars(state).get("_inter_node_pg") if group.uses_sharded_strategy else group.process_group
-
-
-def reduce_over_replicas(state: UnitState) -> bool:
-    """For an FSDP1 unit that is being made. Returns whether it has replicas."""
-    replicas = vars(state).get("_inter_node_pg")
-    if replicas is None or replicas.size() == 1:
-        return False
-    state.process_group, state.rank, state.world_size = replicas, replicas.rank(), replicas.size()
-    del state._inter_node_pg
-    return True

@@ -1,7 +1,7 @@
 """Every forward pass gathers, so with `even_batches=False` the ranks that have one more batch wait for the others.
 
-Those are already in `reduce` or `gather`. Here they first repeat their last pass. Delete this patch when accelerate's
-`join_uneven_inputs` covers FSDP.
+Those are already in `reduce` or `gather`. Here they first repeat their last pass. The loaders are left alone. Delete
+this patch when accelerate's `join_uneven_inputs` covers FSDP.
 """
 
 import contextlib
@@ -12,31 +12,28 @@ from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.uneven_ranks import evaluation
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState, is_in_pass, runs_on_copy
+from fsdp_compat.fsdp.tensors import is_in_backward
 
 COLLECTIVES = ("gather", "gather_object", "reduce", "pad_across_processes", "broadcast", "broadcast_object_list")
 
-
-def iterate(original: Original, loader: Any) -> Any:
-    sampler: Any = getattr(loader, "batch_sampler", None)
-    is_even = getattr(sampler, "even_batches", True) or sampler.split_batches or sampler.drop_last
-    if is_even or not hasattr(sampler.batch_sampler, "__len__"):
-        return original(loader)
-    common, extra = divmod(len(sampler.batch_sampler), sampler.num_processes)
-    return watching(original(loader), common - loader.skip_batches) if extra else original(loader)
+_may_be_uneven = False  # the script has said so, on every rank
 
 
-def watching(batches: Iterator[Any], common: int) -> Iterator[Any]:
-    for number, batch in enumerate(batches, 1):
-        if number <= common:
-            evaluation.begin_batch()
-        yield batch
-        if number == common:
-            evaluation.end_common_batches()
+def configure(original: Original, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    global _may_be_uneven
+    result = original(accelerator, *args, **kwargs)
+    _may_be_uneven |= not accelerator.even_batches
+    return result
 
 
-def before_forward(state: UnitState, module: Any, args: Any, kwargs: Any) -> None:
-    if not is_in_pass(state) and not runs_on_copy(state):
-        evaluation.before_pass(state, module, args, kwargs)
+def before_forward(state: UnitState, module: Any, *_: Any) -> None:
+    if _may_be_uneven and not is_in_pass(state) and not runs_on_copy(state) and not is_in_backward():
+        evaluation.before_pass(state, module)
+
+
+def forward_begun(root: UnitState, module: Any, args: Any, kwargs: Any) -> None:
+    if _may_be_uneven and not runs_on_copy(root) and not is_in_backward():
+        evaluation.remember_pass(root, module, args, kwargs)
 
 
 def collective(original: Original, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,8 +42,10 @@ def collective(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def join(original: Original, /, *args: Any, **kwargs: Any) -> Iterator[None]:
-    with original(*args, **kwargs):
+def join(original: Original, accelerator: Any, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
+    global _may_be_uneven
+    _may_be_uneven |= even_batches is False
+    with original(accelerator, joinables, even_batches):
         yield
     evaluation.serve_the_others()
 
@@ -55,14 +54,16 @@ PATCH = Patch(
     id=evaluation.ID,
     fixes="a validation loop in which some ranks have one more batch finishes",
     symptom="With even_batches=False the job hangs at the end of validation",
-    after=("stale-after-eval", "stale-after-step", "skipped-units", "skipped-units-fsdp1", "replicas-start-apart"),
+    after=("stale-after-eval", "stale-after-step", "skipped-units", "skipped-units-fsdp1"),
     kind=Kind.RESCUE,
     harm=Harm.HANG,
     affects={"accelerate": Range()},
-    collective="none; at the end of an uneven loader the ranks meet in the store",
+    collective="only with even_batches=False: a meeting in the store before each evaluated batch that gathers",
     targets=(
-        Wrap("accelerate.data_loader", "DataLoaderShard.__iter__", iterate),
+        Wrap("accelerate.accelerator", "Accelerator.__init__", configure),
+        Wrap("accelerate.accelerator", "Accelerator.prepare_data_loader", configure),
         *events.before_forward(before_forward),
+        *events.forward_begun(forward_begun),
         *(Wrap("accelerate.utils.operations", name, collective) for name in COLLECTIVES),
         Wrap("accelerate.state", "PartialState.wait_for_everyone", collective),
         Wrap("accelerate.accelerator", "Accelerator.save_state", collective),

@@ -1,68 +1,129 @@
 """FSDP2 sends no weights from one replica to the others, nor does FSDP1 without `sync_module_states`.
 
-Replicas that drew different initial weights keep them, and get the same averaged gradients. Here they compare a
-checksum in the store as training begins, and take the first one's weights if it differs. Delete this patch when FSDP
-does that.
+Replicas that drew different initial weights keep them, and get the same averaged gradients. Where accelerate wraps a
+model that trains, all take the first replica's weights, as under DDP. A script that wraps by hand may mean its replicas
+to differ, so it is stopped only when it first averages the gradients of weights that do. Delete this patch when FSDP
+sends the weights.
 """
 
 from typing import Any
 
+from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Kind, Patch, Range
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.uneven_ranks.checksums import checksum, replicas_differ
 from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.param_groups import stored_shards
-from fsdp_compat.fsdp.peers import replicas_of
-from fsdp_compat.fsdp.states import UnitState, device_of, is_in_pass, is_root, param_groups, runs_on_copy, states_under
-from fsdp_compat.fsdp.tensors import is_in_backward
-from fsdp_compat.ranks.rendezvous import Meeting, has_peers, rendezvous
+from fsdp_compat.fsdp.fsdp2_gradients import will_reduce
+from fsdp_compat.fsdp.peers import Peers
+from fsdp_compat.fsdp.replicas import (
+    averages_replicas,
+    fresh_shards,
+    has_own_reduction,
+    replicated_over,
+    trained_shards,
+)
+from fsdp_compat.fsdp.states import ParamGroup, UnitState, param_groups, shared_by_model, state_of, states_under
+from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_GROUP, HAS_FSDP2
+from fsdp_compat.fsdp.units import is_sharded, units
 
-TRIES = "_fsdp_compat_replica_tries"
-PATIENCE = 20.0  # one rank alone may run a replica that is whole; then the next pass tries again
-
-
-def first_use(root: UnitState) -> None:
-    vars(root)[TRIES] = 3
-    compare(root)
-
-
-def before_forward(state: UnitState, *_: Any) -> None:
-    if vars(state).get(TRIES) and is_root(state) and not is_in_pass(state) and not runs_on_copy(state):
-        compare(state)
+_HAS_BEGUN, _AT_START = "_fsdp_compat_has_begun", "_fsdp_compat_checksum_at_start"
 
 
-def compare(root: UnitState) -> None:
+def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    wraps = accelerator.distributed_type == "FSDP" and not is_sharded(model)
+    model = original(accelerator, model, *args, **kwargs)
+    if wraps:
+        send_first_replica(model)
+    return model
+
+
+def prepare_fsdp2(original: Original, accelerator: Any, *objects: Any) -> Any:
+    were_sharded = list(map(is_sharded, objects))
+    results = original(accelerator, *objects)
+    for result, was_sharded in zip(results, were_sharded, strict=True):
+        if not was_sharded and is_sharded(result):
+            send_first_replica(result)
+    return results
+
+
+def send_first_replica(model: Any) -> None:
     import torch
     import torch.distributed as dist
 
-    if not torch.is_grad_enabled() or is_in_backward():
-        return
-    shards: dict[Any, list[Any]] = {}
-    for state, group in [(one, group) for one in states_under(root) for group in param_groups(one)]:
-        if (replicas := replicas_of(state, group)) is not None and has_peers(replicas):
-            shards.setdefault(replicas, []).extend(one for one in stored_shards(group) if type(one) is torch.Tensor)
-    tries, vars(root)[TRIES] = vars(root)[TRIES], 0
-    for replicas, own in shards.items():
-        samples = [shard[:: len(shard) // 4096 + 1].contiguous().view(torch.uint8).sum() for shard in own]
-        checksum = repr(torch.stack(samples).tolist()) if samples else ""
-        meeting = rendezvous("replicas", replicas).meet(lambda waited, _: waited < PATIENCE, checksum)
-        if meeting is Meeting.MISSED:
-            vars(root)[TRIES] = tries - 1
-        elif meeting is Meeting.DIFFERED:
+    shards: dict[Peers, list[Any]] = {}
+    for state in map(state_of, units(model) if any(param.requires_grad for param in model.parameters()) else ()):
+        for group in param_groups(state):
+            if peers := replicated_over(state, group):
+                shards.setdefault(peers, []).extend(fresh_shards(state, group))
+    for peers, own in shards.items():
+        replicas, is_loaded = peers.groups[-1], not peers.largest([any(shard.is_meta for shard in own)])[0]
+        if is_loaded and replicas_differ(peers, checksum(own)):
             announce(PATCH.id, "the replicas began with different weights, and all take the first one's")
-            for shard in own:
-                sent = shard.to(device_of(root))
-                dist.broadcast(sent.view(torch.uint8), dist.get_global_rank(replicas, 0), group=replicas)
+            for shard in filter(lambda shard: shard.numel(), own):
+                sent = shard.to(peers.device).contiguous()
+                dist.broadcast(sent.view(-1).view(torch.uint8), dist.get_global_rank(replicas, 0), group=replicas)
                 shard.copy_(sent)
+
+
+def forward_begun(root: UnitState, *_: Any) -> None:
+    """Weights that come apart only after this, as in a sharpness-aware step, were moved on purpose."""
+    import torch
+
+    if _HAS_BEGUN not in shared_by_model(root) and torch.is_grad_enabled():
+        shared_by_model(root)[_HAS_BEGUN] = True
+        for state in states_under(root):
+            for group in param_groups(state):
+                if peers := replicated_over(state, group):
+                    vars(group)[_AT_START] = peers, checksum(trained_shards(group))
+
+
+def reduce_grad(original: Original, state: Any, handle: Any) -> None:
+    (own,) = param_groups(state)  # the handle may be a stand-in
+    if _AT_START in vars(own) and not has_own_reduction(state):
+        compare(own)
+    original(state, handle)
+
+
+def post_backward(original: Original, group: Any, *args: Any) -> None:
+    if _AT_START in vars(group) and averages_replicas(group) and will_reduce(group):
+        compare(group)
+    original(group, *args)
+
+
+def compare(group: ParamGroup) -> None:
+    peers, at_start = vars(group).pop(_AT_START)
+    if replicas_differ(peers, at_start, checksum(trained_shards(group))):
+        raise FsdpCompatError(
+            "The replicas began with different weights, and FSDP is about to average their gradients as if they were "
+            "one model. Give every rank the same seed until the model is built, or pass FSDP1 sync_module_states=True. "
+            f"If the weights are meant to differ, set FSDP_COMPAT_DISABLE={PATCH.id}."
+        )
 
 
 PATCH = Patch(
     id="replicas-start-apart",
-    fixes="replicas that drew different initial weights train one model",
+    fixes="replicas that drew different initial weights train one model under accelerate, and are stopped elsewhere",
     symptom="With replicas and a seed for each rank, the saved model is worse than the training loss says",
-    after=("stale-after-eval", "stale-after-step"),
+    after=("ram-efficient-ties", "checkpointing-dropout"),
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
-    collective="only if the replicas differ: one broadcast of each shard, once",
-    targets=(*events.first_use(first_use), *events.before_forward(before_forward)),
+    collective=(
+        "only with replicas: small all-reduces in accelerate's wrap and before each unit's first reduction, and one "
+        "broadcast of each shard if they differ in that wrap"
+    ),
+    targets=(
+        Wrap("accelerate.accelerator", "Accelerator.prepare_model", prepare_model, when={"accelerate": Range()}),
+        Wrap(
+            "accelerate.accelerator",
+            "Accelerator._prepare_fsdp2",
+            prepare_fsdp2,
+            when={"accelerate": Range()},
+            optional=True,
+        ),
+        *events.forward_begun(forward_begun),
+        Wrap(FSDP1_RUNTIME, "_reduce_grad", reduce_grad),
+        Wrap(FSDP1_RUNTIME, "_reduce_grad_no_shard", reduce_grad),
+        Wrap(FSDP2_GROUP, "FSDPParamGroup.post_backward", post_backward, when=HAS_FSDP2),
+    ),
 )

@@ -1,20 +1,69 @@
 """FSDP1 turns hybrid sharding with one rank in each replica into NO_SHARD, and then reduces over that one rank.
 
-Each replica so trains on its own batches. Here NO_SHARD runs over the replicas. Delete this patch when torch does that.
+Each replica so trains on its own batches. Here NO_SHARD runs over the replicas. A script that adds the gradients up by
+itself shows at its first step, by gradients that have grown by the number of replicas; it gets them divided by that
+number, as on stock. Delete this patch when torch reduces over the replicas.
 """
 
+import functools
+import math
+import weakref
 from typing import Any
 
-from fsdp_compat.engine.messages import announce
+from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp.peers import reduce_over_replicas
+from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.param_groups import shards_of
+from fsdp_compat.fsdp.peers import fsdp1_peers
+from fsdp_compat.fsdp.replicas import divide_reductions, reduce_over_replicas
+from fsdp_compat.fsdp.states import UnitState, groups_under, reduces_gradients, states_under
 from fsdp_compat.fsdp.targets import FSDP1_INIT
+
+_OWN_SUM = "Remove any all-reduce of the gradients that your script does for that"
+_before_first_step: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
+_norms: "weakref.WeakKeyDictionary[UnitState, Any]" = weakref.WeakKeyDictionary()  # as backward left them, by root
 
 
 def init_from_module(original: Original, state: Any, *args: Any, **kwargs: Any) -> Any:
     if getattr(state.sharding_strategy, "name", None) == "NO_SHARD" and reduce_over_replicas(state):
-        announce(PATCH.id, "with one rank in each replica, gradients are averaged over the replicas")
+        announce(PATCH.id, f"with one rank in each replica, gradients are averaged over the replicas. {_OWN_SUM}")
+        _before_first_step.add(state)
     return original(state, *args, **kwargs)
+
+
+def after_backward(root: UnitState) -> None:
+    if root in _before_first_step and reduces_gradients(root)[0]:
+        watch_optimizers()
+        _norms[root] = norm_of(with_gradients(root))
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+def before_step(optimizer: Any, *_: Any) -> None:
+    for root in list(_norms):
+        params, replicas = with_gradients(root), fsdp1_peers(root).size
+        if not {*map(id, params)} & {id(param) for group in optimizer.param_groups for param in group["params"]}:
+            continue
+        _before_first_step.discard(root)
+        if (norm := float(_norms.pop(root))) and math.isclose(float(norm_of(params)), replicas * norm, rel_tol=0.01):
+            warn_once(f"the script adds up gradients that are averaged already, so they are divided again. {_OWN_SUM}")
+            for param in params:
+                param.grad.div_(replicas)
+            for state in states_under(root):
+                divide_reductions(state, replicas)
+
+
+def with_gradients(root: UnitState) -> list[Any]:
+    return [param for handle in groups_under(root) for param in shards_of(handle) if param.grad is not None]
+
+
+def norm_of(params: list[Any]) -> Any:
+    return sum(param.grad.norm().float().square().to(params[0].device) for param in params) ** 0.5
 
 
 PATCH = Patch(
@@ -22,10 +71,13 @@ PATCH = Patch(
     fixes="hybrid sharding with one rank in each replica averages the gradients",
     symptom="After 'FSDP is switching to use `NO_SHARD`', the ranks' weights drift apart",
     signatures=(r"switching to use `NO_SHARD` instead of \S*HYBRID",),
-    after=("hybrid-sync",),
+    after=("hybrid-sync", "unused-parameters-fsdp1"),
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     collective="the all-reduce of the gradients that was missing",
-    targets=(Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_from_module),),
+    targets=(
+        Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_from_module),
+        *events.after_backward(after_backward, only=1),
+    ),
 )

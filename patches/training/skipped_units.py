@@ -1,8 +1,9 @@
 """FSDP2 gathers and reduces a unit only on the ranks that run it.
 
 A rank whose batch has no image skips the vision tower, and goes on to collectives that the others have not reached. The
-job hangs, or pairs up the wrong buffers. Here such a rank joins the collectives of the units that it skips. Delete this
-patch when FSDP2 copes with units that only some ranks run.
+job hangs, or pairs up the wrong buffers. Here such a rank joins the collectives of the units that it skips. If nothing
+gave warning of that, the ranks find out after the pass and stop. Delete this patch when FSDP2 copes with units that
+only some ranks run.
 """
 
 from typing import Any
@@ -12,13 +13,15 @@ from fsdp_compat.features.uneven_ranks.lockstep import (
     Action,
     attach,
     following_passes,
+    is_watched,
     lockstep_of,
     negotiating,
+    record,
     wait_for_turn,
 )
 from fsdp_compat.features.uneven_ranks.skipping import survey
 from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.fsdp2_gradients import complete_gradients, missing_gradients
+from fsdp_compat.fsdp.fsdp2_gradients import complete_gradients, missing_gradients, will_reduce
 from fsdp_compat.fsdp.shadowing import Fsdp2Shadow, will_gather
 from fsdp_compat.fsdp.states import UnitState, groups_under, modules_of, stage_of
 from fsdp_compat.fsdp.targets import FSDP2_GROUP
@@ -40,14 +43,17 @@ def end_backward(state: UnitState) -> None:
 
 
 def unshard(original: Original, group: Any, *args: Any, **kwargs: Any) -> None:
-    if negotiating(group) and will_gather(group):
+    if is_watched(group) and will_gather(group):
         wait_for_turn(group, Action.GATHER)
+        record(group, Action.GATHER)
     original(group, *args, **kwargs)
 
 
 def post_backward(original: Original, group: Any, *args: Any) -> None:
     if negotiating(group) and complete_gradients(group):
         wait_for_turn(group, Action.REDUCE)
+    if is_watched(group) and will_reduce(group):
+        record(group, Action.REDUCE)
     original(group, *args)
 
 
@@ -60,14 +66,14 @@ PATCH = Patch(
         "unhooked-outputs",
         "stale-after-eval",
         "inference-mode",
+        "replicas-start-apart",
     ),
     kind=Kind.RESCUE,
     harm=Harm.HANG,
     affects={"torch": Range("2.4")},
     collective=(
-        "none for a transformers model with one chain of blocks; one small all-reduce a step for a model with towers; "
-        "one before each of FSDP's own in other models' first three steps, while ranks run different units, and always "
-        "where the data picks the units"
+        "none for a transformers model with one chain of blocks; in others, one small all-reduce before each of FSDP's "
+        "own in the first three steps and while ranks run different units, and otherwise only meetings in the store"
     ),
     upstream="https://github.com/pytorch/torchtitan/pull/4777",
     targets=(

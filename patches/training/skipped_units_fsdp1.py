@@ -1,16 +1,23 @@
 """FSDP1 gathers and reduces a unit only on the ranks that run it.
 
 A rank whose batch has no image skips the vision tower, and goes on to collectives that the others have not reached. The
-job hangs, or pairs up the wrong buffers. Here such a rank joins the collectives of the units that it skips. FSDP1 also
-never reduces a gradient from `no_sync` if the last batch of the step skips its unit. Delete this patch when FSDP1 is no
-longer supported.
+job hangs, or pairs up the wrong buffers. Here such a rank joins the collectives of the units that it skips. If nothing
+gave warning of that, the ranks find out after the pass and stop. FSDP1 also never reduces a gradient from `no_sync` if
+the last batch of the step skips its unit. Delete this patch when FSDP1 is no longer supported.
 """
 
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.uneven_ranks.lockstep import Action, attach, following_passes, lockstep_of, wait_for_turn
+from fsdp_compat.features.uneven_ranks.lockstep import (
+    Action,
+    attach,
+    following_passes,
+    lockstep_of,
+    record,
+    wait_for_turn,
+)
 from fsdp_compat.features.uneven_ranks.skipping import survey
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.shadowing import Fsdp1Shadow, free_idle, has_leftover, reduce_leftover, reset_unfinished
@@ -44,11 +51,13 @@ def after_backward(root: UnitState) -> None:
 
 def all_gather(original: Original, handle: Any, *args: Any) -> Any:
     wait_for_turn(handle, Action.GATHER)
+    record(handle, Action.GATHER)
     return original(handle, *args)
 
 
 def reduce_grad(original: Original, state: Any, handle: Any) -> None:
     wait_for_turn(handle, Action.REDUCE)
+    record(handle, Action.REDUCE)
     original(state, handle)
 
 
@@ -61,14 +70,14 @@ PATCH = Patch(
     after=(
         "unhooked-outputs",
         "stale-after-eval",
+        "replicas-start-apart",
     ),
     kind=Kind.RESCUE,
     harm=Harm.HANG,
     affects={"torch": Range()},
     collective=(
-        "none for a transformers model with one chain of blocks; one small all-reduce a step for a model with towers; "
-        "one before each of FSDP's own in other models' first three steps, while ranks run different units, and always "
-        "where the data picks the units"
+        "none for a transformers model with one chain of blocks; in others, one small all-reduce before each of FSDP's "
+        "own in the first three steps and while ranks run different units, and otherwise only meetings in the store"
     ),
     targets=(
         *events.first_use(first_use, only=1),

@@ -40,8 +40,6 @@ def post_backward(original: Original, group: Any, *args: Any, **kwargs: Any) -> 
         is_partial = len(peers.groups) > 1 and not group.all_reduce_grads
         unused = None if is_partial else ledger.compare_ahead(group, trained_sizes(group), idle, has_partial_sum(group))
         give_zeros(group, idle - (unused or set()))
-        if unused is not None and idle - unused:
-            announce(PATCH.id, _CHANGE)
         unsure = idle if unused is None else set()
         empty = {position for position in unsure if shards[position].grad is None}
         ledger.record(group, name_of(group), len(shards), unsure, empty)
@@ -65,6 +63,8 @@ def end_backward(original: Original, state: Any, *args: Any, **kwargs: Any) -> A
                 held.pop(id(group.fsdp_params[position].sharded_param), None)
             for position in empty:
                 group.fsdp_params[position].sharded_param.grad = None
+        if ledger.have_differed:
+            announce(PATCH.id, _CHANGE)
     run_hooks(held.values())
     return result
 
@@ -79,8 +79,8 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range("2.4")},
     collective=(
-        "one small all-reduce for each unit in the first step, and later for a unit of which no rank uses a good part; "
-        "one in each step in which every rank has an unused parameter"
+        "one small all-reduce for each unit in the first step, and later where the ranks leave different parameters "
+        "unused; a meeting in the store where all leave the same ones"
     ),
     upstream="https://github.com/pytorch/pytorch/issues/158719",
     targets=(

@@ -18,8 +18,9 @@ from fsdp_compat.fsdp.param_groups import flat_shards, keeps_original_parameters
 from fsdp_compat.fsdp.peers import fsdp1_peers
 from fsdp_compat.fsdp.states import groups_under, param_groups, reduces_gradients, shared_by_model, stage_of
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP1_OPTIM, FSDP1_RUNTIME
+from fsdp_compat.fsdp.units import is_fsdp1, units
 
-WAS_DROPPED, ADAM = "_fsdp_compat_was_unused", ("Adam", "AdamW")
+_CHANGE = "a parameter that no rank used gets no gradient, so no weight decay or momentum moves it"
 
 
 def use_unsharded_views(original: Original, handle: Any, as_params: bool) -> None:
@@ -32,7 +33,7 @@ def reduce_grad(original: Original, state: Any, handle: Any) -> None:
     (own,) = param_groups(state)  # a rank that skipped the unit reduces zeros, through a stand-in for its handle
     usage = usage_of(own)
     if usage.dropped:
-        leave_unchanged(usage.flat_param, [])
+        leave_unchanged(usage, [])
     idle, empty = usage.take(shadow=handle is not own)
     ledger = ledger_for(shared_by_model(state), fsdp1_peers(state))
     ledger.record(own, number_of(own), len(usage.pieces), idle, empty)
@@ -47,7 +48,9 @@ def end_backward(original: Original, state: Any, module: Any) -> None:
     for handle in empty:
         if not any(id(handle) in ledger.entries for ledger in known):
             for param in flat_shards(handle):
-                param.grad = None
+                if param.grad is not None:
+                    announce(PATCH.id, _CHANGE)
+                    param.grad = None
     for ledger in known:
         for unused in ledger.settle():
             if unused.empty:
@@ -55,13 +58,13 @@ def end_backward(original: Original, state: Any, module: Any) -> None:
 
 
 def drop_gradients(handle: Any, positions: set[int]) -> None:
-    announce(PATCH.id, "a parameter that no rank used gets no gradient, so no weight decay or momentum moves it")
+    announce(PATCH.id, _CHANGE)
     usage_of(handle).dropped = positions
     if keeps_original_parameters(handle):
         for position in positions:
-            vars(drop_gradient(handle, position))[WAS_DROPPED] = True
+            drop_gradient(handle, position)
     else:  # the optimizer sees only the flat parameter
-        leave_unchanged(handle.flat_param, spans_in_shard(handle, positions))
+        leave_unchanged(usage_of(handle), spans_in_shard(handle, positions))
 
 
 def optim_state_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -70,12 +73,15 @@ def optim_state_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
 
     call = inspect.signature(original).bind(*args, **kwargs)
     optimizer, saved = call.arguments["optim"], call.arguments["optim_state_dict"]
-    if call.arguments.get("use_orig_params") and type(getattr(optimizer, "optimizer", optimizer)).__name__ in ADAM:
+    is_adam = type(getattr(optimizer, "optimizer", optimizer)) in (torch.optim.Adam, torch.optim.AdamW)
+    if call.arguments.get("use_orig_params") and is_adam:
+        handles = [handle for unit in filter(is_fsdp1, units(call.arguments["model"])) for handle in param_groups(unit)]
+        dropped = {id(shards_of(handle)[position]) for handle in handles for position in usage_of(handle).ever_dropped}
         state = dict(saved["state"])
         for group, keys in zip(optimizer.param_groups, saved["param_groups"], strict=True):
             moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.get("amsgrad"))]
             for param, key in zip(group["params"], keys["params"], strict=True):
-                if WAS_DROPPED in vars(param) and param.numel() and not state.get(key):
+                if id(param) in dropped and param.numel() and not state.get(key):
                     state[key] = {"step": torch.tensor(0.0)} | {name: torch.zeros_like(param) for name in moments}
         call.arguments["optim_state_dict"] = saved | {"state": state}
     return original(*call.args, **call.kwargs)
@@ -85,7 +91,7 @@ def convert_state(original: Original, keys: Any, key_of: Any, infos: Any, /, *ar
     """Under other optimizers it has none, which torch allows only for a frozen parameter."""
     with_state = {key.unflat_param_names[0] for key in keys}
     for name, info in infos.items():
-        if name not in with_state and WAS_DROPPED in vars(shards_of(info.handle)[info.param_indices[name]]):
+        if name not in with_state and info.param_indices[name] in usage_of(info.handle).ever_dropped:
             info.param_requires_grad[info.param_indices[name]] = False
     return original(keys, key_of, infos, *args, **kwargs)
 
@@ -98,13 +104,16 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
-    collective="one small all-reduce in the first step, and in each step in which every rank has an unused parameter",
+    collective=(
+        "one small all-reduce in the first step, and in each in which every rank has an unused parameter; a meeting in "
+        "the store while those are the same ones"
+    ),
     targets=(
         Wrap(FSDP1_HANDLE, "FlatParamHandle._use_unsharded_views", use_unsharded_views),
         Wrap(FSDP1_RUNTIME, "_reduce_grad", reduce_grad),
         Wrap(FSDP1_RUNTIME, "_reduce_grad_no_shard", reduce_grad),
         Wrap(FSDP1_RUNTIME, "_post_backward_final_callback", end_backward),
-        Wrap(FSDP1_OPTIM, "_optim_state_dict", optim_state_dict, arguments=("optim", "optim_state_dict")),
+        Wrap(FSDP1_OPTIM, "_optim_state_dict", optim_state_dict, arguments=("model", "optim", "optim_state_dict")),
         Wrap(FSDP1_OPTIM, "_convert_state_with_orig_params", convert_state, optional=True),
     ),
 )

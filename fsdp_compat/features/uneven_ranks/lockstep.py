@@ -3,7 +3,8 @@
 While the ranks negotiate, each says which collective it wants before it starts one. All then run the most urgent, and
 a rank that did not want it shadows it: it gathers and discards, or reduces zeros. One that has finished its
 pass goes on shadowing until all have. Negotiating costs an all-reduce for each collective, so it is on only for a
-model's first passes, for a few after the ranks' arguments or wishes last differed, and always if data routes the units.
+model's first passes, for a few after the ranks' arguments last differed, and for good once ranks with like arguments
+have run different units. The arguments are compared in the store, and so is the order of the collectives afterwards.
 
 No rank waits for one that it would not wait for on stock. So replicas meet only in a backward pass that reduces across
 them. And where the units stay gathered, the passes between the first and that one are quiet: ranks may have different
@@ -18,7 +19,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from fsdp_compat.features.uneven_ranks.meetings import agree
 from fsdp_compat.features.uneven_ranks.skipping import Layout, Risk, fingerprint
+from fsdp_compat.features.uneven_ranks.trail import Trail
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import has_shards, is_gathered, shards_of
 from fsdp_compat.fsdp.peers import Peers, peers_of
@@ -31,10 +34,8 @@ from fsdp_compat.fsdp.states import (
     shared_by_model,
 )
 from fsdp_compat.fsdp.tensors import is_in_backward, map_tensors
-from fsdp_compat.ranks.rendezvous import meet
 
 WATCHED_PASSES = 3
-_IN_STEP_SECONDS = 3.0
 _DONE = -1
 _NO_INPUTS = -(1 << 40)  # below every fingerprint and its negative
 _SEAT = "_fsdp_compat_seat"
@@ -73,7 +74,7 @@ class _Watch:
 class Lockstep:
     def __init__(self, root: UnitState, layout: Layout, peers: Peers, shadow: Shadow) -> None:
         self.root, self.units, self.layout, self.shadow = root, groups_under(root), layout, shadow
-        passes = math.inf if layout.risk is Risk.ROUTED else WATCHED_PASSES
+        passes = math.inf if layout.risk is Risk.DECLARED else WATCHED_PASSES
         self.everyone = _Watch(peers, passes)
         self.replica = _Watch(peers.within_replica(), passes) if len(peers.groups) > 1 else self.everyone
         self.watch = self.replica  # this pass's
@@ -83,12 +84,12 @@ class Lockstep:
         self.current: int | None = None  # this pass's fingerprint, until the ranks have compared theirs
         self.opened = False  # every rank is in this pass
         self.quiet = False
-        self.may_be_quiet = not layout.is_declared  # changes only while all ranks are in one pass
-        self.evaluates_in_step = True  # until the others fail to come
+        self.may_be_quiet = layout.risk is not Risk.DECLARED  # changes only while all ranks are in one pass
         self.warm = False  # a pass has ended since the last reduction
         self.awaits_reduction = False
         self.contested: set[int] = set()  # the units of this pass that not all ranks wanted at once
         self.serving = False
+        self.trail = Trail()
 
     @property
     def ever_contested(self) -> bool:
@@ -107,11 +108,6 @@ class Lockstep:
             self.inputs = [*{*self.inputs}, self.current] if self.current is not None else []
         gathered, keeps = list(map(is_gathered, self.units)), keeps_all_gathered(self.root)
         self.quiet = keeps and self.may_be_quiet and (all(gathered) or (self.warm and any(gathered)))
-        if self.quiet and not self.awaits_reduction and not all(gathered) and self.evaluates_in_step:
-            # No reduction will come, at which a late gather could be served. So vote, if the others are here too.
-            group = self.replica.peers.groups[0]
-            self.evaluates_in_step = meet("evaluation", lambda waited, _: waited < _IN_STEP_SECONDS, group)
-            self.quiet = not self.evaluates_in_step
         # Outside training, one rank alone may run a model whose weights are whole.
         may_gather = any(map(has_shards, self.units)) if keeps else not all(gathered)
         if not self.quiet and (self.training or may_gather):
@@ -120,7 +116,10 @@ class Lockstep:
     def end_forward(self, output: Any) -> Any:
         if is_in_backward() or self.phase != "forward":
             return output
-        self._finish(counts=not self.awaits_reduction)
+        is_last = not self.awaits_reduction or not _trains(self.units)  # no reduction will end this step
+        self._finish(counts=is_last)
+        if is_last and self.opened and self.trail.gathers and not keeps_all_gathered(self.root):
+            self.trail.compare(self.replica.peers)
         if not self.awaits_reduction and self.opened:  # no backward pass will even out which units are gathered
             for index in self.contested:
                 self.shadow.release(self.units[index])
@@ -130,6 +129,7 @@ class Lockstep:
 
     def begin_backward(self, reduces: bool, across_replicas: bool) -> None:
         self._begin("backward")
+        self.trail.reductions_of_pass = 0
         follows_quiet = self.may_be_quiet and keeps_all_gathered(self.root)
         self.quiet = follows_quiet and not reduces
         self.opened = not self.quiet
@@ -149,6 +149,12 @@ class Lockstep:
             self.warm, self.inputs = False, []
             if self.watch is not self.replica:
                 self.replica.passes = max(self.replica.passes - 1, 0)
+
+    def after_backward(self) -> None:
+        """Every reduction has been started, and the optimizer has yet to step."""
+        if not self.awaits_reduction and self.trail.reductions_of_pass:
+            self.trail.compare(self.everyone.peers)
+            self.trail.reductions_of_pass = 0
 
     @property
     def negotiating(self) -> bool:
@@ -186,6 +192,8 @@ class Lockstep:
 
     def _negotiate(self, wish: int, inputs: int | None = None) -> None:
         watch, compared = self.watch, [_NO_INPUTS] * 2 if inputs is None else [inputs, -inputs]
+        if not watch.passes and agree(watch.peers, "turn", (wish, inputs)):
+            return
         while True:
             winner, lowest, highest_inputs, lowest_inputs = watch.peers.largest([wish, -wish, *compared])
             if winner == _DONE and inputs is not None and highest_inputs != -lowest_inputs:
@@ -232,7 +240,7 @@ def lockstep_of(state: UnitState) -> Lockstep | None:
 
 
 def following_passes(fsdp: int) -> events.Targets:
-    """Tells each model's lockstep where its passes begin, and where the forward pass ends."""
+    """Tells each model's lockstep where its passes begin and end."""
 
     def begin_forward(root: UnitState, module: Any, args: Any, kwargs: Any) -> None:
         if not runs_on_copy(root) and (lockstep := lockstep_of(root)):
@@ -246,11 +254,27 @@ def following_passes(fsdp: int) -> events.Targets:
         if (lockstep := lockstep_of(state)) and lockstep.phase != "backward":
             lockstep.begin_backward(*reduces_gradients(state))
 
+    def after_backward(root: UnitState) -> None:
+        if lockstep := lockstep_of(root):
+            lockstep.after_backward()
+
     return (
         *events.forward_begun(begin_forward, fsdp),
         *events.forward_output(end_forward, fsdp),
         *events.backward_begun(begin_backward, fsdp),
+        *events.after_backward(after_backward, fsdp),
     )
+
+
+def is_watched(unit: Any) -> bool:
+    return _SEAT in vars(unit)
+
+
+def record(unit: Any, action: Action) -> None:
+    """Call for each collective of a unit, in a pass or not, and for a shadow's too."""
+    if is_watched(unit):
+        lockstep, index = vars(unit)[_SEAT]
+        lockstep.trail.add(index, is_gather=action is Action.GATHER)
 
 
 def negotiating(unit: Any) -> bool:
@@ -267,7 +291,11 @@ def wait_for_turn(unit: Any, action: Action) -> None:
 def turn(unit: Any, action: Action) -> contextlib.AbstractContextManager[None]:
     """As `wait_for_turn`, for a block in which other wrappers would wait again."""
     wait_for_turn(unit, action)
-    return vars(unit)[_SEAT][0].in_turn() if _SEAT in vars(unit) else contextlib.nullcontext()
+    return vars(unit)[_SEAT][0].in_turn() if is_watched(unit) else contextlib.nullcontext()
+
+
+def _trains(units: list[Any]) -> bool:
+    return any(shard.requires_grad for unit in units for shard in shards_of(unit))
 
 
 def _in_the_graph(output: Any, units: list[Any]) -> Any:
@@ -286,5 +314,4 @@ def _in_the_graph(output: Any, units: list[Any]) -> Any:
     if not torch.is_grad_enabled():
         return output
     map_tensors(look, output)
-    trains = not any(found) and any(shard.requires_grad for unit in units for shard in shards_of(unit))
-    return map_tensors(anchor, output) if trains else output
+    return map_tensors(anchor, output) if not any(found) and _trains(units) else output

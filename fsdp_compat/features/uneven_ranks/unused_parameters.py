@@ -6,16 +6,17 @@ everything. Otherwise every rank reads the same full count, and they compare the
 while those are the same on every rank, a meeting in the store takes its place.
 
 That is too late to leave those parameters out of the reduction. So in the first backward pass, and while a good part of
-a unit keeps going unused, the ranks compare ahead of that unit's reduction instead.
+a unit keeps going unused, the ranks compare ahead of that unit's reduction instead, again in the store where they can.
 """
 
 import secrets
 import zlib
 from typing import Any, NamedTuple
 
+from fsdp_compat.features.uneven_ranks.meetings import agree
 from fsdp_compat.fsdp.peers import Peers
 from fsdp_compat.fsdp.tensors import default_store
-from fsdp_compat.ranks.rendezvous import Headcount, Meeting, limits, rendezvous
+from fsdp_compat.ranks.rendezvous import Headcount
 
 _LEDGERS = "_fsdp_compat_ledgers"
 _WORTH_LEAVING_OUT = 0.05  # of a unit's elements
@@ -45,6 +46,7 @@ class Ledger:
         self.partial = False  # the last reduction left out the replicas
         self.ask_directly = True  # skip the store: at first, and while every rank keeps having idle parameters
         self.were_alike = False  # in the last comparison, all ranks had the same idle parameters
+        self.have_differed = False  # this rank knows of a parameter that only some ranks used
         self.round = 0
         self.headcount = Headcount(secrets.randbits(62))
         self.ahead: dict[int, int] = {}  # by a unit's id: for how many more reductions to compare ahead of them
@@ -53,8 +55,12 @@ class Ledger:
         """The positions that no rank used, if the ranks compare now. `is_bound`: this rank cannot leave any out."""
         if (self.round and not self.ahead.get(id(unit))) or self.peers.size == 1 or not self.peers.can_talk():
             return None
-        bound, *used = self.peers.largest([is_bound, *(position not in idle for position in range(len(sizes)))])
-        unused = {position for position in idle if not used[position]}
+        bound, unused = int(is_bound), idle
+        if not (self.round and agree(self.peers, "idle", (is_bound, sorted(idle)))):
+            ballot = [is_bound, len(idle), *(position not in idle for position in range(len(sizes)))]
+            bound, most_idle, *used = self.peers.largest(ballot)
+            unused = {position for position in idle if not used[position]}
+            self.have_differed |= most_idle > len(unused)
         self.ahead[id(unit)] = max(self.ahead.get(id(unit), 0) - 1, 0)
         if bound:
             return None
@@ -89,25 +95,20 @@ class Ledger:
         if not self.headcount.has_joined:
             return False
         self.peers.wait_for_device()
-        return self.headcount.close() == self.peers.size
-
-    def _are_alike(self, digest: int) -> bool:
-        """The store tells without waiting for the device, on which the backward pass is still running."""
-        limit, _ = limits(self.peers.groups[0])
-        return (
-            rendezvous("idle", self.peers.groups[0]).meet(lambda waited, _: waited < limit, str(digest))
-            is Meeting.AGREED
-        )
+        are_all = self.headcount.close() == self.peers.size
+        self.have_differed |= not are_all
+        return are_all
 
     def _compare(self, entries: list[_Entry]) -> list[Unused]:
         used = [int(position not in entry.idle) for entry in entries for position in range(entry.size)]
         digest = zlib.crc32(bytes(used))
-        if self.were_alike and self._are_alike(digest):
+        if self.were_alike and agree(self.peers, "idle", digest):
             one_used_all = int(all(used))
         else:
             ballot = [self.headcount.name, all(used), digest, -digest, *used]
             self.headcount.name, one_used_all, highest, lowest, *used = self.peers.largest(ballot)
-            self.were_alike = highest == -lowest and len(self.peers.groups) == 1 and default_store() is not None
+            self.were_alike = highest == -lowest
+            self.have_differed |= not self.were_alike
         self.ask_directly = not one_used_all or default_store() is None
         start, found = 0, []
         for entry in entries:

@@ -1,21 +1,29 @@
 """Keeps the next optimizer step off parts of a flat parameter, by putting back what it overwrote."""
 
+import dataclasses
 import functools
+import weakref
 from typing import Any
 
 from fsdp_compat.engine.messages import warn_once
+from fsdp_compat.fsdp.flat_usage import Usage
 
-_SPANS, _LEFT_OUT = "_fsdp_compat_unused_spans", "_fsdp_compat_left_out"
+
+@dataclasses.dataclass
+class _Spans:
+    now: list[slice]
+    left_out: list[slice]  # by the last step
+
+
+_spans: "weakref.WeakKeyDictionary[Usage, _Spans]" = weakref.WeakKeyDictionary()
 _saved: list[tuple[Any, Any, Any]] = []  # (a view of a parameter or its state, its values, whether it has a gradient)
 
 
-def leave_unchanged(flat_param: Any, spans: list[slice]) -> None:
-    """Replace the spans that the next step must leave as they are."""
-    if spans:
+def leave_unchanged(usage: Usage, spans: list[slice]) -> None:
+    """Replace the spans of the unit's flat parameter that the next step must leave as they are."""
+    if spans or usage in _spans:
         _watch_optimizers()
-        vars(flat_param)[_SPANS] = spans
-    else:
-        vars(flat_param).pop(_SPANS, None)
+        _spans.setdefault(usage, _Spans([], [])).now = spans
 
 
 @functools.cache
@@ -28,15 +36,14 @@ def _watch_optimizers() -> None:
 
 def _save(optimizer: Any, args: Any, kwargs: Any) -> None:
     _saved.clear()
+    by_param = {id(usage.flat_param): spans for usage, spans in _spans.items()}
     for param in (param for group in optimizer.param_groups for param in group["params"]):
-        spans = vars(param).get(_SPANS, [])
-        if param.grad is not None and _LEFT_OUT in vars(param):
-            _warn_of_step_count(optimizer.state.get(param, {}), vars(param).pop(_LEFT_OUT), spans)
-        if spans and param.grad is not None:
-            vars(param)[_LEFT_OUT] = spans
+        if (spans := by_param.get(id(param))) and param.grad is not None:
+            _warn_of_step_count(optimizer.state.get(param, {}), spans.left_out, spans.now)
+            spans.left_out = spans.now
             # Quantized state is scaled by block, so a part of it means nothing alone.
             moments = [value for value in optimizer.state.get(param, {}).values() if _is_like(value, param)]
-            for span in spans:
+            for span in spans.now:
                 edited = param.grad[span].any()  # by the script, after the backward pass
                 views = [tensor.detach()[span] for tensor in (param, *moments)]
                 _saved.extend((view, view.clone(), edited) for view in views)

@@ -1,7 +1,5 @@
 """Two replicas of two shards: both must start from rank 0's parameters and buffers."""
 
-import dataclasses
-
 import torch
 
 from fsdp_compat.selftest import rig
@@ -23,5 +21,3 @@ CASES = [
     Case(only_rank_zero_is_loaded, ("llama",), fails_with="weights differ", proven_on=("v4.57", "oldest"), ranks=4),
     Case(only_rank_zero_is_loaded, ("tangle",), fails_with="weights differ", proven_on=("v4.44",), ranks=4),
 ]
-# replicas-start-apart would make the replicas equal at the first forward.
-CASES = [dataclasses.replace(case, also_without=(*case.also_without, "replicas-start-apart")) for case in CASES]
