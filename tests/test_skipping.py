@@ -72,7 +72,7 @@ def stopped(fsdp, how):
 @pytest.mark.parametrize(("fsdp", "how"), [(1, "plain"), (2, "hybrid"), (2, "evaluation")])
 def test_a_first_skip_late_in_the_run_stops_every_rank(on_ranks, fsdp, how):
     ranks = 4 if how == "hybrid" else 2
-    assert on_ranks(stopped, fsdp, how, ranks=ranks) == [(5, True)] * ranks
+    assert on_ranks(stopped, fsdp, how, ranks=ranks) == [[5, True]] * ranks
 
 
 def declared(fsdp):

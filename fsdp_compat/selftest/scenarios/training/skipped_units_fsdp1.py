@@ -15,7 +15,10 @@ from fsdp_compat.selftest.scenarios.skipping import (
 
 def case(job: Any, *flags: str, on: str = "latest", ranks: int = 2) -> Case:
     needs = ({} if job is experts_as_units else LLAVA) | ({"torch": Range("2.4")} if "hybrid" in flags else {})
-    return Case(job, (1, *flags), fails_with=APART, proven_on=(on,), needs=needs, ranks=ranks, hangs=True)
+    off = ("replicas-start-apart",) * ("no-shard" in flags)  # it would stop replicas that pair up different units
+    return Case(
+        job, (1, *flags), fails_with=APART, proven_on=(on,), needs=needs, ranks=ranks, hangs=True, also_without=off
+    )
 
 
 CASES = [
