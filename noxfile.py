@@ -54,9 +54,9 @@ def tests(session: nox.Session, stack: str) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff on all code and mypy on the source, and check the layers and that COMPATIBILITY.md is current."""
+    """Run ruff on all code and mypy on the source, and check for guesses, the layers and COMPATIBILITY.md."""
     python = environment(session, "lint", LINT_TOOLS)
-    for command in ("ruff check .", "ruff format --check .", "mypy", "matrix.render --check"):
+    for command in ("ruff check .", "ruff format --check .", "mypy", "lint.guesses", "matrix.render --check"):
         session.run(python, "-m", *command.split())
     session.run(str(Path(python).with_name("lint-imports")), "--no-cache")
 

@@ -31,7 +31,7 @@ def test_a_patch_says_what_it_changes(launcher, patch_id):
 def own_reduction():
     model = jobs.shard(1, toys.llama(), use_orig_params=True)
     model(**toys.mine(toys.lm_batch(4))).loss.backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), torch.inf)
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
 
 @pytest.mark.parametrize(("quiet", "lines"), [("", ["clip-grad-norm"]), ("1", []), ('"0"', ["clip-grad-norm"])])

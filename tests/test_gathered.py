@@ -2,7 +2,6 @@ import contextlib
 import gc
 import os
 import resource
-import warnings
 import weakref
 from unittest import mock
 
@@ -15,7 +14,7 @@ from torch.distributed.fsdp import ShardingStrategy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fsdp_compat
-from fsdp_compat import FsdpCompatError, FsdpCompatWarning
+from fsdp_compat import FsdpCompatError
 from fsdp_compat.engine import versions
 from fsdp_compat.features.gathering import whole_model
 from fsdp_compat.ranks import rendezvous
@@ -164,16 +163,14 @@ def misuse(fsdp):
     rig.start()
     batch = toys.lm_batch(4)
     model = jobs.shard(fsdp, sampling.build("llama"))
-    with warnings.catch_warnings(record=True) as caught, fsdp_compat.gathered(model):
-        warnings.simplefilter("always")
+    with pytest.raises(FsdpCompatError, match="pass write=True"), fsdp_compat.gathered(model):
         for call in (model.state_dict, model.lm_head.state_dict, lambda: model.load_state_dict({})):
             with pytest.raises(FsdpCompatError, match="Save or load it outside"):
                 call()
         with pytest.raises(FsdpCompatError, match="gradients cannot reach the shards"):
             model(**toys.mine(batch)).loss.backward()
         with FSDP.summon_full_params(model) if fsdp == 1 else contextlib.nullcontext(), torch.no_grad():
-            model.lm_head.weight.zero_()
-    assert any(w.category is FsdpCompatWarning and "not written back" in str(w.message) for w in caught)
+            model.lm_head.weight.data[7, 3] += 0.01
     model(**toys.mine(batch)).loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     return reference.expect_weights(model, reference.sgd(sampling.build("llama"), batch))

@@ -16,7 +16,7 @@ import fsdp_compat
 from fsdp_compat import FsdpCompatError, FsdpCompatWarning
 from fsdp_compat.engine import versions
 from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.scenarios import jobs, reference, sampling, toys
+from fsdp_compat.selftest.scenarios import jobs, reference, sampling, toys, tricky
 
 both = pytest.mark.parametrize("fsdp", [1, 2])
 T5 = "google-t5/t5-small"
@@ -124,6 +124,52 @@ def prompt_tuning(fsdp):
 @both
 def test_a_generate_that_runs_layers_itself(on_ranks, fsdp):
     on_ranks(prompt_tuning, fsdp)
+
+
+class Sampler(tricky.Net):
+    """Has its own method, with no source. It decodes without gradients, and may then score the result with them."""
+
+    exec("""def generate(self, ids, length, scores=False):
+        with torch.no_grad():
+            for _ in range(length):
+                ids = torch.cat([ids, self.head(self.body(self.embedding(ids)))[:, -1:].argmax(-1)], 1)
+        return self(ids, ids)["loss"] if scores else ids
+    """)
+
+
+def users_generate(fsdp):
+    rig.start()
+    torch.manual_seed(0)
+    alone, ids = Sampler(), toys.tokens(1, 3)
+    model = jobs.shard(fsdp, copy.deepcopy(alone), tricky.Block)
+    assert rig.rank() or model.generate(ids, 0).equal(ids)  # it runs no layer, so one rank may call it alone
+    assert model.generate(ids, 2 + 3 * rig.rank()).equal(alone.generate(ids, 2 + 3 * rig.rank()))
+    for each in (model, alone):
+        each.generate(ids, 2, scores=True).backward()
+        torch.optim.SGD(each.parameters(), lr=0.1).step()
+    return reference.expect_weights(model, alone)
+
+
+@both
+def test_the_users_own_generate_is_followed_by_what_it_runs(on_ranks, fsdp):
+    on_ranks(users_generate, fsdp)
+
+
+def edits_its_root():
+    def rescale(*_):
+        alone.lm_head.weight.mul_(0.5)
+
+    rig.start()
+    alone = sampling.build("llama")
+    alone.model.norm.register_forward_hook(rescale)
+    model = jobs.shard(1, alone)
+    with pytest.raises(FsdpCompatError, match="write=True"):
+        model.generate(**sampling.prompt())
+    return reference.expect_weights(model, sampling.build("llama"))
+
+
+def test_an_edit_that_generate_would_drop_is_refused(on_ranks):
+    on_ranks(edits_its_root)
 
 
 def no_root():
@@ -301,7 +347,7 @@ def own_generate_stays_ordinary():
     assert inspect.signature(wrapper.generate) == signature
     with FSDP.summon_full_params(wrapper):
         for twin in (copy.deepcopy(wrapper.module), pickle.loads(pickle.dumps(wrapper.module))):
-            assert twin.generate.__wrapped__.__self__ is twin
+            assert twin.generate.func.__self__ is twin
             assert twin._fsdp_compat_wrapper is None
     fsdp_compat.undo("sharded-generate")
     fsdp_compat.undo("call-a-part")

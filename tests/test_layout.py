@@ -9,6 +9,7 @@ import torch.distributed.fsdp
 
 import stacks
 from fsdp_compat.engine import verified
+from lint.guesses import guesses_in
 from upstream import private_names
 
 pytestmark = pytest.mark.quick
@@ -38,3 +39,20 @@ def test_private_names_stay_in_the_adapter():
     found = {str(path.relative_to(stacks.ROOT)): read_in(path) & private for path in files}
     assert {name: names for name, names in found.items() if names and not name.startswith(tuple(EXEMPT))} == {}
     assert all(any(names for name, names in found.items() if name.startswith(start)) for start in EXEMPT)
+
+
+@pytest.mark.parametrize(
+    ("source", "kinds"),
+    [
+        ("from inspect import getsource", ["source text"]),
+        ("getattr(forward, '__code__')", ["bytecode"]),
+        ("function.__closure__", ["a closure"]),
+        ("inspect.stack()", ["a stack frame"]),
+        ("import gc", ["the heap"]),
+        ("if meeting is Meeting.MISSED: pass", ["a clock"]),
+        ("from re import search", ["a pattern for names"]),
+        ("torch.stack(inspect.signature(forward))", []),
+    ],
+)
+def test_lint_finds_each_kind_of_guess(source, kinds):
+    assert [kind for _, kind in guesses_in(source)] == kinds

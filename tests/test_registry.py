@@ -13,7 +13,8 @@ import pytest
 
 from fsdp_compat import FsdpCompatError, FsdpCompatWarning, State
 from fsdp_compat.engine import locate, messages, settings, versions
-from fsdp_compat.engine.record import Harm, Patch, Range, Supply, Wrap
+from fsdp_compat.engine.overriding import intercept
+from fsdp_compat.engine.record import Harm, Kind, Patch, Range, Supply, Wrap
 from fsdp_compat.engine.registry import Registry
 
 pytestmark = pytest.mark.quick
@@ -71,7 +72,7 @@ class Library:
 
     def patch(self, *targets, id="loud-greeting", **options):
         record = {"fixes": "", "symptom": "", "harm": Harm.CRASH, "affects": {self.name: Range("1.0", "2.0")}}
-        return Patch(id=id, targets=targets or (self.wrap(),), **record | options)
+        return Patch(id=id, kind=Kind.RESCUE, targets=targets or (self.wrap(),), **record | options)
 
 
 @pytest.fixture
@@ -200,11 +201,10 @@ def test_a_need_that_is_off_is_said(lib):
         registry.warn_of_gaps()
 
 
-def test_a_replacement_is_wrapped_again_and_said(lib):
+def test_a_replacement_is_left_in_charge_and_said(lib):
     registry, core = applied(lib.patch()), lib.load()
     core.greet = theirs = functools.wraps(core.greet)(lambda: "theirs")
-    registry.wrap_displaced()
-    assert (core.greet(), state(registry)) == ("theirs!", State.DISPLACED)
+    assert (core.greet(), state(registry)) == ("theirs", State.DISPLACED)
     with pytest.warns(FsdpCompatWarning, match="other code has overwritten .*core.greet"):
         registry.warn_of_gaps()
     registry.undo()
@@ -224,16 +224,19 @@ def test_supply_adds_only_what_is_missing(lib):
     assert not hasattr(core, "extra")
 
 
-def test_an_overwritten_patch_is_displaced_but_a_wrapped_one_is_not(lib):
+def test_a_replacement_that_came_before_the_import_is_patched(lib):
+    core = lib.load()
+    core.greet = lambda: "theirs"
+    assert (state(applied(lib.patch())), core.greet()) == (State.ACTIVE, "theirs!")
+
+
+def test_only_the_packages_own_wrappers_are_known_to_call_the_patch(lib):
     registry, core = applied(lib.patch()), lib.load()
+    intercept(core, "greet", lambda original: original() + "?")
+    assert (core.greet(), state(registry)) == ("hello!?", State.ACTIVE)
     ours = core.greet
-    for wrapper in (lambda: ours(), functools.partial(ours), functools.cache(ours)):
-        core.greet = wrapper
-        assert state(registry) is State.ACTIVE
-    core.greet = theirs = lambda: "theirs"
+    core.greet = lambda calls=False: ours() if calls else "theirs"
     assert state(registry) is State.DISPLACED
-    registry.undo()
-    assert core.greet is theirs
 
 
 @pytest.mark.parametrize(("version", "expected"), [("0.9", State.NOT_NEEDED), ("2.0rc1", State.ACTIVE)])

@@ -1,15 +1,18 @@
 """Jobs that are right on stock libraries, and that pass through a patch, stay right. Each runs both ways."""
 
 import copy
+import functools
 import os
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers as tf
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from differential.gauges import Gauges
+from fsdp_compat import FsdpCompatError
 from fsdp_compat.fsdp import units
 from fsdp_compat.selftest import rig
 from fsdp_compat.selftest.scenarios import jobs, reference, sampling, skipping, toys, tricky, uneven_use
@@ -101,7 +104,9 @@ class Watching(tricky.Net):
         super().__init__()
         self.shows_norms = False
 
-    def body(self, hidden):
+    def body(self, hidden, debug=False):
+        if debug:
+            self.norms = [layer.up.weight.norm() + layer.down.weight.norm() for layer in self.layers]
         for layer in self.layers:
             for name, parameter in layer.named_parameters():
                 if name.endswith("bias") and not parameter.requires_grad:
@@ -204,6 +209,83 @@ def accumulated_means():
     reference.expect_weights(trainer.model, want)
 
 
+class Dividing(tf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return super().compute_loss(model, inputs, False, num_items_in_batch) / self.args.world_size
+
+
+def own_correction(kind):
+    """The script mends Trainer's loss itself."""
+    jobs.launch(1 if kind == "divided" else 2)
+    model, batch = toys.t5() if kind == "divided" else toys.llama(), toys.lm_batch(4)
+    batch["labels"][:, 1] = -100  # so that as many labels count after the shift
+    want, options = reference.sgd(model, batch, steps=2), {"optim": "sgd", "learning_rate": 0.1, "max_steps": 2}
+    if kind == "shifted":
+        batch["labels"], options["label_smoothing_factor"] = batch["labels"].roll(-1, 1), 1e-9
+    trainer = jobs.trainer(model, batch, **options)
+    trainer.__class__ = Dividing if kind == "divided" else tf.Trainer
+    trainer.train()
+    reference.expect_weights(trainer.model, want)
+
+
+def compiled_loss():
+    """The loss reads the token count inside a graph that may not break."""
+    jobs.launch(2)
+    model, batch = toys.llama(), toys.lm_batch(4)
+    want = reference.sgd(model, batch, steps=2)
+    model.loss_function = torch.compile(model.loss_function, backend="eager", fullgraph=True)
+    trainer = jobs.trainer(model, batch, optim="sgd", learning_rate=0.1, max_steps=2)
+    trainer.train()
+    reference.expect_weights(trainer.model, want)
+
+
+def own_norm(max_norm):
+    """The script all-reduces the squared norm, and rank 0 alone clips a list that is empty."""
+    rig.start()
+    alone = tricky.build("plain")
+    model = jobs.shard(1, copy.deepcopy(alone), tricky.Block, use_orig_params=True)
+    alone(**tricky.batch())["loss"].backward()
+    model(**toys.mine(tricky.batch()))["loss"].backward()
+    dist.all_reduce(square := nn.utils.clip_grad_norm_(model.parameters(), max_norm) ** 2)
+    torch.testing.assert_close(square.sqrt(), nn.utils.clip_grad_norm_(alone.parameters(), max_norm))
+    model.zero_grad()
+    assert rig.rank() or nn.utils.clip_grad_norm_([], 1.0) == 0
+    dist.barrier()
+
+
+def compiled_clipping():
+    rig.start()
+    alone = tricky.build("plain")
+    model = jobs.shard(2, copy.deepcopy(alone))
+    for each, compiles in ((alone, False), (model, True)):
+        each(**tricky.batch())["loss"].backward()
+        clip = functools.partial(lambda params: nn.utils.clip_grad_norm_(params, 0.1), list(each.parameters()))
+        torch.compile(clip, backend="eager", fullgraph=True, disable=not compiles)()
+        torch.optim.SGD(each.parameters(), lr=0.1).step()
+    reference.expect_weights(model, alone)
+
+
+class Summed(nn.Linear):
+    """Each rank holds its own copy, and every pass needs all of them."""
+
+    def forward(self, hidden):
+        dist.all_reduce(total := self.weight.sum())
+        return super().forward(hidden) * total.tanh()
+
+
+def local_experts():
+    from torch.distributed.fsdp import fully_shard
+
+    rig.start()
+    model = sampling.build("llama")
+    model.model.norm = expert = Summed(32, 32)
+    options = sampling.prompt() | {"min_new_tokens": 6, "max_new_tokens": 6}
+    want, kept = model.generate(**options), 6 - 3 * rig.rank()
+    fully_shard(model, mesh=rig.mesh(), ignored_params=set(expert.parameters()))
+    got = model.generate(**options | {"min_new_tokens": kept, "max_new_tokens": kept})
+    assert got.equal(want[:, : got.shape[1]])
+
+
 def unfrozen_later():
     os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
     jobs.launch(2)
@@ -241,6 +323,11 @@ def case(job, *args, stack="latest", ranks=2):
         case(torchs_optimizer_state, "adam"),
         case(torchs_optimizer_state, "rmsprop", stack="v4.57"),
         case(accumulated_means),
+        *(case(own_correction, kind) for kind in ("divided", "shifted")),
+        case(compiled_loss),
+        *(case(own_norm, max_norm) for max_norm in (100.0, torch.inf)),
+        case(compiled_clipping),
+        case(local_experts),
         case(unfrozen_later, stack="v4.57"),
     ],
 )
@@ -271,3 +358,22 @@ def running_mean_of_inputs(width):
 @pytest.mark.parametrize("width", [1, 8])
 def test_an_input_meets_a_buffer_in_one_dtype(on_ranks, width, off):
     on_ranks(running_mean_of_inputs, width, env={"FSDP_COMPAT_DISABLE": off})
+
+
+def clips_local_experts(fsdp):
+    rig.start()
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    own = set(model[1].parameters())
+    model = jobs.shard(fsdp, model, **{"ignored_states" if fsdp == 1 else "ignored_params": own})
+    model(torch.full((2, 8), 1.0 + rig.rank())).square().sum().backward()
+    before = [parameter.grad.clone() for parameter in own]
+    with pytest.raises(FsdpCompatError, match="differ from rank to rank"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+    assert all(map(torch.equal, before, (parameter.grad for parameter in own)))
+    if fsdp == 1:  # stock is right while nothing is clipped
+        nn.utils.clip_grad_norm_(model.parameters(), 1e9)
+
+
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_ranks_never_clip_by_different_norms(on_ranks, fsdp):
+    on_ranks(clips_local_experts, fsdp)

@@ -1,14 +1,16 @@
-"""Finds where `from x import name` has left an alias, and whether other code's function leads to one of ours."""
+"""Finds where `from x import name` has left an alias, and what other code has put in a target's place."""
 
-import contextlib
-import functools
 import os
 import sys
+import weakref
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
 from fsdp_compat.engine.versions import NEWEST_VERIFIED
+
+# The wrappers of this package's own tools, each with the function that it is sure to call.
+forwarded: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 def modules_naming(names: Iterable[str]) -> list[ModuleType]:
@@ -38,20 +40,8 @@ def function_in(attribute: Any) -> Any:
 
 
 def leads_to(start: Any, goal: Any) -> bool:
-    """A plain function's `__wrapped__` is no evidence: `functools.wraps` also sets it on a replacement."""
-    waiting, seen = [start], set()
-    while waiting and (link := function_in(waiting.pop())) is not goal:
-        if id(link) in seen:
-            continue
-        seen.add(id(link))
-        if isinstance(link, functools.partial):
-            waiting += [link.func, *link.args]
-        elif type(link) is FunctionType:
-            waiting += [link.__globals__[name] for name in link.__code__.co_names if name in link.__globals__]
-            waiting += link.__defaults__ or ()
-            for cell in link.__closure__ or ():
-                with contextlib.suppress(ValueError):  # an empty cell
-                    waiting.append(cell.cell_contents)
-        elif callable(link) and not isinstance(link, type) and hasattr(link, "__wrapped__"):
-            waiting.append(link.__wrapped__)
+    """Other code's wrapper may or may not call what it replaced, and `functools.wraps` says the same of both."""
+    link = function_in(start)
+    while link is not goal and type(link) is FunctionType and link in forwarded:
+        link = forwarded[link]
     return link is goal

@@ -17,8 +17,8 @@ def warn_once(message: str) -> None:
 
 
 def note(patch_id: str, change: str) -> None:
-    """Log, once and on rank 0, that a patch has acted."""
-    if _first_time(patch_id) and _rank() == 0:
+    """Log, once on each rank where it does, that a patch has acted."""
+    if _first_time(patch_id):
         logger.info("fsdp_compat %s: %s", patch_id, change)
 
 
@@ -29,14 +29,6 @@ def announce(patch_id: str, change: str) -> None:
     note(patch_id, change)
     if _first_time(("announced", patch_id)) and _rank() == 0 and not settings.flag(settings.QUIET):
         print(f"fsdp_compat: {change}. To turn this off: {settings.DISABLE}={patch_id}", file=sys.stderr, flush=True)
-
-
-def advise(advice: str) -> None:
-    """Print, once and on rank 0, how the job could do better."""
-    from fsdp_compat.engine import settings
-
-    if _first_time(advice) and _rank() == 0 and not settings.flag(settings.QUIET):
-        print(f"fsdp_compat: {advice}", file=sys.stderr, flush=True)
 
 
 def is_announced(patch_id: str) -> bool:

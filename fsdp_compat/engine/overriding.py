@@ -33,6 +33,7 @@ def intercept(owner: Any, name: str, wrapper: Callable[..., Any], with_aliases: 
     def intercepted(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    aliases.forwarded[intercepted] = original
     setattr(owner, name, type(found)(intercepted) if isinstance(found, (staticmethod, classmethod)) else intercepted)
     for module in aliases.modules_naming([name]) if with_aliases and isinstance(owner, ModuleType) else ():
         if aliases.namespace(module)[name] is found:

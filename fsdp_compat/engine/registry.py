@@ -114,11 +114,6 @@ class Registry:
         self._rebuild()
         return self.status(*ids)
 
-    def wrap_displaced(self) -> None:
-        suspects = _suspects(self.targets())
-        for slot in {slot: None for entry in (*self._base, *self._entries.values()) for slot, _ in entry.wraps}:
-            slot.wrap_again(suspects)
-
     def warn_of_gaps(self) -> None:
         """Name the patches that are on and may not do their work."""
         by_gap: dict[str, list[str]] = {}
@@ -238,10 +233,11 @@ def _suspects(found: Iterable[Slot]) -> list[ModuleType]:
 
 def _displacement(entry: _Entry, suspects: list[ModuleType]) -> str | None:
     for slot, _ in entry.wraps:
-        if slot.bypasses(suspects):
-            return f"other code has overwritten {slot.label}"
-        if slot.was_displaced:
-            return f"other code has overwritten {slot.label}, and the patch now wraps that code"
+        if slot.is_displaced(suspects):
+            return (
+                f"other code has overwritten {slot.label}. Unless that code calls what it replaced, "
+                "import fsdp_compat after it"
+            )
     return None
 
 

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import wrapt
@@ -57,9 +57,8 @@ def supply(module: ModuleType, target: Supply) -> Callable[[], None] | None:
 
 @dataclass
 class _Placed:
-    """Our function in one owner. Once `inner` is the original again, whoever still holds it gets stock behaviour."""
+    """Our function. Once `inner` is the original again, whoever still holds it gets stock behaviour."""
 
-    owner: Any
     replaced: Any  # nothing, if the attribute is inherited
     original: Any
     inner: Any
@@ -71,60 +70,36 @@ class Slot:
         self.name, self.label = name, label
         self.has_aliases = isinstance(owner, ModuleType) and not only_here
         self.wrappers: list[Wrap] = []  # innermost first
-        self.was_displaced = False
         self._owner = owner
-        self._placed: list[_Placed] = []  # in the owner, then in the modules whose alias other code has replaced
+        self._placed: _Placed | None = None
 
     @property
     def original(self) -> Any:
-        return self._placed[0].original
+        return self._placed and self._placed.original
 
     def set_wrappers(self, wrappers: list[Wrap], suspects: Iterable[ModuleType]) -> None:
         """`suspects` are the modules that may hold an alias. With no wrapper, the very original is put back."""
         self.wrappers = wrappers
-        if wrappers and not self._placed:
-            self._placed.append(self._place(self._owner, suspects))
-        for placed in self._placed:
-            layers = (wrap.wrapper for wrap in wrappers)
-            placed.inner = functools.reduce(signatures.around, layers, placed.original)
-        while self._placed and not wrappers:
-            placed, self.was_displaced = self._placed.pop(), False
-            for holder in self._holders(placed.owner, placed.attribute, suspects):
+        placed = self._placed or self._place(suspects)
+        placed.inner = functools.reduce(signatures.around, (wrap.wrapper for wrap in wrappers), placed.original)
+        self._placed = placed if wrappers else None
+        if not wrappers:
+            for holder in self._holders(placed.attribute, suspects):
                 if placed.replaced is _NOTHING:
                     delattr(holder, self.name)
                 else:
                     wrapt.apply_patch(holder, self.name, placed.replaced)
 
-    def bypasses(self, suspects: Iterable[ModuleType]) -> list[Any]:
-        """The owner and the aliases that hold other code's function, which does not lead to ours."""
+    def is_displaced(self, suspects: Iterable[ModuleType]) -> bool:
+        """Does the owner, or a library's alias, hold other code's function?"""
+        ours = self._placed and function_in(self._placed.attribute)
         others = [module for module in suspects if self.has_aliases and module is not self._owner]
         holders = [self._owner, *(one for one in others if aliases.is_planted(one, namespace(one).get(self.name)))]
-        return [holder for holder in holders if not self._is_reached(namespace(holder).get(self.name))]
+        return not all(aliases.leads_to(namespace(holder).get(self.name), ours) for holder in holders)
 
-    def wrap_again(self, suspects: list[ModuleType]) -> None:
-        """Go around the replacements, as if they had come before this package's import."""
-        for holder in self.bypasses(suspects):
-            self.was_displaced, found = True, function_in(namespace(holder).get(self.name))
-            if type(found) is not FunctionType or any(signatures.misfit(wrap, found) for wrap in self.wrappers):
-                continue
-            # The replacement may call our earlier function by some way that we cannot see.
-            earlier = [placed for placed in self._placed if placed.owner is holder]
-            fresh = self._place(holder, suspects)
-            self._placed = [placed for placed in self._placed if placed.owner is not holder]
-            self._placed.insert(0 if holder is self._owner else len(self._placed), fresh)
-            for placed in earlier:
-                placed.inner = placed.original
-                for alias in self._holders(holder, placed.attribute, suspects):  # it keeps the function that it had
-                    wrapt.apply_patch(alias, self.name, placed.original)
-                    self._placed.append(self._place(alias, []))
-        self.set_wrappers(self.wrappers, suspects)
-
-    def _is_reached(self, current: Any) -> bool:
-        return any(aliases.leads_to(current, function_in(placed.attribute)) for placed in self._placed)
-
-    def _place(self, owner: Any, suspects: Iterable[ModuleType]) -> _Placed:
-        found = wrapt.resolve_path(owner, self.name)[2]
-        placed = _Placed(owner, namespace(owner).get(self.name, _NOTHING), function_in(found), function_in(found))
+    def _place(self, suspects: Iterable[ModuleType]) -> _Placed:
+        found = wrapt.resolve_path(self._owner, self.name)[2]
+        placed = _Placed(namespace(self._owner).get(self.name, _NOTHING), function_in(found), function_in(found))
 
         def patched(*args: Any, **kwargs: Any) -> Any:
             return placed.inner(*args, **kwargs)
@@ -134,10 +109,10 @@ class Slot:
             placed.attribute = found.getter(function)
         else:
             placed.attribute = type(found)(function) if isinstance(found, (staticmethod, classmethod)) else function
-        for holder in dict.fromkeys([owner, *self._holders(owner, found, suspects)]):
+        for holder in dict.fromkeys([self._owner, *self._holders(found, suspects)]):
             wrapt.apply_patch(holder, self.name, placed.attribute)
         return placed
 
-    def _holders(self, owner: Any, value: Any, suspects: Iterable[ModuleType]) -> list[Any]:
-        candidates = dict.fromkeys([owner, *(suspects if self.has_aliases else ())])
+    def _holders(self, value: Any, suspects: Iterable[ModuleType]) -> list[Any]:
+        candidates = dict.fromkeys([self._owner, *(suspects if self.has_aliases else ())])
         return [holder for holder in candidates if namespace(holder).get(self.name) is value]

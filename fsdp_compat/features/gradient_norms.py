@@ -1,6 +1,5 @@
 """Clips any mix of FSDP1 shards, FSDP2 shards and whole parameters by the norm that one process would find."""
 
-import functools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -8,13 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fsdp_compat.engine.messages import warn_once
+from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.fsdp.devices import serves_host
-from fsdp_compat.fsdp.param_groups import flat_shards, has_shards
+from fsdp_compat.fsdp.param_groups import flat_shards, has_shards, shards_of
 from fsdp_compat.fsdp.peers import fsdp1_peers
-from fsdp_compat.fsdp.states import UnitState, param_groups, stage_of, states_under
+from fsdp_compat.fsdp.states import UnitState, groups_under, param_groups, stage_of, states_under
 from fsdp_compat.fsdp.tensors import is_dtensor, norms_of, scale_all
-from fsdp_compat.ranks.rendezvous import has_peers, limits, meet
 
 Groups = tuple[Any, ...]  # the process groups over which a gradient is split; none for a whole one
 
@@ -34,13 +32,12 @@ def is_out_of_reach(param: Any) -> bool:
     return is_dtensor(param) and param.is_cpu and not all(map(serves_host, _mesh_groups(param)))
 
 
-@functools.cache
-def every_rank_measures(group: Any) -> bool:
-    """A script may ask for the norm on rank 0 alone, to log it. The first such call tells."""
-    if not has_peers(group) or meet("clip_grad_norm_", lambda waited, _: waited < limits(group)[1] / 4, group):
-        return True
-    warn_once("only some ranks call clip_grad_norm_, so it returns the norm of this rank's shards. Call it on all.")
-    return False
+def may_have_picked_none(roots: Iterable[UnitState]) -> bool:
+    """Could an empty list be this rank's choice of the FSDP1 parameters that have a gradient?"""
+    shards = [shard for root in roots for group in groups_under(root) for shard in shards_of(group)]
+    held = [shard for shard in shards if shard.requires_grad and shard.numel()]
+    has_gradients = not held or any(shard.grad is not None for shard in held)
+    return has_gradients and any(shard.grad is None for shard in shards)
 
 
 @torch.no_grad()
@@ -57,6 +54,8 @@ def clip(
     ordered = sorted(buckets, key=lambda groups: [dist.get_process_group_ranks(group) for group in groups])
     parts = torch.stack([_part(buckets[groups], groups, order, device) for groups in ordered])
     norm = parts.max() if order == math.inf else parts.sum() ** (1 / order)
+    if len(buckets) > 1:
+        _refuse_unequal(norm, params, ordered, max_norm)
     if strict and not norm.isfinite():
         raise RuntimeError(f"The gradients' norm of order {order} is non-finite, and error_if_nonfinite is set")
     if max_norm != math.inf:
@@ -64,6 +63,22 @@ def clip(
         for alike in _by_kind(gradient for bucket in buckets.values() for gradient in bucket):
             scale_all(alike, factor.to(alike[0].device))
     return norm
+
+
+def _refuse_unequal(norm: Any, params: list[Any], splits: list[Groups], max_norm: float) -> None:
+    """A gradient that lies on fewer ranks than the others is counted once, so it must be the same wherever it lies."""
+    mesh = max((param.device_mesh for param in params if is_dtensor(param)), key=lambda mesh: mesh.size(), default=None)
+    extremes = torch.stack([norm, -norm])
+    for group in map(mesh.get_group, range(mesh.ndim)) if mesh is not None else max(splits, key=len):
+        dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=group)
+    highest, lowest = extremes.abs().tolist()
+    # torch accepts such a list under FSDP1, and is right for as long as nothing is clipped.
+    if highest - lowest > 1e-5 * highest and (mesh is not None or highest > max_norm):
+        raise FsdpCompatError(
+            "clip_grad_norm_ got sharded gradients beside others that differ from rank to rank, so the ranks would "
+            "clip by different norms. If those parameters are replicas, average their gradients first. If they are "
+            "each rank's own, as local experts are, all-reduce their squared norm and scale the gradients yourself."
+        )
 
 
 def _mesh_groups(param: Any) -> Groups:

@@ -1,13 +1,11 @@
 """What the patches need to know about Trainer's `num_items_in_batch`."""
 
-import inspect
-import re
 from typing import Any
 
+from fsdp_compat.fsdp import dynamo
 from fsdp_compat.fsdp.tensors import as_plain_tensors, is_being_compiled
 from fsdp_compat.fsdp.units import is_sharded
 
-_PASSES_KEYWORDS_ON = re.compile(r"self\.loss_function\([^()]*\*\*\w*kwargs")
 _MOVES = {"to", "detach", "contiguous", "clone"}
 _LOOKS = {"__get__", "__hash__", "is_floating_point", "is_complex", "size", "dim", "numel", "stride", "record_stream"}
 
@@ -28,37 +26,23 @@ def multiplies_by_ranks(trainer: Any) -> bool:
     return bool(getattr(trainer.args, "average_tokens_across_devices", False)) and trainer.args.world_size > 1
 
 
-def plainly_reads_the_count(model: Any) -> bool:
-    """Does this model hand its keywords to transformers' own causal language-model loss, as most decoders do?"""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    try:
-        source = inspect.getsource(model.forward)
-    except (OSError, TypeError):
-        return False
-    return (
-        bool(_PASSES_KEYWORDS_ON.search(source)) and getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss"
-    )
-
-
 def watched(count: Any, device: Any) -> tuple[Any, list[str]]:
     """The count as a tensor, and a list that will receive each operation that reads its value."""
     import torch
 
     reads: list[str] = []
-
-    @torch.compiler.disable
-    def run(function: Any, args: Any, kwargs: Any) -> Any:
-        name = getattr(function, "__name__", "")
-        # torch.compile examines its inputs in many ways, and then runs whatever the model does with this one.
-        if name not in _MOVES | _LOOKS and not is_being_compiled():
-            reads.append(name)
-        with as_plain_tensors():
-            result = function(*args, **(kwargs or {}))
-            return result.as_subclass(Count) if name in _MOVES else result
+    is_traced = getattr(torch.compiler, "is_dynamo_compiling", bool)
 
     class Count(torch.Tensor):
         @classmethod
         def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return run(function, args, kwargs)
+            name = function.__name__
+            # torch.compile examines its inputs in many ways before it traces what the model does with this one.
+            if name not in _MOVES and name not in _LOOKS and (is_traced() or not is_being_compiled()):
+                reads.append(name)
+            with as_plain_tensors():
+                result = function(*args, **(kwargs or {}))
+            return result.as_subclass(Count) if name in _MOVES else result
 
+    dynamo.allow_tracing(Count)
     return torch.as_tensor(count, device=device).as_subclass(Count), reads

@@ -20,7 +20,6 @@ def shard(trainer: Any) -> None:
 
     accelerator, model = trainer.accelerator, trainer.model
     trainer._set_signature_columns_if_needed()  # from the model's own `forward`
-    trainer._wrap_model(model, training=False)  # under FSDP it changes nothing, and `train` calls it at this point
     with ordinary_tensors():
         if getattr(accelerator, "is_fsdp2", False):
             # accelerate points the optimizer at the shards, and may refuse to go without one.

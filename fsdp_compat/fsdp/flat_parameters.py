@@ -1,13 +1,11 @@
 """Reads FSDP1's flat parameters in place, without its state-dict hooks."""
 
-import gc
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.parts import FlatPart
@@ -20,14 +18,7 @@ def fsdp1_units(model: Any) -> list[Any]:
     inside = [module for module in modules if is_fsdp1(module)]
     if any(map(is_fsdp2, modules)) or is_fsdp1(uncompiled(model)):
         return inside
-    inner = uncompiled(model)
-    if not getattr(inner, "_is_fsdp_managed_module", False):
-        return inside
-    if around := units_around(inner):
-        return [*filter(is_fsdp1, around), *inside]
-    # It was wrapped before anything kept a record. One pass over the heap is small beside a save.
-    alive = [found for found in gc.get_objects() if issubclass(type(found), FSDP) and "_handle" in vars(found)]
-    return [unit for unit in alive if any(module is inner for module in unit.modules())] + inside
+    return [*filter(is_fsdp1, units_around(uncompiled(model))), *inside]
 
 
 def is_summoned(unit: Any) -> bool:

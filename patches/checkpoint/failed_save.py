@@ -11,12 +11,15 @@ import os
 from pathlib import Path
 from typing import Any
 
+from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.saving_trainers import checkpoint_folder, holds_fsdp_state, trains_with_fsdp
 from fsdp_compat.fsdp.units import is_sharded
 from fsdp_compat.ranks.agreement import failing_together, on_any_rank
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+
+CHANGE = "a save replaces nothing until every rank has written its part"
 
 
 def save_state(original: Original, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -25,6 +28,7 @@ def save_state(original: Original, accelerator: Any, output_dir: Any = None, *ar
         return original(accelerator, output_dir, *args, **kwargs)
     from fsdp_compat.features.checkpoints.staging import JointSave, numbered_save
 
+    note(PATCH.id, CHANGE)
     wait_for_all_ranks("accelerator.save_state", "Call it on every rank.")
     with numbered_save(accelerator, output_dir) as folder, JointSave(folder) as save:
         hooks = list(accelerator._save_model_state_pre_hook.values())
@@ -54,6 +58,7 @@ def save_model(original: Original, accelerator: Any, model: Any, save_directory:
     from fsdp_compat.features.checkpoints.staging import staged_alone
     from fsdp_compat.fsdp.layout import Layout
 
+    note(PATCH.id, CHANGE)
     layout = Layout(model)
     if layout.needs_gather:
         wait_for_all_ranks("accelerator.save_model", "Call it on every rank; only rank 0 writes.", layout.group)
@@ -75,6 +80,7 @@ def save_checkpoint(original: Original, trainer: Any, model: Any, trial: Any, *a
         return original(trainer, model, trial, *args, **kwargs)
     from fsdp_compat.features.checkpoints.trainer_folders import deleting_state_first, replacing
 
+    note(PATCH.id, CHANGE)
     folder = checkpoint_folder(trainer, trial)
     together = functools.partial(failing_together, f"saving {folder} failed")
     # Each rank's last file. Rank 0 then writes the state file, which says that all the others are there.

@@ -9,15 +9,19 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.saving_trainers import holds_fsdp_state, trains_with_fsdp
 from fsdp_compat.ranks.agreement import from_every_rank
+
+CHECK = "a checkpoint's files are checked before anything is loaded"
 
 
 def train(original: Original, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
     if resume_from_checkpoint and trains_with_fsdp(trainer):
         from fsdp_compat.features.checkpoints import completeness, trainer_folders
 
+        note(PATCH.id, CHECK)
         if resume_from_checkpoint is True:
             listing = functools.partial(trainer_folders.newest_first, Path(trainer.args.output_dir))
             resume_from_checkpoint = completeness.newest_whole(listing, trainer_folders.is_whole) or True
@@ -62,6 +66,7 @@ def load_state(original: Original, accelerator: Any, input_dir: Any = None, *arg
     if holds_fsdp_state(accelerator):
         from fsdp_compat.features.checkpoints import completeness, staging
 
+        note(PATCH.id, CHECK)
         if input_dir is None and accelerator.project_configuration.automatic_checkpoint_naming:
             input_dir = completeness.newest_whole(
                 lambda: staging.numbered_checkpoints(accelerator)[::-1], staging.is_whole

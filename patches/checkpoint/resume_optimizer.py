@@ -6,6 +6,7 @@ there is, and each rank fills its own shards. Delete this patch when accelerate 
 
 from typing import Any
 
+from fsdp_compat.engine import versions
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -22,7 +23,7 @@ def load_fsdp_optimizer(original: Original, *args: Any, **kwargs: Any) -> Any:
     state, place = OptimizerState.find(call), call.place(OPTIMIZER)
     was_empty = not any(call.optimizer.state.values())
     if state is not None and state.load(place):
-        is_mended = not state.layout.fsdp1_units and "get_optimizer_state_dict" in original.__code__.co_names
+        is_mended = not state.layout.fsdp1_units and versions.matches(accelerate=Range("1.13.0"))
         differs = was_empty and any(call.optimizer.state.values()) and place.sharded and not is_mended
         say = announce if differs else note
         return say(PATCH.id, "the optimizer goes on from the checkpoint's state, where accelerate would restart it")

@@ -9,6 +9,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from fsdp_compat.engine import versions
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -49,14 +50,12 @@ def save_model(original: Original, trainer: Any, output_dir: Any = None, _intern
 
 
 def save_unsharded(trainer: Any, layout: Any, values: Any, folder: Any) -> None:
-    from transformers.trainer import Trainer
-
-    from fsdp_compat.features.checkpoints.pretrained import ready_to_save
+    from fsdp_compat.features.checkpoints.pretrained import has_own_saver, ready_to_save
     from fsdp_compat.features.checkpoints.staging import staged_alone
 
     accelerator, writes = trainer.accelerator, trainer.args.should_save
-    # A release whose `_save` tests the rank calls it on every rank, and an override may count on that.
-    if not writes and not (is_overridden(trainer, "_save") and "should_save" in Trainer._save.__code__.co_names):
+    # Newer releases call `_save` on every rank, and an override may count on that.
+    if not writes and not (is_overridden(trainer, "_save") and versions.matches(transformers=Range("5.18.0"))):
         return
     (unsharded, state), of_others = ready_to_save(layout, values), accelerator.get_state_dict
     state = state if writes else {}
@@ -67,7 +66,8 @@ def save_unsharded(trainer: Any, layout: Any, values: Any, folder: Any) -> None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(overriding(trainer, {"model": unsharded}))
         stack.enter_context(overriding(accelerator, {"get_state_dict": get_state_dict}))
-        if not is_overridden(trainer, "_save"):  # an override gets the folder that was asked for
+        helpers = (getattr(trainer, "processing_class", None), vars(trainer).get("tokenizer"))
+        if not is_overridden(trainer, "_save") and not has_own_saver(unsharded, *helpers):
             folder = str(stack.enter_context(staged_alone(Path(folder))))
         trainer._save(folder, state_dict=state)
 

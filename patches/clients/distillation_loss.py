@@ -3,22 +3,11 @@
 Trainer's own loss is multiplied by their number for that reason. Here GKD's is too. Delete this patch when trl does it.
 """
 
-import functools
-import inspect
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.token_counts import multiplies_by_ranks, shards_data_only
-
-
-@functools.cache
-def lacks_factor(function: Any) -> bool:
-    """Earlier releases take a mean, and a later one may multiply."""
-    source = inspect.getsource(function)
-    return "num_items_in_batch=num_items_in_batch" in source and not any(
-        n in source for n in ("num_processes", "world_size")
-    )
 
 
 def compute_loss(
@@ -32,9 +21,11 @@ def compute_loss(
     result = original(trainer, model, inputs, return_outputs, num_items_in_batch)
     if num_items_in_batch is None or not shards_data_only(trainer) or not multiplies_by_ranks(trainer):
         return result
-    if not lacks_factor(inspect.unwrap(original)):
-        return result
-    announce(PATCH.id, "the distillation loss is multiplied by the number of ranks, whose tokens it is divided by")
+    announce(
+        PATCH.id,
+        "the distillation loss is multiplied by the number of ranks, whose tokens it is divided by; remove any such "
+        "factor of your own from the loss or the learning rate",
+    )
     ranks = trainer.args.world_size
     return (result[0] * ranks, *result[1:]) if return_outputs else result * ranks
 
@@ -45,6 +36,6 @@ PATCH = Patch(
     symptom="GKD's loss and grad_norm shrink with the number of GPUs",
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
-    affects={"trl": Range("1.0")},
+    affects={"trl": Range("1.7.0")},  # earlier releases take a mean
     targets=(Wrap("trl.experimental.gkd.gkd_trainer", "GKDTrainer.compute_loss", compute_loss, optional=True),),
 )

@@ -18,11 +18,14 @@ from fsdp_compat.fsdp.units import compiled_module, inner
 _keep_wrapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def evaluation_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    if has_yet_to_shard(trainer):
-        note(PATCH.id, "the model is sharded for evaluation as it would be for training")
-        shard(trainer)
-    return original(trainer, *args, **kwargs)
+def wrap_model(original: Original, trainer: Any, model: Any, training: bool = True) -> Any:
+    """Every evaluation loop begins with this call, also one that another library has put in the place of Trainer's."""
+    wrapped = original(trainer, model, training)
+    if training or model is not trainer.model or not has_yet_to_shard(trainer):
+        return wrapped
+    note(PATCH.id, "the model is sharded for evaluation as it would be for training")
+    shard(trainer)
+    return trainer.model
 
 
 def inner_training_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -71,12 +74,12 @@ PATCH = Patch(
         r"When using FSDP2, a model and optimizer must be passed together",
         r"'NoneType' object has no attribute 'param_groups'",
     ),
+    after=("parameter-groups",),
     kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"transformers": Range()},
     targets=(
-        Wrap("transformers.trainer", "Trainer.evaluation_loop", evaluation_loop),
-        Wrap("transformers.trainer", "Trainer.prediction_loop", evaluation_loop, optional=True),
+        Wrap("transformers.trainer", "Trainer._wrap_model", wrap_model),
         Wrap("transformers.trainer", "Trainer._inner_training_loop", inner_training_loop),
         Wrap("transformers.modeling_utils", "unwrap_model", unwrap_model),
     ),

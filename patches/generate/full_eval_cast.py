@@ -40,7 +40,6 @@ PATCH = Patch(
         r"attempting to assign a gradient with dtype",
         r"Invalid usage of tensors with different dtypes",
     ),
-    after=("evaluate-first",),
     kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"transformers": Range()},

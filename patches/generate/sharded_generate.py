@@ -10,7 +10,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.gathering import generation
+from fsdp_compat.features.gathering import generation, own_generate
 from fsdp_compat.fsdp import events, owners
 from fsdp_compat.fsdp.targets import FSDP2, HAS_FSDP2
 
@@ -39,17 +39,17 @@ def has_unfinished(
 
 def unit_made(unit: Any) -> None:
     for module in owners.own_modules(unit):
-        generation.cover_own_generate(module, PATCH.id)
+        own_generate.cover(module)
 
 
 def register_forward_method(original: Original, module: Any, method_name: str) -> None:
     original(module, method_name)
     if method_name == "generate" and "generate" in vars(module):  # torch's stand-in must run on the copies
-        generation.cover_own_generate(module, PATCH.id)
+        own_generate.cover(module)
 
 
 PATCH = Patch(
-    id="sharded-generate",
+    id=own_generate.ID,
     fixes="model.generate works on a sharded model and returns one process's tokens",
     symptom='In generate: "\'weight\' must be 2-D", "got mixed torch.Tensor and DTensor", or a hang when ranks stop '
     "at different lengths",

@@ -4,6 +4,7 @@ accelerate avoids that only when it gets exactly `model.parameters()`. Under FSD
 rank's part on older torch. Delete this patch when neither FSDP1 nor that torch is supported.
 """
 
+import contextvars
 import itertools
 import math
 import operator
@@ -11,17 +12,25 @@ import weakref
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.engine.messages import announce
+from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features import replaced
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState, device_of, fsdp_version
 from fsdp_compat.fsdp.targets import FSDP2_INIT, HAS_FSDP2
-from fsdp_compat.fsdp.tensors import is_dtensor, replicated
+from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, replicated
 
 _roots: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
+_has_fsdp1: list[bool] = []  # torch.compile cannot look into a weak set
 _partial_norms = itertools.count()
+_by_accelerate = contextvars.ContextVar("by_accelerate", default=False)
+
+
+def first_use(root: UnitState) -> None:
+    _roots.add(root)
+    if fsdp_version(root) == 1:
+        _has_fsdp1[:] = [True]
 
 
 def clip_in_torch(
@@ -33,13 +42,18 @@ def clip_in_torch(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not _roots:
+    if not (_has_fsdp1 if is_compiling() else _roots):
         return original(parameters, max_norm, norm_type, error_if_nonfinite, *args, **kwargs)
     from fsdp_compat.features import gradient_norms as norms
+    from fsdp_compat.features.whole_norm import WholeNorm
 
-    params, fsdp1 = listed(parameters), norms.fsdp1_groups(root for root in _roots if fsdp_version(root) == 1)
-    has_fsdp1_shards = any(id(param) in fsdp1 for param in params) if params else bool(fsdp1)
-    if has_fsdp1_shards and max_norm == math.inf and not norms.every_rank_measures(next(iter(fsdp1.values()))[0]):
+    roots = [root for root in _roots if fsdp_version(root) == 1]
+    params, fsdp1 = listed(parameters), norms.fsdp1_groups(roots)
+    has_fsdp1_shards = any(id(param) in fsdp1 for param in params)
+    if fsdp1 and not params:
+        has_fsdp1_shards = norms.may_have_picked_none(roots)
+    if has_fsdp1_shards and max_norm == math.inf and not _by_accelerate.get():  # one rank may measure alone
+        warn_once("with max_norm=inf, torch's clip_grad_norm_ returns the norm of this rank's FSDP1 shards only")
         has_fsdp1_shards = False
     meshes = {param.device_mesh if is_dtensor(param) else None for param in params if param.grad is not None}
     if not has_fsdp1_shards and len(meshes) < 2 and not any(map(norms.is_out_of_reach, params[:1])):
@@ -53,7 +67,8 @@ def clip_in_torch(
     if has_fsdp1_shards:
         announce(PATCH.id, "clip_grad_norm_ uses the norm over all ranks and returns it; remove your own all-reduce")
     device = device_of(next(iter(_roots)))
-    return norms.clip(params, fsdp1, device, float(max_norm), float(norm_type), error_if_nonfinite)
+    norm = norms.clip(params, fsdp1, device, float(max_norm), float(norm_type), error_if_nonfinite)
+    return norm.as_subclass(WholeNorm) if has_fsdp1_shards else norm
 
 
 def clip_in_accelerate(original: Original, accelerator: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -67,7 +82,11 @@ def clip_in_accelerate(original: Original, accelerator: Any, parameters: Any, *a
         import torch
 
         accelerator.unscale_gradients()
-        return torch.nn.utils.clip_grad_norm_(params, *args, **kwargs)
+        token = _by_accelerate.set(True)
+        try:
+            return torch.nn.utils.clip_grad_norm_(params, *args, **kwargs)
+        finally:
+            _by_accelerate.reset(token)
     with overriding(accelerator, {"_models": models}):
         return original(accelerator, params, *args, **kwargs)
 
@@ -107,7 +126,7 @@ PATCH = Patch(
     targets=(
         Wrap("torch.nn.utils.clip_grad", "clip_grad_norm_", clip_in_torch),
         Wrap("accelerate.accelerator", "Accelerator.clip_grad_norm_", clip_in_accelerate, when={"accelerate": Range()}),
-        *events.first_use(_roots.add),
+        *events.first_use(first_use),
         Wrap(FSDP2_INIT, "_get_managed_states", get_managed_states, when=HAS_FSDP2),
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_model, when={"accelerate": Range("1.6")}),
     ),

@@ -11,7 +11,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.token_counts import has_sharded_model, multiplies_by_ranks, plainly_reads_the_count, watched
+from fsdp_compat.features.token_counts import has_sharded_model, multiplies_by_ranks, watched
 from fsdp_compat.ranks.agreement import from_every_rank
 
 _JUDGED, _LOSSES = "_fsdp_compat_judged", "_fsdp_compat_losses"
@@ -22,9 +22,7 @@ def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
     own = vars(trainer)
     if own.get(_JUDGED) != id(trainer.model) and has_sharded_model(trainer):
         own[_JUDGED] = id(trainer.model)
-        # Watching costs a compiled model one more compilation, so the usual case is settled from the source.
-        is_plain = trainer.label_smoother is None and plainly_reads_the_count(trainer.model)
-        if multiplies_by_ranks(trainer) and relies_on_the_model(trainer) and not is_plain:
+        if multiplies_by_ranks(trainer) and relies_on_the_model(trainer):
             own["compute_loss"] = functools.partial(first_loss, trainer, own.get("compute_loss"))
     return original(trainer, *args, **kwargs)
 
@@ -42,12 +40,21 @@ def first_loss(trainer: Any, replaced: Any, *args: Any, **kwargs: Any) -> Any:
         result = trainer.compute_loss(*args, **kwargs)
     finally:
         del own[_LOSSES]
-    if any(from_every_rank(bool(reads) or not multiplied)):
-        return result
-    announce(PATCH.id, "the model's loss ignores num_items_in_batch, so it is not multiplied by the number of ranks")
-    trainer.model_accepts_loss_kwargs = False
     loss, *rest = result if isinstance(result, tuple) else (result,)
-    loss = without_factor(loss, multiplied, trainer.args.world_size)
+    ranks = trainer.args.world_size
+    is_read = bool(reads) or not multiplied
+    # An override that returns Trainer's loss over the number of ranks has taken the factor out itself.
+    is_undone = not is_read and bool(((loss * ranks - sum(multiplied)).abs() <= 1e-6 * loss.abs() * ranks).all())
+    votes = from_every_rank((is_read, is_undone))
+    if any(read for read, _ in votes) or all(undone for _, undone in votes):
+        return result
+    announce(
+        PATCH.id,
+        "the model's loss ignores num_items_in_batch, so it is not multiplied by the number of ranks; if you have "
+        "divided the learning rate or a loss weight by that number, remove the division",
+    )
+    trainer.model_accepts_loss_kwargs = False
+    loss = without_factor(loss, multiplied, ranks)
     return (loss, *rest) if rest else loss
 
 
@@ -86,7 +93,7 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.46.0")},
-    collective="one exchange of a flag, at the first loss of a model that may ignore the count",
+    collective="one exchange of two flags, at the first loss",
     targets=(
         Wrap("transformers.trainer", "Trainer.compute_loss", compute_loss),
         Wrap("transformers.trainer", "Trainer.get_batch_samples", count_items),

@@ -24,7 +24,11 @@ def compute_loss(
     multiplies = num_items_in_batch is not None and multiplies_by_ranks(trainer)
     if not (multiplies and adds_router_loss(trainer, inputs) and shards_data_only(trainer)):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch)
-    announce(PATCH.id, "the router loss is not multiplied by the number of ranks")
+    announce(
+        PATCH.id,
+        "the router loss is not multiplied by the number of ranks; if you have divided router_aux_loss_coef by that "
+        "number, remove the division",
+    )
     # A number, since mixed precision would round a tensor.
     mean_count = float(num_items_in_batch) / trainer.accelerator.num_processes
     with overriding(trainer.args, {"average_tokens_across_devices": False}):

@@ -5,12 +5,16 @@ Delete this patch when that release is no longer supported.
 
 from typing import Any
 
+from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 
 
 def named_parameters(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     named = original(accelerator, *args, **kwargs)
-    return {name.replace("_orig_mod.", ""): value for name, value in named.items()} if accelerator.is_fsdp2 else named
+    if not accelerator.is_fsdp2 or not any("_orig_mod." in name for name in named):
+        return named
+    note(PATCH.id, "the optimizer's parameters are found under their names from before compiling")
+    return {name.replace("_orig_mod.", ""): value for name, value in named.items()}
 
 
 PATCH = Patch(

@@ -8,13 +8,13 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.trainer_sharding import has_yet_to_shard, shard
+from fsdp_compat.features.trainer_sharding import has_yet_to_shard
 
 
 def inner_training_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if has_yet_to_shard(trainer) and not getattr(trainer.accelerator, "is_fsdp2", False):
         note(PATCH.id, "Trainer trains the wrapped model")
-        shard(trainer)
+        trainer._wrap_model(trainer.model, training=False)  # evaluate-first shards it in this call
     return original(trainer, *args, **kwargs)
 
 

@@ -18,6 +18,7 @@ from fsdp_compat.fsdp.parts import part_of
 from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.fsdp.units import FLAT_PARAMETER, plain_name
 from fsdp_compat.fsdp.unsharded_copy import UnshardedCopy
+from fsdp_compat.fsdp.user_hooks import home_of
 from fsdp_compat.ranks.agreement import failing_together, from_every_rank
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
@@ -108,10 +109,22 @@ def _write(
 ) -> Any:
     model, state = ready_to_save(layout, values, state)
     options = options | {"state_dict": state}
-    if options.get("push_to_hub"):  # the folder's name is the repository's
+    if options.get("push_to_hub") or has_own_saver(*_configs(model)):  # to push, the folder names the repository
         return original(model, **options)
     with staged_alone(Path(options["save_directory"])) as folder:
         return original(model, **options | {"save_directory": str(folder)})
+
+
+def has_own_saver(*saved: Any) -> bool:
+    """Does the user's code take part in saving these? It must then get the folder that was asked for."""
+    parts = [part for one in saved for part in (one, *_configs(one))]
+    savers = filter(None, (getattr(part, "save_pretrained", None) for part in parts))
+    return any(home_of(saver).partition(".")[0] not in ("transformers", "peft") for saver in savers)
+
+
+def _configs(model: Any) -> list[Any]:
+    found = [getattr(model, name, None) for name in ("config", "generation_config")]
+    return [*found, *getattr(model, "peft_config", {}).values()]
 
 
 def ready_to_save(layout: Layout, values: dict[Weight, Any], state: State | None = None) -> tuple[Any, State]:

@@ -74,6 +74,8 @@ class Gathering:
         self._groups = groups
         teams = {frozenset(dist.get_process_group_ranks(group)) for group in groups}
         self.entangled = len(teams) > 1 or any(copy.entangled for copy in self.copies)
+        # Local experts exchange tokens in every pass. Whoever asks for all the weights at once has none.
+        self.entangled |= bool(groups) and not keeps_all and any(copy.has_own_parts for copy in self.copies)
         self.apart = apart and not self.entangled
         self.wants_lockstep = apart and self.entangled
         self._voters = groups[0] if groups and self.apart and not keeps_all else None

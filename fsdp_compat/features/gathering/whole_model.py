@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.overriding import ordinary_tensors, overriding
 from fsdp_compat.features.editing import checked, write_back
 from fsdp_compat.features.gathering.on_demand import Gathering, units_of
@@ -18,7 +17,7 @@ from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
 from fsdp_compat.fsdp.owners import is_under_lost_wrapper, states_around, units_around
 from fsdp_compat.fsdp.parts import as_bytes
 from fsdp_compat.fsdp.states import is_in_use
-from fsdp_compat.fsdp.tensors import edits_of
+from fsdp_compat.fsdp.tensors import local_part
 from fsdp_compat.fsdp.units import is_sharded
 from fsdp_compat.fsdp.user_hooks import before_loading
 from fsdp_compat.ranks.agreement import failing_together, from_every_rank
@@ -32,9 +31,9 @@ def gathered(model: Model, write: bool = False) -> Iterator[Model]:
     """Gather a sharded model once, so that `generate` and forward passes inside the block cost no collective.
 
     Every rank must enter the block. Inside it ranks are independent, and leaving it frees the copy without waiting for
-    the others. The copy is for inference: a backward pass, `state_dict` and `load_state_dict` raise FsdpCompatError. If
-    it will not fit on some rank, every rank gets FsdpCompatError and the model stays as it was. A model that is not
-    sharded is left alone.
+    the others. The copy is for inference: a backward pass, `state_dict` and `load_state_dict` raise FsdpCompatError,
+    and so does leaving the block after an edit of the weights. If it will not fit on some rank, every rank gets
+    FsdpCompatError and the model stays as it was. A model that is not sharded is left alone.
 
     With `write`, the weights come in the dtype in which they are stored, and the shards take rank 0's edits when all
     ranks have left the block. If it raises on any rank, it does on all and no shard changes.
@@ -95,7 +94,7 @@ def _gather(model: Any, stack: contextlib.ExitStack, writes: bool) -> None:
     stack.enter_context(gathering.open())
     gathering.gather_all()
     if not writes:
-        stack.callback(_warn_of_edits, [(w, edits_of(w)) for copy in gathering.copies for w in copy.weights])
+        stack.enter_context(_refusing_edits(gathering))
 
     for module in (units_around(model) or [model])[-1].modules():
         for handle in (
@@ -151,7 +150,25 @@ def _refuse_state_dict(*_: Any, **__: Any) -> None:
     )
 
 
-def _warn_of_edits(versions: list[tuple[torch.Tensor, int]]) -> None:
-    if any(edits_of(weight) != version for weight, version in versions):
-        warn_once("an edit of the weights inside gathered() is not written back to the shards; pass write=True")
-    versions.clear()
+@contextlib.contextmanager
+def _refusing_edits(gathering: Gathering) -> Iterator[None]:
+    before = _marks(gathering)
+    yield
+    if _marks(gathering) != before:
+        raise FsdpCompatError(
+            "The weights were edited inside fsdp_compat.gathered(), on a copy that is now freed. The shards have not "
+            "changed. To keep an edit, pass write=True. To try one out, undo it exactly before the block ends."
+        )
+
+
+def _marks(gathering: Gathering) -> list[int]:
+    """Two sums of each weight, of its bits and of its values. An edit through `.data` moves no version counter."""
+    sums = []
+    with torch.no_grad():
+        for weight in (local_part(w) for copy in gathering.copies if not copy.keeps_edits for w in copy.weights):
+            if type(plain := weight.detach()) is torch.Tensor and plain.numel():
+                bits = getattr(torch, f"int{8 * min(plain.element_size(), 4)}")
+                sums.append(plain.contiguous().view(-1).view(bits).sum(dtype=bits).int())  # it wraps around
+                if plain.is_floating_point() and plain.element_size() > 1:
+                    sums.append(plain.sum().float().view(torch.int32))
+    return torch.stack(sums).tolist() if sums else []

@@ -34,6 +34,9 @@ def _would_show_shards(tree: ModuleTree) -> set[type[nn.Module]]:
     """The classes whose weights `forward` would find changed if they were units."""
     uses = find_uses(tree)
     unfit = {module for module in tree.names if uses.listed and not uses.listed.isdisjoint(tree.weights_in(module))}
+    for runner, weight in uses.reads - uses.sure_reads:  # a block would keep such a weight
+        outside = (module for holder, _ in weight.holders for module in tree.around(holder) - tree.around(runner))
+        unfit.update(module for module in outside if module._modules)
     if policies.offloads():
         on_host = find_uses(tree, offloaded=True)
         for runner, weight in (on_host.reads | on_host.listed_now) - uses.reads:

@@ -38,6 +38,7 @@ class Uses:
     """In each pair, the first module is the one whose `forward` is running."""
 
     reads: set[tuple[nn.Module, Weight]] = field(default_factory=set)
+    sure_reads: set[tuple[nn.Module, Weight]] = field(default_factory=set)  # in every training pass, and computed with
     looks: set[tuple[nn.Module, Weight]] = field(default_factory=set)  # at its dtype, say
     calls: set[tuple[nn.Module, nn.Module]] = field(default_factory=set)
     listed: set[Weight] = field(default_factory=set)  # it may be computed with through `parameters()`, in any branch
@@ -88,7 +89,19 @@ class _Reader:
         self.looks = _SAME_WHEN_SHARDED if forward_is_call else _SAME_WHEN_SHARDED | _SAME_IN_A_DTENSOR
         self.uses = Uses()
         self.is_dormant = False  # in a branch that a setting of the module turns off
+        self.is_sure = True  # in code that every training pass runs, for its value
         self._results: dict[Any, _Value] = {}
+
+    def read(self, pairs: Iterable[tuple[nn.Module, Weight]]) -> None:
+        self.uses.reads.update(pairs := list(pairs))
+        self.uses.sure_reads.update(pairs if self.is_sure else ())
+
+    @contextlib.contextmanager
+    def branch(self, is_sure: bool, is_dormant: bool = False) -> Iterator[None]:
+        before = self.is_sure, self.is_dormant
+        self.is_sure, self.is_dormant = self.is_sure and is_sure, self.is_dormant or is_dormant
+        yield
+        self.is_sure, self.is_dormant = before
 
     def follow(self, function: Any, args: list[_Value], kwargs: dict[str, _Value], depth: int) -> _Value:
         """Read a function that is handed these modules, and return the modules that it may return."""
@@ -99,12 +112,13 @@ class _Reader:
         scope = dict(zip(code.co_varnames[: code.co_argcount], args, strict=False)) | kwargs
         if code.co_flags & inspect.CO_VARARGS:
             scope[code.co_varnames[code.co_argcount + code.co_kwonlyargcount]] = _box(_union(args[code.co_argcount :]))
-        key = (function, self.is_dormant, frozenset(item for item in scope.items() if item[1]))
+        key = (function, self.is_sure, self.is_dormant, frozenset(item for item in scope.items() if item[1]))
         if key not in self._results:
             self._results[key] = _NOTHING  # ends recursion
             frame = _Frame(self, function, scope, depth)
-            for statement in syntax.statements(code, code.co_filename):
-                frame.visit(statement)
+            with self.branch(is_sure=True):  # an early return ends the certainty, in this function only
+                for statement in syntax.statements(code, code.co_filename):
+                    frame.visit(statement)
             self._results[key] = frame.returned
         return self._results[key]
 
@@ -139,16 +153,21 @@ class _Frame:
             case ast.Starred(value=inner):
                 return self.members(self.visit(inner))
             case ast.IfExp() | ast.BoolOp():
-                return self.visit_children(node, peek)
+                with self.reader.branch(is_sure=False):
+                    return self.visit_children(node, peek)
+            case ast.Expr():  # its value is dropped: a line of a log, say, or an edit in place
+                with self.reader.branch(is_sure=False):
+                    self.compute_with(self.visit_children(node))
             case ast.BinOp():
                 return self.compute_with(self.visit_children(node))
             case ast.If(test=test, body=body, orelse=orelse):
                 self.visit(test)
-                was_dormant = self.reader.is_dormant
-                self.reader.is_dormant |= self.is_turned_off(test)
-                self.visit_children(ast.Module(body, []))
-                self.reader.is_dormant = was_dormant
-                self.visit_children(ast.Module(orelse, []))
+                is_on = self.setting_of(test)
+                for statements, runs in ((body, is_on), (orelse, None if is_on is None else not is_on)):
+                    with self.reader.branch(is_sure=runs is True, is_dormant=statements is body and runs is False):
+                        self.visit_children(ast.Module(statements, []))
+                    if runs is not False and statements and isinstance(statements[-1], ast.Return):
+                        self.reader.is_sure = False
             case ast.ListComp() | ast.GeneratorExp() | ast.SetComp():
                 for clause in node.generators:
                     self.assign(clause.target, self.members(self.visit(clause.iter)))
@@ -191,21 +210,23 @@ class _Frame:
                     self.uses.listed_now.update((runner, weight) for weight in weights)
                 # Keeping a whole model or tower unsharded on this evidence would cost too much.
                 if module is not runner and not _holds_blocks(module) and not self.reader.is_dormant:
-                    self.uses.reads.update((runner, weight) for weight in weights)
+                    self.reader.read((runner, weight) for weight in weights)
         return frozenset(ref for ref in value if not ref.listing)
 
-    def is_turned_off(self, test: ast.expr) -> bool:
-        """For `if self.flag` and `if self.config.rate > 0`: is that setting off on every instance?"""
+    def setting_of(self, test: ast.expr) -> bool | None:
+        """For `if self.flag` and `if self.config.rate > 0`: its value in training, if all instances have the same."""
         match test:
             case ast.BoolOp(op=ast.And(), values=parts):
-                return any(map(self.is_turned_off, parts))
+                found = [self.setting_of(part) for part in parts]
+                return False if False in found else all(found) or None
             case ast.Compare(left=setting, ops=[ast.Gt() | ast.NotEq()], comparators=[ast.Constant(0)]):
-                return self.is_turned_off(setting)
+                return self.setting_of(setting)
         first, *path = ast.unparse(test).split(".")
-        found: list[Any] = [ref.module for ref in self.scope.get(first, _NOTHING)] if path != ["training"] else []
+        values: list[Any] = [ref.module for ref in self.scope.get(first, _NOTHING)]
         for name in path:
-            found = [getattr(owner, "__dict__", {}).get(name, True) for owner in found]
-        return bool(found) and all(isinstance(value, int | float | None) and not value for value in found)
+            values = [name == "training" or getattr(owner, "__dict__", {}).get(name, ...) for owner in values]
+        settings = {bool(value) if isinstance(value, int | float | None) else None for value in values}
+        return settings.pop() if len(settings) == 1 else None
 
     def visit_children(self, node: ast.AST, peek: bool = False) -> _Value:
         return _union(self.visit(child, peek) for child in ast.iter_child_nodes(node))
@@ -240,7 +261,7 @@ class _Frame:
             case ast.Attribute(value=owner, attr=name):
                 for runner, module, *_ in self.visit(owner):
                     if weight := self.reader.tree.weight_of(_look_up(module, name)):
-                        self.uses.reads.update((parent, weight) for parent, _ in self.reader.tree.places[runner])
+                        self.reader.read((parent, weight) for parent, _ in self.reader.tree.places[runner])
 
     def handle(self, refs: Iterable[_Ref]) -> None:
         modules = (ref for ref in refs if not ref.boxed and not ref.listing)
@@ -253,7 +274,7 @@ class _Frame:
                 yield _Ref(runner, found)
         elif isinstance(found, nn.Parameter):
             if weight := self.reader.tree.weight_of(found):
-                (self.uses.looks if peek else self.uses.reads).add((runner, weight))
+                (self.uses.looks.update if peek else self.reader.read)([(runner, weight)])
         elif type(found) in (list, tuple, dict, OrderedDict):
             items = found.values() if isinstance(found, dict) else found
             if isinstance(next((item for item in items if item is not None), None), (nn.Module, nn.Parameter)):
@@ -401,7 +422,7 @@ class _Frame:
         opaque = isinstance(self.static(node.func), _OPAQUE) or getattr(node.func, "id", None) in self.imported
         for runner, module, boxed, _ in handed:  # code that cannot be read may want a single layer for its weights
             if opaque and not boxed and not module._modules:
-                self.uses.reads.update((runner, weight) for weight in self.reader.tree.weights_in(module))
+                self.reader.read((runner, weight) for weight in self.reader.tree.weights_in(module))
         return result
 
     def call_local(self, function: ast.FunctionDef | ast.Lambda, node: ast.Call) -> _Value:

@@ -37,14 +37,14 @@ class WrapPlan:
         self._barred: dict[nn.Module, dict[Weight, str]] = defaultdict(dict)
 
         uses = find_uses(tree, forward_is_call=wrappers)
-        self._listed = uses.listed_now
+        self._unserved = set(uses.listed_now)  # the reads that may get a shard
         self.handled = uses.handled if wrappers else set()
         self._lookers: dict[Weight, set[nn.Module]] = defaultdict(set)
         for runner, weight in uses.looks:
             self._lookers[weight].add(runner)
-        readers = defaultdict(set)
+        readers: dict[Weight, dict[nn.Module, bool]] = defaultdict(dict)  # each with whether its read is sure
         for runner, weight in uses.reads:
-            readers[weight].add(runner)
+            readers[weight][runner] = (runner, weight) in uses.sure_reads
         for weight in tree.weights.values():
             self._bar_weight(weight, {holder for holder, _ in weight.holders}, readers[weight])
         for runner, callee in uses.calls:
@@ -55,13 +55,20 @@ class WrapPlan:
         for module in modules:
             self._barred[module].update(dict.fromkeys(weights, reason))
 
-    def _bar_weight(self, weight: Weight, holders: set[nn.Module], readers: set[nn.Module]) -> None:
-        if len(holders) == 1 and readers <= holders and self.tree.has_one_path(*holders):
+    def _bar_weight(self, weight: Weight, holders: set[nn.Module], readers: dict[nn.Module, bool]) -> None:
+        if len(holders) == 1 and readers.keys() <= holders and self.tree.has_one_path(*holders):
             return
         around_any = frozenset().union(*map(self.tree.around, holders))
         self._bar(around_any - frozenset.intersection(*map(self.tree.always_around, holders)), [weight], TIED)
-        if others := readers - holders:
-            self._bar(around_any - frozenset.intersection(*map(self.tree.around, others)), [weight], READ)
+        for reader in readers.keys() - holders:
+            outside = around_any - self.tree.around(reader)
+            if readers[reader] or not any(map(self._is_block, outside)):
+                self._bar(outside, [weight], READ)
+            else:  # a read that may never run takes nothing from a block
+                self._unserved.add((reader, weight))
+
+    def _is_block(self, module: nn.Module) -> bool:
+        return bool(module._modules) and has_forward(module) and self.tree.is_member(module)
 
     def _bar_bypass(self, runner: nn.Module, callee: nn.Module, around: frozenset[nn.Module]) -> None:
         if skipped := [module for module in around - self.tree.around(runner) if has_forward(module)]:
@@ -158,11 +165,12 @@ class WrapPlan:
 
     def report(self, patch_id: str) -> None:
         """Say where the plan departs from what was offered: aloud if that changes the numbers or costs sharding."""
-        owners = {weight: unit for unit, weights in self.units.items() for weight in weights} if self._listed else {}
-        if stray := [pair for pair in self._listed if owners.get(pair[1], pair[0]) not in self.tree.around(pair[0])]:
+        owners = {weight: unit for unit, held in self.units.items() for weight in held} if self._unserved else {}
+        if stray := [pair for pair in self._unserved if owners.get(pair[1], pair[0]) not in self.tree.around(pair[0])]:
+            runner, weight = min((type(runner).__name__, weight.name) for runner, weight in stray)
             warn_once(
-                f"the forward of {min(type(runner).__name__ for runner, _ in stray)} computes with parameters(), which "
-                "gives it this rank's shards of the units inside. If the loss depends on that, compute it in each unit."
+                f"the forward of {runner} computes with parameters() or weights of the units inside it, such as "
+                f"{weight}, and gets this rank's shards. If that code runs and the loss needs it, put it in the unit."
             )
         for module, reason in self.changes.items():
             change = f"changed the wrap of {self.tree.names.get(module, type(module).__name__)} ({reason})"

@@ -74,6 +74,8 @@ class UnitCopy:
     replica_groups: list[Any]
     stays: bool  # once gathered, keep it to the end of the block
     entangled = False  # also split by tensor or expert parallelism, so its forward has collectives of its own
+    has_own_parts = False  # it may hold weights that are this rank's alone, and that other ranks send it work for
+    keeps_edits = False  # the weights are no copy after all, but the shard itself or what the user has summoned
     trains: bool
 
     def __init__(self, unit: Any) -> None:

@@ -24,6 +24,7 @@ class Fsdp1Copy(UnitCopy):
         self.input_dtype = self.dtype if unit.mixed_precision.cast_root_forward_inputs else None
         self.own_input_dtype = self.dtype if handle and unit.mixed_precision.cast_forward_inputs else None
         self.shard_groups, self.replica_groups, self.stays, self.trains = [], [], True, False
+        self.has_own_parts = bool(unit._ignored_params)
         if handle is None:
             return
 
@@ -47,6 +48,7 @@ class Fsdp1Copy(UnitCopy):
             self.stays = handle._sharding_strategy not in _runtime_utils.RESHARD_AFTER_FORWARD_HANDLE_STRATEGIES
         else:
             self.stays = flat.device == self.device and self.dtype in (None, flat.dtype)  # it costs no memory
+            self.keeps_edits = self.stays
 
     def start(self) -> None:
         unit, handle = self.state, self.handle

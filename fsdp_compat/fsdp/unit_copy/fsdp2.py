@@ -43,7 +43,11 @@ class Fsdp2Copy(UnitCopy):
         self.stays = not any(group._reshard_after_forward for group in self.sharded)
         parameters = [parameter for group in self.groups for parameter in group.fsdp_params]
         self.trains = any(parameter.sharded_param.requires_grad for parameter in parameters)
-        self.entangled = any(parameter.is_dtensor for parameter in parameters) or _splits_others(unit, parameters)
+        ignored = _ignored(unit, self.groups)
+        is_split = any(placement.is_shard() for p in ignored for placement in getattr(p, "placements", ()))
+        self.entangled = is_split or any(parameter.is_dtensor for parameter in parameters)
+        alone = any(getattr(group.mesh_info, "shard_mesh_size", 1) == 1 for group in self.groups)
+        self.has_own_parts = alone or any(parameter.dim() for parameter in ignored)  # scalars are replicas
 
     def step_in(self, stack: contextlib.ExitStack) -> None:
         state = self.state
@@ -123,12 +127,11 @@ def _groups_named(meshes: list[Any], name: str) -> list[Any]:
     return [group for mesh in meshes if (group := getattr(mesh, name, None)) and group.size() > 1]
 
 
-def _splits_others(unit: Any, parameters: list[Any]) -> bool:
-    """Does the unit hold split parameters that FSDP ignores, as expert parallelism does?"""
-    managed = {id(parameter.sharded_param) for parameter in parameters}
+def _ignored(unit: Any, groups: list[Any]) -> list[Any]:
+    managed = {holder for group in groups for holder in holders_of(group)}
     modules = [module for module in own_modules(unit) if module is unit or not is_unit(module)]
-    found = [p for module in modules for p in module._parameters.values() if id(p) not in managed]
-    return any(placement.is_shard() for p in found for placement in getattr(p, "placements", ()))
+    held = {(module, name): parameter for module in modules for name, parameter in module._parameters.items()}
+    return [parameter for holder, parameter in held.items() if parameter is not None and holder not in managed]
 
 
 def _is_plain(group: Any) -> bool:

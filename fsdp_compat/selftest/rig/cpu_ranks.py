@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_compat.engine import versions
+from fsdp_compat.engine.overriding import intercept
 
 CPU = torch.device("cpu")
 
@@ -150,9 +151,7 @@ def _pass_ranks_off_as_gpus() -> None:
 def give_plugin_an_init_device(device: torch.device) -> None:
     from accelerate.utils import FullyShardedDataParallelPlugin as Plugin
 
-    plugin_init = Plugin.__post_init__
-
-    def init_plugin(self: Any) -> None:
+    def init_plugin(plugin_init: Any, self: Any) -> None:
         try:
             plugin_init(self)
         except RuntimeError as error:  # its last step picks a GPU for `param_init_fn`
@@ -160,4 +159,4 @@ def give_plugin_an_init_device(device: torch.device) -> None:
                 raise
             self.param_init_fn = lambda module: module.to_empty(device=device, recurse=False)
 
-    Plugin.__post_init__ = init_plugin
+    intercept(Plugin, "__post_init__", init_plugin)
