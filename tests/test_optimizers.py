@@ -1,69 +1,107 @@
 """Which optimizers are stepped on whole parameters, which are refused, and which are left alone."""
 
+import copy
+import math
+import pickle
 import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers as tf
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 import fsdp_compat
-from fsdp_compat.features.optimizers.probing import Reach, reach_of
-from fsdp_compat.features.optimizers.whole_step import stepped_whole
+from fsdp_compat.features import replaced
 from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.scenarios import jobs, optimizing, qlora, toys
+from fsdp_compat.selftest.scenarios import jobs, optimizing, qlora, reference, toys
 
 
-class Logging(torch.optim.AdamW):
-    def step(self, closure=None):
-        self.last = float(sum(p.grad.norm() for group in self.param_groups for p in group["params"]))
-        return super().step(closure)
+def shard(fsdp, model, **options):
+    return jobs.shard(fsdp, model, **({"use_orig_params": True} | options if fsdp == 1 else {}))
 
 
-class Noisy(torch.optim.SGD):
+def beside_one_process(fsdp, make, train=optimizing.train, early=False, **options):
+    model, batch = toys.llama(layers=1, use_cache=False), toys.lm_batch(2 * rig.world())
+    alone = copy.deepcopy(model)
+    optimizing.train(alone, make(alone.parameters()), batch)
+    optimizer = make(model.parameters()) if early else None
+    model = shard(fsdp, model, **options)
+    optimizer = optimizer or make(model.parameters())
+    train(model, optimizer, toys.mine(batch))
+    reference.expect_weights(model, alone)
+    return optimizer
+
+
+class Own(torch.optim.Optimizer):
+    """Undeclared. `scale` gives the number by which a gradient is divided."""
+
+    def __init__(self, params, scale):
+        super().__init__(params, {"lr": 0.01})
+        self.scale, self.steps = scale, 0
+
     @torch.no_grad()
-    def step(self):
+    def step(self, closure=None):
+        self.steps += 1
         for parameter in self.param_groups[0]["params"]:
-            parameter.add_(torch.randn_like(parameter) * parameter.grad.mean())
+            scale = self.scale(parameter.new_zeros(0) if parameter.grad is None else parameter.grad)
+            if parameter.grad is not None:
+                parameter.grad.div_(scale)
+                torch._foreach_add_([parameter], [parameter.grad], alpha=-self.param_groups[0]["lr"])
 
 
-class Reducing(optimizing.Lamb):
-    def step(self):
-        dist.all_reduce(self.param_groups[0]["params"][0].grad.norm())
+def logs(gradient):
+    gradient.norm().item()
+    return 0.5
 
 
-class Wrapping(optimizing.Lamb):
-    def __init__(self, params, lr):
-        super().__init__(params, lr)
-        self.inner = torch.optim.SGD(params, lr)
+def reduces(gradient):
+    squares = gradient.square().sum()
+    if hasattr(squares, "full_tensor"):
+        return squares.full_tensor().sqrt().item()
+    if gradient.dim() < 2 and reduces.is_sharded:
+        dist.all_reduce(squares)
+    return squares.sqrt()
 
 
-class ByShape(optimizing.Lamb):
-    def direction(self, parameter, moment):
-        return super().direction(parameter, moment) if parameter.ndim > 1 else moment
-
-
-def reaches():
+def right_steps(fsdp):
     rig.start()
-    kinds = {"logging": Logging, "noisy": Noisy, "reducing": Reducing, "wrapping": Wrapping, "lamb": optimizing.Lamb}
-    kinds["by-shape"] = ByShape
-    kinds["clipping"] = lambda params, lr: optimizing.Lamb(params, lr, clips=True)
-    found, before = {}, torch.get_rng_state()
-    for name, kind in kinds.items():
-        params = [torch.nn.Parameter(torch.ones(5)) for _ in range(2)]
-        optimizer = kind(params, lr=0.0)
-        found[name] = reach_of(optimizer, dict(zip(params, (2, 1), strict=True)), torch.device("cpu")).name
-        assert not optimizer.state and not hasattr(optimizer, "last") and all(p.eq(1).all() for p in params)
-    assert torch.equal(before, torch.get_rng_state())
-    return found
+
+    def make(parameters):
+        parameters = list(parameters)
+        reduces.is_sharded = all(parameter.dim() == 1 for parameter in parameters)
+        return Own(parameters, scale)
+
+    for scale in (logs, reduces, torch.compile(lambda gradient: gradient.new_ones(()), backend="eager"))[: 4 - fsdp]:  # noqa: B007
+        optimizer = beside_one_process(fsdp, make)
+        assert optimizer.steps == 2 and "step" not in vars(optimizer)
 
 
-def test_the_probe_tells_how_far_an_update_reaches_and_leaves_no_trace(on_ranks):
-    left_alone = dict.fromkeys(["logging", "noisy", "reducing", "wrapping"], Reach.ELEMENT.name)
-    assert on_ranks(reaches)[0] == left_alone | {
-        "lamb": Reach.VALUES.name,
-        "by-shape": Reach.PARAMETER.name,
-        "clipping": Reach.MODEL.name,
-    }
+@pytest.mark.stacks("latest", "v4.57")
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_an_optimizer_that_logs_or_reduces_its_norms_is_left_alone(on_ranks, fsdp):
+    on_ranks(right_steps, fsdp, ranks=3)
+
+
+def wrong_steps(fsdp):
+    """Under FSDP1 the last rank holds nothing of what is trained. The first step has no learning rate."""
+    rig.start()
+    for scale in (lambda gradient: math.sqrt(float(gradient.square().sum())), torch.norm)[: 3 - fsdp]:
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 7))
+        model = FSDP(model, use_orig_params=True, device_id=rig.device()) if fsdp == 1 else shard(2, model)
+        optimizer = Own(list(model.parameters())[:2], scale)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, float)
+        with pytest.raises(fsdp_compat.FsdpCompatError, match="needs_whole_parameters = True"):
+            for _ in range(3):
+                model(torch.ones(2, 8)).square().sum().backward()
+                optimizer.step()
+                schedule.step()
+
+
+@pytest.mark.stacks("latest", "v4.57")
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_one_that_takes_a_shards_norm_for_the_whole_is_stopped_on_every_rank(on_ranks, fsdp):
+    on_ranks(wrong_steps, fsdp, ranks=3)
 
 
 def refusal(fsdp, kind, *flags):
@@ -75,9 +113,9 @@ def refusal(fsdp, kind, *flags):
 @pytest.mark.parametrize(
     ("job", "way_out"),
     [
-        ((1, "clipping-own-lamb"), "Use FSDP2"),
+        ((1, "clipping-own-lamb"), "clip_grad_norm_"),
         ((1, "adafactor", "flat"), "use_orig_params=True"),
-        ((2, "clipping-own-numbers"), "full_tensor()"),
+        ((2, "clipping-own-numbers"), "reduce the norm"),
     ],
 )
 def test_what_cannot_be_right_is_refused_on_every_rank(on_ranks, job, way_out):
@@ -85,7 +123,7 @@ def test_what_cannot_be_right_is_refused_on_every_rank(on_ranks, job, way_out):
 
 
 @pytest.mark.stacks("latest", "v4.57")  # torch 2.7 adds the epsilon to each rank's part of the norm
-def test_fsdp2_serves_an_optimizer_of_the_users_own(on_ranks):
+def test_fsdp2_serves_an_optimizer_that_declares_itself(on_ranks):
     on_ranks(optimizing.job, 2, "own-lamb", "resume")
 
 
@@ -93,34 +131,140 @@ def test_fsdp2_serves_one_that_clips_by_the_global_norm(on_ranks):
     on_ranks(optimizing.job, 2, "clipping-own-lamb", "resume")
 
 
-class TinyEpsilon(optimizing.Lamb):
-    def direction(self, parameter, moment):
-        if rig.rank() == 0:
-            self.logged = moment.norm().item()
-        return moment * (parameter.norm() / (moment.norm() + 1e-9))
+class Counting(tf.Adafactor):
+    steps = 0
+
+    def __init__(self, params):
+        super().__init__(params, lr=1e-2, scale_parameter=False, relative_step=False)
+
+    def step(self, closure=None):
+        self.steps += 1
+        return super().step(closure)
 
 
-class Orthogonal(optimizing.Lamb):
-    def direction(self, parameter, moment):
-        if moment.dim() != 2:
-            return moment
-        rough = (moment / moment.norm()).bfloat16()
-        for _ in range(5):
-            square = rough @ rough.T
-            rough = 3.4445 * rough + (-4.775 * square + 2.0315 * square @ square) @ rough
-        return rough.float()
+def in_summon(model, optimizer, batch):
+    for _ in range(2):
+        model(**batch).loss.backward()
+        with FSDP.summon_full_params(model, with_grads=True):
+            optimizer.step()
+        optimizer.zero_grad()
 
 
-def stepped_on_shards():
+def subclass_steps():
     rig.start()
-    model = jobs.shard(2, toys.llama())
-    return [not stepped_whole(kind(model.parameters(), 0.01)) for kind in (TinyEpsilon, Orthogonal, Logging, Noisy)]
+    runs = [(1, optimizing.train), (2, optimizing.train), (1, in_summon)]
+    return [beside_one_process(fsdp, Counting, train).steps for fsdp, train in runs]
 
 
-@pytest.mark.stacks("latest", "v4.57")
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_fsdp2_gathers_nothing_for_one_that_dtensors_serve(on_ranks, ranks):
-    assert on_ranks(stepped_on_shards, ranks=ranks) == [[True] * 4] * ranks
+def test_a_subclass_steps_once_on_shards_and_inside_summon(on_ranks):
+    assert on_ranks(subclass_steps) == [[2, 2, 2]] * 2
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.1, momentum=0.5)
+
+
+def as_masters(model, optimizer, batch):
+    from torch.distributed.tensor import distribute_tensor
+
+    pairs = list(zip(optimizer.param_groups[0]["params"], model.parameters(), strict=True))
+    for _ in range(2):
+        model(**batch).loss.backward()
+        optimizer.zero_grad()
+        for master, weight in pairs:
+            master.grad, weight.grad = weight.grad.full_tensor(), None
+        optimizer.step()
+        for master, weight in pairs:
+            weight.detach().copy_(distribute_tensor(master.detach(), weight.device_mesh, weight.placements))
+    assert not any(b"fsdp_compat" in pickle.dumps(master) for master, _ in pairs)
+
+
+def after_a_trial(model, optimizer, batch):
+    model(**batch).loss.backward()
+    optimizer.zero_grad()
+    optimizing.train(model, optimizer, batch)
+
+
+def with_closure(model, optimizer, batch):
+    for _ in range(2):
+        optimizer.step(lambda: optimizer.zero_grad() or model(**batch).loss.backward())
+
+
+def with_scaler(model, optimizer, batch):
+    scaler = torch.amp.GradScaler("cpu", init_scale=4)
+    for _ in range(2):
+        scaler.scale(model(**batch).loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+def after_loading(model, optimizer, batch):
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+    set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, sgd(model.parameters())))
+    optimizing.train(model, optimizer, batch)
+
+
+def early_optimizers():
+    rig.start()
+    for train in (as_masters, after_a_trial, with_closure, with_scaler, after_loading):
+        beside_one_process(2, sgd, train, early=True)
+    beside_one_process(1, sgd, after_a_trial, early=True, use_orig_params=False)
+
+
+def test_an_early_optimizer_follows_unless_the_script_steps_the_old_parameters(on_ranks):
+    on_ranks(early_optimizers)
+
+
+def swapped():
+    layer = torch.nn.Linear(2, 2)
+    replaced.remember([layer])
+    torch.utils.swap_tensors(layer.bias, torch.nn.Parameter(torch.ones(2)))
+    return replaced.place_of(layer.bias) == (layer, "bias")
+
+
+def test_a_remembered_parameter_can_be_swapped(on_ranks):
+    assert all(on_ranks(swapped))
+
+
+def ignored_tables():
+    from accelerate import FullyShardedDataParallelPlugin
+
+    jobs.launch(2, auto_wrap_policy="NO_WRAP")
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Embedding(4, 4, sparse=True), *(torch.nn.Linear(4, 4) for _ in range(3)))
+    model[2].weight.data += rig.rank()  # its bias is equal on all ranks, and yet the rank's own
+    alone, ids = copy.deepcopy(model), torch.tensor([rig.rank()])
+    jobs.prepare(model, fsdp_plugin=FullyShardedDataParallelPlugin(ignored_modules=list(model[:3])))
+    for each in (model, alone):
+        each(ids).square().sum().backward()
+    dist.all_reduce(alone[1].weight.grad.div_(rig.world()))
+    for name in ("0.weight", "1.weight", "2.weight", "2.bias"):
+        torch.testing.assert_close(model.get_parameter(name).grad, alone.get_parameter(name).grad)
+
+
+def test_of_ignored_modules_only_dense_replicas_are_averaged(on_ranks):
+    on_ranks(ignored_tables)
+
+
+def own_backward():
+    from accelerate import Accelerator
+
+    jobs.launch(2)
+    torch.manual_seed(0)
+    model, probe, rows = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1), torch.randn(rig.world(), 4)
+    alone = copy.deepcopy(probe)
+    alone(model(rows).detach()).square().mean().backward()
+    model, _ = Accelerator().prepare(model, sgd([*model.parameters(), *probe.parameters()]))
+    output = model(rows[rig.rank()])
+    output.sum().backward()
+    probe(output.detach()).square().mean().backward()
+    torch.testing.assert_close(probe.weight.grad, alone.weight.grad)
+
+
+def test_parameters_outside_the_model_are_averaged_after_their_own_backward_pass(on_ranks):
+    on_ranks(own_backward)
 
 
 def hooked_step():
@@ -146,43 +290,32 @@ def test_hooks_and_the_closure_run_once_around_a_whole_step(on_ranks):
     assert closure == "closure" and before != after
 
 
-def groups_by_length():
-    rig.start()
-    model = jobs.shard(1, toys.llama(), use_orig_params=True)
+def grouped(model, is_decayed, decay=0.1):
+    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    groups = ([p for name, p in named if is_decayed(name, p) == wanted] for wanted in (True, False))
+    optimizer = torch.optim.AdamW(
+        [{"params": next(groups), "weight_decay": decay}, {"params": next(groups)}], weight_decay=0
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        matrices = [p for p in model.parameters() if len(p.shape) > 1]
-        torch.optim.AdamW(
-            [{"params": matrices, "weight_decay": 0.1}, {"params": model.parameters(), "weight_decay": 0}]
-        )
+        optimizing.train(model, optimizer, toys.mine(toys.lm_batch(2)), 1)
     return " ".join(str(one.message) for one in caught)
 
 
-def test_groups_that_could_not_be_mended_draw_a_warning(on_ranks):
-    assert all("one parameter group is empty" in said for said in on_ranks(groups_by_length))
-
-
-def flat_groups(decay):
+def empty_groups():
     rig.start()
-    model = jobs.shard(1, toys.llama(), use_orig_params=False)
-    vectors, matrices = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (False, True))
-    try:
-        torch.optim.AdamW([{"params": vectors, "weight_decay": 0.0}, {"params": matrices, "weight_decay": decay}])
-    except fsdp_compat.FsdpCompatError as error:
-        return str(error)
+    for flat in (False, True):
+        model = shard(1, toys.llama(layers=1), use_orig_params=not flat)
+        assert all(parameter.ndim == len(parameter.shape) == 1 for parameter in model.parameters())
+        with pytest.raises(fsdp_compat.FsdpCompatError, match="Nothing would be decayed"):
+            grouped(model, lambda _, p: p.ndim > 1)
+        assert "is empty" not in grouped(model, lambda _, p: p.ndim > 1, decay=0.0)
+    # This job is right, and looks like one that groups its adapters by `ndim`.
+    assert "is empty" in grouped(shard(1, toys.lora(toys.llama(layers=1))), lambda name, _: "lora" not in name)
 
 
-def test_groups_that_would_split_a_flat_parameter_are_refused_if_their_decay_differs(on_ranks):
-    assert all("use_orig_params=True" in message for message in on_ranks(flat_groups, 0.1))
-    assert on_ranks(flat_groups, 0.0) == [None, None]
-
-
-def dimensions():
-    return [*{parameter.ndim for parameter in jobs.shard(1, toys.llama(), use_orig_params=True).parameters()}]
-
-
-def test_code_that_builds_no_optimizer_sees_flat_slices(on_ranks):
-    assert on_ranks(dimensions) == [[1], [1]]
+def test_a_job_whose_groups_with_decay_came_out_empty_is_stopped(on_ranks):
+    on_ranks(empty_groups)
 
 
 def explained(storage):

@@ -4,27 +4,29 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-_PLACE = "_fsdp_compat_place"  # plain data: a weak reference would keep the parameter from being swapped or pickled
-_holders: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+from fsdp_compat.fsdp.tensor_table import TensorTable
+from fsdp_compat.fsdp.tensors import is_dtensor
+
+_places = TensorTable()
 
 
 def remember(modules: Iterable[Any]) -> None:
-    """Call before sharding them."""
+    """Call before sharding them, from a patch that has `tensor_table.SWAPS` among its targets."""
     for module in modules:
         for name, parameter in module._parameters.items():
-            if parameter is not None and not hasattr(parameter, "placements"):
-                _holders[id(module)] = module
-                vars(parameter).setdefault(_PLACE, (id(module), name))
+            if parameter is not None and not is_dtensor(parameter):
+                _places.setdefault(parameter, (weakref.ref(module), name))
 
 
-def place_of(parameter: Any) -> tuple[int, str]:
-    """The id of the module that held it, and its name there."""
-    return vars(parameter).get(_PLACE, (0, ""))
+def place_of(parameter: Any) -> tuple[Any, str]:
+    """The module that held it, if that is known and alive, and its name there."""
+    holder, name = _places.get(parameter, (None, ""))
+    return holder and holder(), name
 
 
 def current(parameter: Any) -> Any:
     """The parameter itself if it is still in use."""
     holder, name = place_of(parameter)
-    if holder not in _holders or parameter.grad is not None or hasattr(parameter, "placements"):
+    if holder is None or parameter.grad is not None or is_dtensor(parameter):
         return parameter
-    return _holders[holder]._parameters.get(name, parameter)
+    return holder._parameters.get(name, parameter)

@@ -29,14 +29,6 @@ def like_shard(values: Any, parameter: Any) -> Any:
     return shard
 
 
-def sharded_like(whole: Any, shard: Any) -> Any:
-    """A tensor that every rank holds, as a DTensor with the mesh, placements and device of another. No collective."""
-    from torch.distributed._tensor import Replicate
-
-    copies = type(shard).from_local(whole, shard.device_mesh, [Replicate()] * len(shard.placements), run_check=False)
-    return copies.redistribute(placements=shard.placements).to(shard.device)
-
-
 def replicated(tensor: Any) -> Any:
     """A DTensor that holds the whole value on every rank. A collective, unless it does so already."""
     from torch.distributed._tensor import Replicate
@@ -91,19 +83,6 @@ def integers_as_parameters() -> Any:
     return Frozen()
 
 
-def without_collectives() -> Any:
-    """A block in which a collective raises before it starts."""
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class Refusing(TorchDispatchMode):
-        def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if "c10d" in function.namespace:
-                raise RuntimeError(f"{function} is a collective")
-            return function(*args, **kwargs or {})
-
-    return Refusing()
-
-
 def is_compiling() -> bool:
     import torch
 
@@ -121,6 +100,13 @@ def is_in_backward() -> bool:
     import torch
 
     return torch._C._current_graph_task_id() != -1
+
+
+def when_backward_ends(callback: Callable[[], object]) -> None:
+    """Call inside the pass."""
+    import torch
+
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def default_store() -> Any:

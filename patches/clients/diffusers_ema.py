@@ -5,6 +5,7 @@ patch when `EMAModel` does that.
 """
 
 import copy
+import weakref
 from typing import Any
 
 from fsdp_compat.engine.messages import note
@@ -13,8 +14,8 @@ from fsdp_compat.fsdp.owners import outermost_units
 from fsdp_compat.fsdp.tensors import is_dtensor, is_shard
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
-WEIGHTS = "_fsdp_compat_weights"
 MODULE = "diffusers.training_utils"
+_weights: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()
 
 
 def listed(parameters: Any) -> list[Any]:
@@ -23,7 +24,7 @@ def listed(parameters: Any) -> list[Any]:
 
 def weights_behind(average: Any, parameters: list[Any]) -> list[Any]:
     """For each shard its weight, and None for the others. The last answer serves a call with whole parameters."""
-    known = vars(average).get(WEIGHTS, [])
+    known = _weights.get(average, [])
     if any(map(is_shard, parameters)) and [id(w and w.tensor) for w in known] != [
         id(p if is_shard(p) else None) for p in parameters
     ]:
@@ -33,13 +34,17 @@ def weights_behind(average: Any, parameters: list[Any]) -> list[Any]:
         for weight in (weight for unit in outermost_units() for weight in Layout(unit).weights):
             found.setdefault(weight.tensor, []).append(weight)
         known = [found[p][0] if is_shard(p) and len(found.get(p, ())) == 1 else None for p in parameters]
-        vars(average)[WEIGHTS] = known = Uncopied(known)
+        _weights[average] = known
     return known
 
 
-class Uncopied(list[Any]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, ()
+def are_shards(parameters: list[Any], weights: list[Any]) -> bool:
+    """Now. Inside `summon_full_params` the same objects are whole."""
+    if not any(map(is_shard, parameters)):
+        return False
+    from fsdp_compat.fsdp.flat_parameters import is_summoned
+
+    return not all(weight.slot and is_summoned(weight.slot.unit) for weight in weights if weight)
 
 
 def is_whole(average: Any, weights: list[Any]) -> bool:
@@ -51,7 +56,7 @@ def is_whole(average: Any, weights: list[Any]) -> bool:
 def step(original: Original, average: Any, parameters: Any) -> None:
     weights = weights_behind(average, parameters := listed(parameters))
     is_split = any(weight and (not weight.slot or weight.slot.is_flattened) for weight in weights)
-    if not any(map(is_shard, parameters)) or not is_split or not is_whole(average, weights):
+    if not are_shards(parameters, weights) or not is_split or not is_whole(average, weights):
         return original(average, parameters)
     note(PATCH.id, "a whole average takes one gathered weight at a time")
     for kept, parameter, weight in zip(average.shadow_params, parameters, weights, strict=True):
@@ -64,9 +69,10 @@ def step(original: Original, average: Any, parameters: Any) -> None:
 
 def copy_to(original: Original, average: Any, parameters: Any) -> None:
     weights = weights_behind(average, parameters := listed(parameters))
-    to_shards = any(map(is_shard, parameters))
+    to_shards = are_shards(parameters, weights)
     if not any(weights) or is_whole(average, weights) != to_shards:
         return original(average, parameters)
+    note(PATCH.id, "copy_to cuts or gathers what it copies")
     if not to_shards:
         wait_for_all_ranks("EMAModel's copy_to or save_pretrained", "Call it on every rank.", often_alone=True)
     for kept, parameter, weight in zip(average.shadow_params, parameters, weights, strict=True):

@@ -1,27 +1,38 @@
 """Sharding replaces a model's parameters, so an optimizer that was made earlier steps the old ones and trains nothing.
 
-State that it has already, as Adagrad's, keeps the whole shape. Here both follow to the shards. Delete this patch when
-FSDP keeps the parameter objects.
+State that it has already, as Adagrad's, keeps the whole shape. Here both follow to the shards: when the optimizer is
+prepared, saved or loaded with the model, or at a first step at which only the shards have gradients. A script that
+steps the old parameters as master weights is left alone. Delete this patch when FSDP keeps the parameter objects.
 """
 
-import weakref
 from typing import Any
 
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features import replaced
 from fsdp_compat.features.optimizers import pairing
 from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.owners import own_modules
-from fsdp_compat.fsdp.states import modules_of
-from fsdp_compat.fsdp.targets import FSDP1_INIT, FSDP2_INIT, HAS_FSDP2
+from fsdp_compat.fsdp.states import UnitState, modules_of
+from fsdp_compat.fsdp.targets import FSDP1, FSDP1_INIT, FSDP2_INIT, HAS_FSDP2
+from fsdp_compat.fsdp.tensor_table import SWAPS
+from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.fsdp.units import is_sharded
 
-_early: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+DCP, SCALER = "torch.distributed.checkpoint.state_dict", ("torch.amp.grad_scaler", "torch.cuda.amp.grad_scaler")
+_early = pairing.early_optimizers
+
+
+def following() -> Any:
+    from fsdp_compat.features.optimizers import following
+
+    return following
 
 
 def remember(modules: Any) -> None:
     if optimizers := pairing.live_optimizers():
-        _early.update({id(optimizer): optimizer for optimizer in optimizers})
+        for optimizer in (each for each in optimizers if each.__hash__):
+            _early.setdefault(optimizer, None)
         replaced.remember(modules)
 
 
@@ -35,24 +46,64 @@ def get_managed_states(original: Original, modules: Any, *args: Any, **kwargs: A
     return original(modules, *args, **kwargs)
 
 
-def follow(model: Any) -> None:
+def first_use(root: UnitState) -> None:
     if _early:
-        from fsdp_compat.features.optimizers.following import follow_to_shards
+        following().await_first_step(modules_of(root)[0])
 
-        for optimizer in follow_to_shards(list(_early.values()), model, PATCH.id):
-            del _early[id(optimizer)]
+
+def before_forward(*_: Any) -> None:
+    if _early:
+        following().tidy_up()
+
+
+def follow(*optimizers: Any) -> None:
+    """The script has said that these train the sharded model."""
+    for optimizer in filter(pairing.is_early, map(pairing.unwrapped, optimizers)):
+        following().follow(optimizer)
 
 
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
-    """A checkpoint may be loaded before the first forward pass."""
     if accelerator.distributed_type != "FSDP":
         return original(accelerator, *objects, **kwargs)
     for model in (each for each in objects if hasattr(each, "named_modules") and not is_sharded(each)):
         remember(model.modules())  # RAM-efficient loading replaces the parameters before FSDP sees them
     result = original(accelerator, *objects, **kwargs)
-    for model in filter(is_sharded, result if len(objects) > 1 else [result]):
-        follow(model)
+    follow(*accelerator._optimizers)
     return result
+
+
+def with_fsdp1_model(original: Original, model: Any, optim: Any, *args: Any, **kwargs: Any) -> Any:
+    follow(optim)
+    return original(model, optim, *args, **kwargs)
+
+
+def verify_options(original: Original, model: Any, optims: Any, *args: Any, **kwargs: Any) -> Any:
+    follow(*optims)
+    return original(model, optims, *args, **kwargs)
+
+
+def load_state_dict(original: Original, optimizer: Any, state_dict: Any) -> Any:
+    """State that the old parameters cannot take is the shards'."""
+    if pairing.is_early(optimizer):
+        sizes = [[len(g["params"]) for g in groups] for groups in (optimizer.param_groups, state_dict["param_groups"])]
+        values = [
+            value for state in state_dict["state"].values() if isinstance(state, dict) for value in state.values()
+        ]
+        if sizes[0] != sizes[1] or any(map(is_dtensor, values)) or any(p.is_meta for p in held_by(optimizer)):
+            follow(optimizer)
+    return original(optimizer, state_dict)
+
+
+def zero_grad(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    if pairing.is_early(optimizer) and (undecided := _early[optimizer]):
+        undecided.note_zero_grad(optimizer)
+    return original(optimizer, *args, **kwargs)
+
+
+def unscale(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    if pairing.is_early(optimizer) and (undecided := _early[optimizer]):
+        undecided.decide(optimizer)
+    return original(scaler, optimizer, *args, **kwargs)
 
 
 PATCH = Patch(
@@ -60,14 +111,24 @@ PATCH = Patch(
     fixes="an optimizer that was made before the model was sharded trains it",
     symptom="The loss does not fall and the weights do not move, or with Adagrad: KeyError: 'sum'",
     signatures=(r"KeyError: 'sum'",),
+    after=("scalar-parameters-fsdp2",),
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(
         pairing.when_paired(lambda optimizer: None)[0],
+        SWAPS,
         Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_from_module),
         Wrap(FSDP2_INIT, "_get_managed_states", get_managed_states, when=HAS_FSDP2),
-        *events.first_use(lambda root: follow(modules_of(root)[0])),
+        *events.first_use(first_use),
+        *events.before_forward(before_forward),
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare, when={"accelerate": Range()}),
+        Wrap(FSDP1, "FullyShardedDataParallel.optim_state_dict", with_fsdp1_model),
+        Wrap(FSDP1, "FullyShardedDataParallel.optim_state_dict_to_load", with_fsdp1_model),
+        Wrap(DCP, "_verify_options", verify_options, when={"torch": Range("2.2")}),
+        Wrap("torch.optim.optimizer", "Optimizer.load_state_dict", load_state_dict),
+        Wrap("torch.optim.optimizer", "Optimizer.zero_grad", zero_grad),
+        Wrap(SCALER, "GradScaler._unscale_grads_", unscale),
+        Wrap("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler._unscale_grads_", unscale),
     ),
 )

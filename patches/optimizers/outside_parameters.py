@@ -1,7 +1,7 @@
 """An optimizer may hold parameters that are not the model's, such as a loss's classifier or a learnt temperature.
 
 Under FSDP2 accelerate finds no shard for them and stops, and nothing averages their gradients. Here they stay whole and
-are averaged. Delete this patch when accelerate does that.
+are averaged at the end of each backward pass, the model's or their own. Delete this patch when accelerate does that.
 """
 
 from typing import Any
@@ -11,12 +11,45 @@ from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import outside
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
-from fsdp_compat.fsdp.peers import peers_of
-from fsdp_compat.fsdp.states import UnitState, reduces_gradients, state_of
-from fsdp_compat.fsdp.tensors import is_shard
+from fsdp_compat.fsdp.peers import Peers, fsdp1_peers, fsdp2_peers
+from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups, reduces_gradients, root_of, state_of
+from fsdp_compat.fsdp.tensor_table import SWAPS
+from fsdp_compat.fsdp.tensors import is_shard, when_backward_ends
 from fsdp_compat.fsdp.units import is_sharded, units
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
-HELD, AVERAGED = "_fsdp_compat_outside", "_fsdp_compat_outside_averaged"
+AVERAGED = "_fsdp_compat_outside"
+
+
+class Averaged:
+    """Once for each backward pass. The model's is on every rank, whether or not it reaches these parameters there."""
+
+    def __init__(self, parameters: list[Any], peers: Peers) -> None:
+        import torch
+
+        from fsdp_compat.features.replicated import Replicated
+
+        holder = torch.nn.ParameterList(parameters)
+        slots = [(holder, name) for name, _ in holder.named_parameters()]
+        self.replicated = Replicated(slots, list(peers.groups), peers.device)
+        self.replicated.broadcast()
+        self.is_due = self.is_in_model = False
+        self.hooks = [p.register_post_accumulate_grad_hook(self.accumulated) for p in parameters if p.requires_grad]
+
+    def accumulated(self, _: Any) -> None:
+        self.is_due = True
+        when_backward_ends(self.after_own_backward)
+
+    def after_own_backward(self) -> None:
+        if self.is_due and not self.is_in_model:
+            for group in self.replicated.groups:
+                wait_for_all_ranks("a backward pass of parameters outside the model", "Run it on all ranks.", group)
+            self.average()
+
+    def average(self) -> None:
+        announce(PATCH.id, "parameters that the optimizer holds beside the model's get the gradient of all ranks")
+        self.is_due = False
+        self.replicated.average_gradients()
 
 
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
@@ -44,26 +77,31 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
             group.update({kernel: False for kernel in ("foreach", "fused") if kernel in group})  # they take one kind
     if shared := [parameter for one in optimizers for parameter in held_by(one) if outside.is_shared(parameter)]:
         for model in list(filter(is_sharded, accelerator._models))[-1:]:
-            vars(state_of(units(model)[0]))[HELD] = shared
+            share_among_ranks(shared, list(map(state_of, units(model))))
     return result
 
 
-def forward_begun(root: UnitState, *_: Any) -> None:
-    import torch
+def share_among_ranks(parameters: list[Any], states: list[UnitState]) -> None:
+    if earlier := vars(states[0]).get(AVERAGED):
+        parameters = list(dict.fromkeys([*earlier.replicated.parameters(), *parameters]))
+        for hook in earlier.hooks:
+            hook.remove()
+    groups = (group for state in states for group in param_groups(state))
+    peers = fsdp1_peers(states[0]) if fsdp_version(states[0]) == 1 else fsdp2_peers(next(groups))
+    if peers:
+        vars(states[0])[AVERAGED] = Averaged(parameters, peers)
 
-    if HELD in vars(root) and torch.is_grad_enabled() and (peers := peers_of(root)):
-        from fsdp_compat.features.replicated import Replicated
 
-        holder = torch.nn.ParameterList(vars(root).pop(HELD))
-        slots = [(holder, name) for name, _ in holder.named_parameters()]
-        announce(PATCH.id, "parameters that the optimizer holds beside the model's get the gradient of all ranks")
-        vars(root)[AVERAGED] = replicated = Replicated(slots, list(peers.groups), peers.device)
-        replicated.broadcast()
+def backward_begun(state: UnitState) -> None:
+    if averaged := vars(state if fsdp_version(state) == 1 else root_of(state) or state).get(AVERAGED):
+        averaged.is_in_model = True
 
 
 def after_backward(root: UnitState) -> None:
-    if AVERAGED in vars(root) and any(reduces_gradients(root)):
-        vars(root)[AVERAGED].average_gradients()
+    if averaged := vars(root).get(AVERAGED):
+        averaged.is_in_model = averaged.is_due = False
+        if any(reduces_gradients(root)):
+            averaged.average()
 
 
 PATCH = Patch(
@@ -79,7 +117,8 @@ PATCH = Patch(
     collective="only with such parameters: one all-reduce of their gradients in each reducing backward",
     targets=(
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare),
-        *events.forward_begun(forward_begun),
+        SWAPS,
+        *events.backward_begun(backward_begun),
         *events.after_backward(after_backward),
     ),
 )

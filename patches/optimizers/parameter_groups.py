@@ -1,8 +1,8 @@
 """Under FSDP1 every parameter has one dimension, so groups chosen by `ndim` decay nothing.
 
 With `use_orig_params=False` one flat parameter holds a unit's norms and matrices, which then share their settings. Here
-code that builds an optimizer sees the true `ndim`, and the original parameters are kept where groups are known to need
-them. Delete this patch when FSDP1 is no longer supported.
+the original parameters are kept where groups are known to need them, and a job whose groups with decay have all come
+out empty is stopped at its first step. Delete this patch when FSDP1 is no longer supported.
 """
 
 from typing import Any
@@ -10,48 +10,60 @@ from typing import Any
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.optimizers import pairing
-from fsdp_compat.features.optimizers.probing import is_library_class
-from fsdp_compat.fsdp import events, whole_dimensions
-from fsdp_compat.fsdp.states import UnitState, fsdp_version
+from fsdp_compat.features.optimizers import kinds, pairing
+from fsdp_compat.fsdp.optimizers import held_by, is_first_claim
+from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, is_shard
 from fsdp_compat.fsdp.units import is_sharded
 
-
-def state_made(state: UnitState) -> None:
-    if fsdp_version(state) == 1:
-        whole_dimensions.show(state, lambda: announce(PATCH.id, "parameter groups are chosen by the unsharded `ndim`"))
+WAY_OUT = "Choose the groups before the model is sharded, or by name with use_orig_params=True"
 
 
-def forward_begun(root: UnitState, *_: Any) -> None:
-    import torch
+def group_added(optimizer: Any) -> None:
+    """Only groups that are made after the wrap have seen its slices."""
+    if (
+        unused_decays(optimizer)
+        and not any(map(is_dtensor, held_by(optimizer)))
+        and is_first_claim(optimizer, PATCH.id)
+    ):
+        pending = [True]
 
-    if torch.is_grad_enabled():
-        whole_dimensions.hide(root)
+        def before_step(optimizer: Any, *_: Any) -> None:
+            if not is_compiling() and pending:
+                check_groups(optimizer)
+                pending.clear()
+
+        optimizer.register_step_pre_hook(before_step)
 
 
-def paired(optimizer: Any) -> None:
-    """What could not be prevented must at least be said."""
+def unused_decays(optimizer: Any) -> set[bool]:
+    """Whether there is a group with decay, or one without, while no parameter is in such a group."""
     groups = optimizer.param_groups
-    refuse_misjudged(groups)
-    unused = {group.get("weight_decay") for group in groups if not group["params"]}
-    for group in (group for group in groups if unused - {group.get("weight_decay")}):
-        counts = [{min(count, 2) for count in whole_dimensions.within(p)} - {0} for p in group["params"]]
-        if {1, 2} in counts or (not group.get("weight_decay") and set().union(*counts) == {1, 2}):
-            warn_once(
-                "one parameter group is empty, and another has both the matrices and the norms or biases. FSDP1's "
-                "parameters are flat: set use_orig_params=True, and group them by name or before the model is sharded"
-            )
+    return {bool(g.get("weight_decay")) for g in groups} - {bool(g.get("weight_decay")) for g in groups if g["params"]}
 
 
-def refuse_misjudged(groups: list[Any]) -> None:
-    """Matrices that `ndim` has put among the vectors, while a group with another decay is there for them."""
-    decays = {g.get("weight_decay") for g in groups if any(map(whole_dimensions.was_misjudged, g["params"]))}
-    for group in (group for group in groups if decays - {group.get("weight_decay")}):
-        if all(min(whole_dimensions.within(parameter)) > 1 for parameter in group["params"]):
+def check_groups(optimizer: Any) -> None:
+    unused = unused_decays(optimizer)
+    sliced = [
+        [weight for weight in held if weight.slot and weight.slot.is_flattened]
+        for parameter, held in (pairing.weights_of(optimizer) if unused else {}).items()
+        if is_shard(parameter) and parameter.requires_grad
+    ]
+    matrices = [weight for held in sliced for weight in held if len(weight.shape) > 1]
+    if True in unused and matrices:
+        problem = "every parameter group with weight decay is empty, since under FSDP1 all parameters are flat"
+        # A script may spare adapters alone, or tables of biases, by name.
+        if len(matrices) < sum(map(len, sliced)) and any(is_layer(weight.holders[0][0]) for weight in matrices):
             raise FsdpCompatError(
-                "The parameter groups were chosen by ndim, and with use_orig_params=False one flat parameter holds "
-                "both matrices and norms or biases, so they would get the same weight decay. Set use_orig_params=True."
+                f"Nothing would be decayed: {problem}. {WAY_OUT}. If no decay is meant, leave out the empty group."
             )
+        warn_once(f"{problem}. If you chose them by their dimensions, nothing is decayed. {WAY_OUT}")
+    elif False in unused and any({len(weight.shape) > 1 for weight in held} == {True, False} for held in sliced):
+        warn_once(f"the group without weight decay is empty, and flat parameters hold the norms and biases. {WAY_OUT}")
+
+
+def is_layer(module: Any) -> bool:
+    layers = [("torch.nn", name) for name in ("Linear", "Conv1d", "Conv2d", "Conv3d")]
+    return any(kinds.is_instance(module, *layer) for layer in (*layers, ("transformers.pytorch_utils", "Conv1D")))
 
 
 def keep_originals(accelerator: Any, reason: str) -> None:
@@ -74,7 +86,7 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
 def examine(accelerator: Any, optimizer: Any) -> None:
     if sum(bool(group["params"]) for group in optimizer.param_groups) > 1:
         keep_originals(accelerator, "a flat parameter cannot lie in several of the optimizer's groups")
-    elif is_library_class(optimizer, "Adafactor", "Muon"):
+    elif kinds.needs_whole_parameters(optimizer):
         keep_originals(accelerator, "the optimizer needs each parameter's shape")
 
 
@@ -94,15 +106,13 @@ def wrap_model(original: Original, trainer: Any, model: Any, *args: Any, **kwarg
 
 PATCH = Patch(
     id="parameter-groups",
-    fixes="parameter groups, such as no decay on norms and biases, hold under FSDP1",
+    fixes="parameter groups, such as no decay on norms and biases, hold under FSDP1, or the job is stopped",
     symptom="With weight decay, FSDP1 trains differently from one process",
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(
-        *events.state_made(state_made),
-        *events.forward_begun(forward_begun, only=1),
-        *pairing.when_paired(paired),
+        pairing.when_paired(group_added)[0],
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare, when={"accelerate": Range()}),
         Wrap("transformers.trainer", "Trainer._wrap_model", wrap_model, when={"transformers": Range()}),
     ),

@@ -7,16 +7,15 @@ both libraries save and load their state under FSDP.
 from typing import Any
 
 from fsdp_compat.engine.record import Harm, Kind, Patch, Range
-from fsdp_compat.features.optimizers import pairing
-from fsdp_compat.features.optimizers.probing import is_library_class
+from fsdp_compat.features.optimizers import kinds, pairing
 from fsdp_compat.fsdp.optimizers import take_over_step
 
 
 def paired(optimizer: Any) -> None:
-    if is_library_class(optimizer, "Optimizer8bit"):
+    if kinds.is_bitsandbytes(optimizer):
         from fsdp_compat.features.optimizers.quantized import plan_local_step
 
-        take_over_step(optimizer, PATCH.id, plan_local_step)
+        take_over_step(optimizer, kinds.updating_class(optimizer), PATCH.id, plan_local_step)
 
 
 PATCH = Patch(

@@ -1,25 +1,52 @@
 """FSDP1 gives an optimizer flat slices, so Adafactor runs unfactored, Muon refuses them and LAMB takes a slice's norm.
 
-Under FSDP2, Adafactor mixes plain state with DTensors, and `norm().item()` is one rank's part. Here such an optimizer
-steps on one gathered parameter at a time. Delete it when FSDP1 is gone and DTensors compute as plain tensors do.
+Under FSDP2, Adafactor mixes plain state with DTensors, and `norm().item()` is one rank's part. Here the libraries'
+classes, and one that sets `needs_whole_parameters = True`, step on one gathered parameter at a time. Any other class is
+stopped if its first step shows that need. Delete this when FSDP1 is gone and DTensors compute as plain tensors do.
 """
 
 import inspect
 from typing import Any
 
+from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.optimizers import pairing
-from fsdp_compat.features.optimizers.probing import may_reach_further
-from fsdp_compat.fsdp.optimizers import held_by, take_over_step
+from fsdp_compat.features.optimizers import kinds, pairing
+from fsdp_compat.fsdp.optimizers import held_by, is_first_claim, surround_step, take_over_step
 from fsdp_compat.fsdp.param_groups import whole_shape
 from fsdp_compat.fsdp.targets import FSDP1_OPTIM
+from fsdp_compat.fsdp.tensors import is_compiling, is_shard
 
 
 def paired(optimizer: Any) -> None:
-    if may_reach_further(optimizer):
+    if kinds.needs_whole_parameters(optimizer) or kinds.is_bitsandbytes(optimizer):  # its settings come last
         from fsdp_compat.features.optimizers.whole_step import plan
 
-        take_over_step(optimizer, PATCH.id, plan)
+        take_over_step(optimizer, kinds.updating_class(optimizer), PATCH.id, plan)
+    elif kinds.declared(optimizer) is None and kinds.has_own_step(optimizer) and is_first_claim(optimizer, "watch"):
+        from fsdp_compat.features.optimizers.first_step import Watch
+
+        watch = Watch(optimizer)
+
+        def around(step: Original, /, *args: Any, **kwargs: Any) -> Any:
+            if kinds.declared(optimizer) is None:
+                return watch(step, *args, **kwargs)
+            watch.is_done = True  # the instance has declared itself since it was made
+            paired(optimizer)
+            return step(*args, **kwargs)
+
+        surround_step(optimizer, around, lambda: is_compiling() or watch.is_done)
+
+
+def make_muon(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    """Its last act is to refuse what is no matrix."""
+    try:
+        original(optimizer, *args, **kwargs)
+    except ValueError as error:
+        others = [p for p in held_by(optimizer) if p.ndim != 2] if "only supports 2D" in str(error) else []
+        weights = pairing.weights_of(optimizer) if any(map(is_shard, others)) else {}
+        if not weights or not all(p in weights and all(len(w.shape) == 2 for w in weights[p]) for p in others):
+            raise
+        note(PATCH.id, "Muon takes FSDP1's slices of matrices")
 
 
 def optim_state_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +57,8 @@ def optim_state_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     optimizer, saved = call.arguments["optim"], call.arguments["optim_state_dict"]
     optimizer = getattr(optimizer, "optimizer", optimizer)
-    if not may_reach_further(optimizer) or not (shards := stepped_whole(optimizer, Layout(call.arguments["model"]))):
+    shards = kinds.needs_whole_parameters(optimizer) and stepped_whole(optimizer, Layout(call.arguments["model"]))
+    if not shards:
         return original(*args, **kwargs)
     states = [optimizer.state.get(parameter, {}) for parameter in held_by(optimizer)]
     common = set.intersection(*map(set, filter(None, states))) if any(states) else set()
@@ -64,7 +92,7 @@ def shard_orig_param_state(original: Original, info: Any, fqn: str, state: Any, 
 
     shape = whole_shape(info.handle, info.param_indices[fqn])
     whole = {k: v[None] for k, v in state.items() if type(v) is torch.Tensor and v.dim() and shape not in ((), v.shape)}
-    if not whole or not any(map(may_reach_further, pairing.live_optimizers())):
+    if not whole or not any(map(kinds.needs_whole_parameters, pairing.live_optimizers())):
         return original(info, fqn, state)
     return original(info, fqn, {name: value for name, value in state.items() if name not in whole}) | whole
 
@@ -82,9 +110,13 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
-    collective="only for such an optimizer: in each step, one gather for each parameter, gradient and sharded state",
+    collective=(
+        "for such an optimizer, a gather of each parameter, gradient and sharded state in each step; "
+        "for an undeclared class of your own, a few small all-reduces in its first step or two"
+    ),
     targets=(
         *pairing.when_paired(paired),
+        Wrap("torch.optim._muon", "Muon.__init__", make_muon, when={"torch": Range("2.9")}),
         Wrap(FSDP1_OPTIM, "_optim_state_dict", optim_state_dict, arguments=("model", "optim", "optim_state_dict")),
         Wrap(FSDP1_OPTIM, "_shard_orig_param_state", shard_orig_param_state),
     ),

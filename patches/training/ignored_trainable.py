@@ -1,21 +1,24 @@
 """FSDP reduces no gradient of a parameter that it ignores, so each rank trains its own copy on its own batches.
 
-Here those that accelerate was told to ignore are averaged. A script that calls FSDP itself may mean them to differ, as
-experts do, so it only gets a warning. Delete this patch when accelerate reduces them.
+Here a module that accelerate was told to ignore is averaged, if it starts equal on all ranks. One that differs is meant
+to, and so may be one in a script that calls FSDP itself, as experts are: those only get a warning. Delete this patch
+when accelerate reduces them.
 """
 
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.scalars import kept_whole
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import holders_of
-from fsdp_compat.fsdp.peers import peers_of
+from fsdp_compat.fsdp.peers import Peers, peers_of
 from fsdp_compat.fsdp.states import UnitState, groups_under, modules_of, reduces_gradients, shared_by_model, state_of
 from fsdp_compat.fsdp.tensors import is_shard
 from fsdp_compat.fsdp.units import is_sharded, plain_name, units
 
 ASKED, AVERAGED = "_fsdp_compat_ignored_by_plugin", "_fsdp_compat_ignored"
+Slots = list[tuple[Any, str]]
 
 
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
@@ -23,37 +26,67 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
     if accelerator.distributed_type == "FSDP" and getattr(accelerator.state.fsdp_plugin, "ignored_modules", None):
         for model in filter(is_sharded, result if len(objects) > 1 else [result]):
             for unit in units(model)[:1]:
-                vars(state_of(unit))[ASKED] = True
+                vars(state_of(unit))[ASKED] = accelerator.state.fsdp_plugin
     return result
 
 
-def first_use(root: UnitState) -> None:
-    peers, managed = peers_of(root), {holder for group in groups_under(root) for holder in holders_of(group)}
-    ignored = {
-        (module, name): plain_name(f"{path}.{name}").lstrip(".")
-        for path, module in modules_of(root)[0].named_modules()
-        for name, p in module._parameters.items()
-        if p is not None and p.requires_grad and not is_shard(p) and (module, name) not in managed
-        if name not in vars(module).get("_fsdp_compat_scalars", ())  # their own patch averages these
-    }
-    if not ignored or not peers or peers.size == 1 or not peers.can_talk():
-        return
-    if ASKED not in vars(root):
-        return warn_once(
-            f"FSDP ignores {next(iter(ignored.values()))}, so it averages no gradient of it. If all ranks are to train "
-            "one copy, all-reduce the gradient yourself or let FSDP shard it"
-        )
-    from fsdp_compat.features.replicated import Replicated
+def ignored_modules(root: UnitState) -> dict[str, Slots]:
+    """The trainable parameters of each outermost module of which FSDP holds nothing, or else of each module alone."""
+    managed = {holder for group in groups_under(root) for holder in holders_of(group)}
+    modules = dict(modules_of(root)[0].named_modules())
+    holders = {module for module, _ in managed}
+    mixed = {outer for path, module in modules.items() if module in holders for outer in paths_down_to(path)}
+    found: dict[str, Slots] = {}
+    for path, module in modules.items():
+        for name, p in module._parameters.items():
+            is_ignored = p is not None and p.requires_grad and not is_shard(p) and (module, name) not in managed
+            if is_ignored and name not in kept_whole.get(module, ()):  # their own patch averages scalars
+                outermost = next((outer for outer in paths_down_to(path) if outer not in mixed), f"{path}.{name}")
+                found.setdefault(outermost, []).append((module, name))
+    return found
 
-    announce(PATCH.id, "the gradients of ignored_modules are averaged over the ranks")
-    shared_by_model(root)[AVERAGED] = Replicated(list(ignored), list(peers.groups), peers.device)
+
+def paths_down_to(path: str) -> list[str]:
+    parts = path.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts) + 1)]
 
 
 def forward_begun(root: UnitState, *_: Any) -> None:
     import torch
 
-    if (ignored := shared_by_model(root).get(AVERAGED)) and torch.is_grad_enabled():
-        ignored.broadcast()
+    if AVERAGED in shared_by_model(root) or not torch.is_grad_enabled():
+        return
+    shared_by_model(root)[AVERAGED] = None
+    if not (peers := peers_of(root)) or peers.size == 1 or not peers.can_talk():
+        return
+    ignored = ignored_modules(root)
+    replicas = find_replicas(ignored, peers, vars(root)[ASKED]) if ASKED in vars(root) else {}
+    if left := [path for path in ignored if path not in replicas]:
+        warn_once(
+            f"FSDP ignores {plain_name(f'{left[0]}.').strip('.')}, so it averages no gradient of it. If all ranks are "
+            "to train one copy, give them the same weights and all-reduce the gradient yourself, or let FSDP shard it"
+        )
+    if slots := [slot for slots in replicas.values() for slot in slots]:
+        from fsdp_compat.features.replicated import Replicated
+
+        announce(PATCH.id, "the gradients of ignored_modules that start equal on all ranks are averaged over them")
+        shared_by_model(root)[AVERAGED] = Replicated(slots, list(peers.groups), peers.device)
+
+
+def find_replicas(ignored: dict[str, Slots], peers: Peers, plugin: Any) -> dict[str, Slots]:
+    """A collective."""
+    from fsdp_compat.features.replicated import Replicated, checksum, is_sparse
+
+    dense = {path: slots for path, slots in ignored.items() if not any(is_sparse(module) for module, _ in slots)}
+    most, fewest = peers.largest([len(dense), -len(dense)])
+    if not most or most != -fewest:
+        return {}
+    if getattr(plugin, "cpu_ram_efficient_loading", False):  # only rank 0 has read any weights
+        Replicated([slot for slots in dense.values() for slot in slots], list(peers.groups), peers.device).broadcast()
+        return dense
+    sums = list(map(checksum, dense.values()))
+    largest = peers.largest([*sums, *(-one for one in sums)])
+    return {path: dense[path] for at, path in enumerate(dense) if largest[at] == -largest[at + most]}
 
 
 def after_backward(state: UnitState) -> None:
@@ -69,10 +102,9 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
-    collective="only with trainable ignored_modules: one all-reduce of their gradients in each reducing backward",
+    collective="only with ignored_modules: a comparison in the first pass, and an all-reduce in each reducing backward",
     targets=(
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare, when={"accelerate": Range()}),
-        *events.first_use(first_use),
         *events.forward_begun(forward_begun),
         *events.after_backward(after_backward),
     ),

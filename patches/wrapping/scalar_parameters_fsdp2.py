@@ -10,13 +10,14 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.scalars import kept_whole
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.peers import data_parallel_groups
 from fsdp_compat.fsdp.states import UnitState, device_of, modules_of, shared_by_model
 from fsdp_compat.fsdp.targets import FSDP2_INIT
 from fsdp_compat.fsdp.tensors import is_dtensor
 
-NAMES = "_fsdp_compat_scalars"  # on the module, since loading may replace the parameters
+AVERAGED = "_fsdp_compat_scalars"
 _models: "weakref.WeakSet[UnitState]" = weakref.WeakSet()  # those that have a scalar
 
 
@@ -31,23 +32,23 @@ def get_managed_states(original: Original, modules: Any, *args: Any, **kwargs: A
     note(PATCH.id, "scalar parameters stay whole on every rank, and their gradients are averaged")
     for module in modules:
         if names := [name for name, parameter in module._parameters.items() if parameter in scalars]:
-            vars(module)[NAMES] = names
+            kept_whole[module] = names
     # Like a buffer, a scalar is only moved to the device.
     return [parameter for parameter in parameters if parameter.ndim], [*buffers, *scalars]
 
 
 def first_use(root: UnitState) -> None:
-    slots = [(module, name) for module in modules_of(root)[0].modules() for name in vars(module).get(NAMES, ())]
+    slots = [(module, name) for module in modules_of(root)[0].modules() for name in kept_whole.get(module, ())]
     if slots:
         from fsdp_compat.features.replicated import Replicated
 
-        shared_by_model(root)[NAMES] = scalars = Replicated(slots, data_parallel_groups(root), device_of(root))
+        shared_by_model(root)[AVERAGED] = scalars = Replicated(slots, data_parallel_groups(root), device_of(root))
         scalars.broadcast()
         _models.add(root)
 
 
 def after_backward(state: UnitState) -> None:
-    if scalars := shared_by_model(state).get(NAMES):
+    if scalars := shared_by_model(state).get(AVERAGED):
         scalars.average_gradients()
 
 

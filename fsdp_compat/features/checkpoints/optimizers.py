@@ -11,9 +11,8 @@ from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Call, Place
 from fsdp_compat.features.checkpoints.reading import WAY_OUT, Request, Source, Stored, listed
-from fsdp_compat.features.optimizers import outside, quantized, whole_step
-from fsdp_compat.features.optimizers.pairing import Weights, weights_of
-from fsdp_compat.features.optimizers.probing import may_reach_further
+from fsdp_compat.features.optimizers import kinds, outside, quantized, whole_step
+from fsdp_compat.features.optimizers.pairing import Weights, unwrapped, weights_of
 from fsdp_compat.fsdp import dcp
 from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
 from fsdp_compat.fsdp.optimizers import held_by
@@ -51,15 +50,13 @@ class OptimizerState:
         self._examples: dict[tuple[Weight, str], Any] = {}  # state that is not shaped like its parameter
         # One flat parameter stands for many weights.
         self._groups = [[(p, weights[p]) for p in group["params"]] for group in optimizer.param_groups]
-        self._whole = whole_step.stepped_whole(optimizer, layout) if may_reach_further(optimizer) else {}
+        self._whole = whole_step.stepped_whole(optimizer, layout)
         self._is_encoded = _is_quantized(optimizer) and not self._whole
 
     @classmethod
     def find(cls, call: Call) -> "OptimizerState | None":
         """Pairs the optimizer with the first model that has all its parameters, or leaves it to accelerate."""
-        optimizer = call.optimizer
-        while type(optimizer).__name__ == "AcceleratedOptimizer":
-            optimizer = optimizer.optimizer
+        optimizer = unwrapped(call.optimizer)
         is_quantizing = type(optimizer).__module__.startswith(_QUANTIZING_LIBRARIES)
         if is_quantizing and not (_is_quantized(optimizer) and running.registry.is_on("quantized-optimizers")):
             return None
@@ -68,7 +65,7 @@ class OptimizerState:
                 continue
             if not layout.fsdp1_units and not versions.matches(accelerate=Range("1.7")):
                 return None  # FSDP2's first release stores state by position
-            if not layout.fsdp1_units and quantized.is_torchao(optimizer) and call.place(OPTIMIZER).sharded:
+            if not layout.fsdp1_units and kinds.is_torchao(optimizer) and call.place(OPTIMIZER).sharded:
                 return None  # torch stores these shards as they are
             weights = weights_of(optimizer, layout)
             for number, parameter in enumerate(filter(outside.is_shared, held_by(optimizer))):
@@ -238,7 +235,7 @@ class OptimizerState:
 
 
 def _is_quantized(optimizer: Any) -> bool:
-    return quantized.is_bitsandbytes(optimizer) or quantized.is_torchao(optimizer)
+    return kinds.is_bitsandbytes(optimizer) or kinds.is_torchao(optimizer)
 
 
 def _is_odd(weight: Weight, saved: Any) -> bool:

@@ -1,44 +1,121 @@
 """Points an optimizer, and its state, from the parameters that sharding has replaced to the shards."""
 
-import functools
 from typing import Any
 
 import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.engine.messages import announce
+from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.features import replaced
+from fsdp_compat.features.optimizers.pairing import early_optimizers
+from fsdp_compat.fsdp.flat_parameters import is_summoned
 from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
-from fsdp_compat.fsdp.optimizers import held_by
+from fsdp_compat.fsdp.optimizers import around_closure, held_by, run_first
+from fsdp_compat.fsdp.owners import outermost_units
 from fsdp_compat.fsdp.tensors import is_dtensor, is_shard
 
+ID = "early-optimizer"
 
-def follow_to_shards(optimizers: list[Any], model: Any, patch_id: str) -> list[Any]:
-    """Returns the optimizers that have nothing left to follow. Holds no collective."""
-    done = [one for one in optimizers if not one.state and all(map(is_shard, held_by(one)))]
-    if not (suspects := [one for one in optimizers if one not in done]):
-        return done
-    weights = Layout(model).weights
-    by_place = {(id(module), name): weight for weight in weights for module, name in weight.holders}
-    for optimizer in suspects:
-        known = [*held_by(optimizer), *filter(torch.is_tensor, optimizer.state)]
-        found = {p: weight for p in known if (weight := by_place.get(replaced.place_of(p))) and is_shard(weight.tensor)}
-        # One that has a gradient is in use, though not by this model.
-        found = {p: weight for p, weight in found.items() if p is weight.tensor or p.grad is None}
-        if stale := [p for p in held_by(optimizer) if p in found and p is not found[p].tensor]:
-            if problem := _flat_problem(optimizer, found, weights):
-                optimizer.register_step_pre_hook(functools.partial(_refuse, problem))  # it may never be used
-                continue
-            _swap(optimizer, {p: found[p].tensor for p in stale})
-            announce(
-                patch_id, "an optimizer that was made before sharding steps the shards that replaced its parameters"
-            )
-        with outside_autograd():
-            for parameter, weight in found.items():
-                _move_state(optimizer, parameter, weight)
-        if {weight.tensor for weight in weights}.issuperset(held_by(optimizer)):
-            done.append(optimizer)
-    return done
+
+class Undecided:
+    """An optimizer whose first step will show whether the script sees to it by itself. Holds no collective."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.is_decided = self.missed_zero_grad = False
+        # A step cannot remove its own hook.
+        self.hook = run_first(optimizer.register_step_pre_hook(torch.compiler.disable(self.before_step)))
+
+    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        def decide_after(closure: Any, /, *args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            self.decide(optimizer)
+            return loss
+
+        self.decide(optimizer)
+        return None if self.is_decided else around_closure(decide_after, args, kwargs)
+
+    def decide(self, optimizer: Any) -> None:
+        if self.is_decided:
+            return
+        found = _weights_behind(optimizer, _all_weights())
+        if any(p.grad is not None for p in _stale(optimizer, found)) or any(map(_is_summoned, found.values())):
+            self.is_decided = True  # master weights, or a step on whole ones
+        elif self.missed_zero_grad and _stale(optimizer, found):
+            _refuse("its zero_grad has missed the shards' gradients", "Make it after the sharding")
+        elif not _stale(optimizer, found) or _has_gradients(found):
+            follow(optimizer)
+
+    def note_zero_grad(self, optimizer: Any) -> None:
+        if not self.is_decided:
+            found = _weights_behind(optimizer, _all_weights())
+            self.missed_zero_grad = bool(_stale(optimizer, found)) and _has_gradients(found)
+
+
+def await_first_step(model: Any) -> None:
+    for optimizer in [optimizer for optimizer, undecided in early_optimizers.items() if not undecided]:
+        if not optimizer.state and all(map(is_shard, held_by(optimizer))):
+            del early_optimizers[optimizer]
+        elif _weights_behind(optimizer, Layout(model).weights):
+            early_optimizers[optimizer] = Undecided(optimizer)
+
+
+def tidy_up() -> None:
+    """Ahead of a forward pass. After a `zero_grad` with no step, the gradients were meant to be dropped."""
+    for optimizer, undecided in list(early_optimizers.items()):
+        if undecided and undecided.missed_zero_grad and not undecided.is_decided:
+            found, undecided.missed_zero_grad = _weights_behind(optimizer, _all_weights()), False
+            if _has_gradients(found) and all(p.grad is None for p in _stale(optimizer, found)):
+                follow(optimizer)
+                for weight in found.values():
+                    weight.tensor.grad = None
+        if undecided and undecided.is_decided:
+            undecided.hook.remove()
+            del early_optimizers[optimizer]
+
+
+def follow(optimizer: Any) -> None:
+    undecided = early_optimizers[optimizer]
+    if (undecided and undecided.is_decided) or (not optimizer.state and all(map(is_shard, held_by(optimizer)))):
+        found, weights = {}, []
+    else:
+        found = _weights_behind(optimizer, weights := _all_weights())
+    # One that has a gradient is in use, though not by this model.
+    found = {p: weight for p, weight in found.items() if p is weight.tensor or p.grad is None}
+    if stale := _stale(optimizer, found):
+        if problem := _flat_problem(optimizer, found, weights):
+            if undecided:
+                _refuse(problem, "Set use_orig_params=True")
+            return  # it may never be stepped
+        _swap(optimizer, {p: found[p].tensor for p in stale})
+        announce(ID, "an optimizer that was made before sharding steps the shards that replaced its parameters")
+    with outside_autograd():
+        for parameter, weight in found.items():
+            _move_state(optimizer, parameter, weight)
+    if undecided:
+        undecided.is_decided = True
+
+
+def _all_weights() -> list[Weight]:
+    return [weight for unit in outermost_units() for weight in Layout(unit).weights]
+
+
+def _weights_behind(optimizer: Any, weights: list[Weight]) -> dict[Any, Weight]:
+    by_place = {place: weight for weight in weights for place in weight.holders if is_shard(weight.tensor)}
+    known = [*held_by(optimizer), *filter(torch.is_tensor, optimizer.state)]
+    return {p: weight for p in known if (weight := by_place.get(replaced.place_of(p)))}
+
+
+def _stale(optimizer: Any, found: dict[Any, Weight]) -> list[Any]:
+    return [p for p in held_by(optimizer) if p in found and p is not found[p].tensor]
+
+
+def _has_gradients(found: dict[Any, Weight]) -> bool:
+    """The flat parameter has one also on a rank that holds nothing of the weight."""
+    return any((weight.slot.flat if weight.slot else weight.tensor).grad is not None for weight in found.values())
+
+
+def _is_summoned(weight: Weight) -> bool:
+    return weight.slot is not None and is_summoned(weight.slot.unit)
 
 
 def _flat_problem(optimizer: Any, found: dict[Any, Weight], weights: list[Weight]) -> str | None:
@@ -54,10 +131,9 @@ def _flat_problem(optimizer: Any, found: dict[Any, Weight], weights: list[Weight
     return None
 
 
-def _refuse(problem: str, *_: Any) -> None:
+def _refuse(problem: str, way_out: str) -> None:
     raise FsdpCompatError(
-        f"This optimizer was made before the model was sharded, and cannot train it: {problem}. "
-        "Set use_orig_params=True."
+        f"This optimizer was made before the model was sharded, and cannot train it: {problem}. {way_out}."
     )
 
 
@@ -85,6 +161,7 @@ def _move_state(optimizer: Any, old: Any, weight: Weight) -> None:
         if not is_whole or (not weight.shape and key == "step") or (old is shard and value.shape == shard.shape):
             state.setdefault(key, value)
             continue
+        note(ID, "state that an optimizer had before sharding is cut as its parameters are")
         if key not in state:
             state[key] = torch.zeros_like(shard, dtype=value.dtype)
         if not value.is_meta:

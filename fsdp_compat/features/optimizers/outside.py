@@ -2,13 +2,15 @@
 
 from typing import Any
 
-_SHARED = "_fsdp_compat_trained_together"
+from fsdp_compat.fsdp.tensor_table import TensorTable
+
+_shared = TensorTable()
 
 
 def share(parameters: list[Any]) -> None:
     for parameter in parameters:
-        vars(parameter)[_SHARED] = True
+        _shared.setdefault(parameter, True)
 
 
 def is_shared(parameter: Any) -> bool:
-    return _SHARED in vars(parameter)
+    return _shared.get(parameter, False)

@@ -9,19 +9,13 @@ from typing import Any
 
 import torch
 
-from fsdp_compat.features.optimizers.probing import is_library_class
+from fsdp_compat.engine.messages import note
+from fsdp_compat.features.optimizers.kinds import is_torchao, updating_class
 from fsdp_compat.fsdp.optimizers import bare_step, held_by, stand_in, take_settings
 from fsdp_compat.fsdp.tensors import is_dtensor, like_shard, local_part
 
+ID = "quantized-optimizers"
 _BLOCK = 256  # bitsandbytes' own
-
-
-def is_bitsandbytes(optimizer: Any) -> bool:
-    return is_library_class(optimizer, "Optimizer8bit")
-
-
-def is_torchao(optimizer: Any) -> bool:
-    return is_library_class(optimizer, "_AdamBase")
 
 
 def plan_local_step(optimizer: Any) -> Callable[[], object] | None:
@@ -30,6 +24,7 @@ def plan_local_step(optimizer: Any) -> Callable[[], object] | None:
 
 def decoded(optimizer: Any, parameter: Any) -> dict[str, Any]:
     """Each moment is a function that makes it, in fp32 and sharded as the parameter is."""
+    note(ID, "quantized state is saved as plain moments")
     state, plain = optimizer.state.get(parameter, {}), {}
     for key, value in state.items():
         if is_torchao(optimizer) and key != "step":
@@ -45,6 +40,7 @@ def decoded(optimizer: Any, parameter: Any) -> dict[str, Any]:
 
 def encode(optimizer: Any, parameter: Any, plain: dict[str, Any]) -> None:
     """Make the parameter's state from what `decoded` gave."""
+    note(ID, "saved moments are quantized again")
     state = optimizer.state[parameter]
     if is_torchao(optimizer):
         for key in plain.keys() - {"step"}:
@@ -64,10 +60,11 @@ def encode(optimizer: Any, parameter: Any, plain: dict[str, Any]) -> None:
 
 def _local_step(optimizer: Any) -> None:
     """bitsandbytes' kernels take addresses, which a DTensor has not."""
+    note(ID, "the optimizer steps on this rank's shards, as plain tensors")
     if not optimizer.initialized:
         optimizer.check_overrides()
     local = _on_shards(optimizer)
-    bare_step(local)
+    bare_step(updating_class(optimizer), local)
     take_settings(optimizer, local)
 
 

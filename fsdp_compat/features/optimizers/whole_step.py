@@ -14,19 +14,13 @@ import torch
 from fsdp_compat.engine import running
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce
+from fsdp_compat.features.optimizers import kinds
 from fsdp_compat.features.optimizers.pairing import weights_of
-from fsdp_compat.features.optimizers.probing import (
-    Reach,
-    is_library_class,
-    limits_update_norm,
-    reach_of,
-    reach_past_dtensors,
-)
+from fsdp_compat.fsdp.flat_parameters import is_summoned
 from fsdp_compat.fsdp.layout import Layout, Weight
 from fsdp_compat.fsdp.optimizers import bare_step, held_by, stand_in, take_settings
 from fsdp_compat.fsdp.parts import FlatPart
 from fsdp_compat.fsdp.peers import fsdp1_peers
-from fsdp_compat.fsdp.states import device_of
 from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.ranks.agreement import from_every_rank
 
@@ -36,7 +30,7 @@ _known: "weakref.WeakKeyDictionary[Any, tuple[list[int], dict[Any, Weight]]]" = 
 
 def stepped_whole(optimizer: Any, *layouts: Layout) -> dict[Any, Weight]:
     """The shards that this optimizer cannot step as they are, each with its weight. Raises if nothing can help it."""
-    if not running.registry.is_on(ID):
+    if not running.registry.is_on(ID) or not kinds.needs_whole_parameters(optimizer):
         return {}
     held = list(map(id, held_by(optimizer)))
     if optimizer not in _known or _known[optimizer][0] != held:
@@ -46,6 +40,8 @@ def stepped_whole(optimizer: Any, *layouts: Layout) -> dict[Any, Weight]:
 
 def plan(optimizer: Any) -> Callable[[], object] | None:
     shards = stepped_whole(optimizer)
+    for parameter in [p for p, weight in shards.items() if weight.slot and is_summoned(weight.slot.unit)]:
+        del shards[parameter]  # for good: the script steps it whole, so its state is whole too
     return functools.partial(_step, optimizer, shards) if shards else None
 
 
@@ -73,37 +69,16 @@ def as_whole(weight: Weight, held: Any) -> Any:
 
 
 def _examine(optimizer: Any, layouts: tuple[Layout, ...]) -> dict[Any, Weight]:
-    weights, name = weights_of(optimizer, *layouts), type(optimizer).__name__
-    sliced = {p: held[0] for p, held in weights.items() if held[0].slot and held[0].slot.is_flattened}
-    if not (slot := next((weight.slot for weight in sliced.values()), None)):
-        return _examine_fsdp2(optimizer, {p: held[0] for p, held in weights.items() if is_dtensor(p)})
-    reach = reach_of(optimizer, {p: len(weight.shape) for p, weight in sliced.items()}, device_of(slot.unit))
-    if reach is Reach.MODEL:
+    weights = {p: held[0] for p, held in weights_of(optimizer, *layouts).items()}
+    sliced = {p: weight for p, weight in weights.items() if weight.slot and weight.slot.is_flattened}
+    if any(weight.slot and p is weight.slot.flat for p, weight in sliced.items()):
         raise FsdpCompatError(
-            f"{name} computes each update from all the parameters together, and under FSDP1 it would see only this "
-            "rank's slices. Use FSDP2. If it only clips by the global norm, turn that off and call clip_grad_norm_."
+            f"{type(optimizer).__name__} needs each parameter's shape or norm, and FSDP1 has given it flat parameters "
+            "that each hold many. Set use_orig_params=True."
         )
-    if reach is not Reach.ELEMENT and any(w.slot and w.tensor is w.slot.flat for w in sliced.values()):
-        raise FsdpCompatError(
-            f"{name} needs each parameter's shape or norm, and FSDP1 has given it flat parameters that each hold many. "
-            "Set use_orig_params=True."
-        )
-    if reach is Reach.VALUES:  # a rank that holds all of a parameter steps it as on stock
-        return {p: weight for p, weight in sliced.items() if weight.slot and weight.slot.is_on_several_ranks}
-    return sliced if reach is Reach.PARAMETER else {}
-
-
-def _examine_fsdp2(optimizer: Any, shards: dict[Any, Weight]) -> dict[Any, Weight]:
-    if not shards or is_library_class(optimizer, "Adafactor") or limits_update_norm(optimizer):
-        return shards
-    reach = reach_past_dtensors(optimizer, list(shards), torch.device(next(iter(shards)).device_mesh.device_type))
-    if reach is Reach.MODEL:
-        raise FsdpCompatError(
-            f"{type(optimizer).__name__} computes each update from all the parameters together, and on FSDP2's shards "
-            "it fails or takes one rank's part of a norm or sum for the whole. Call full_tensor() on each norm and "
-            "sum. If it only clips by the global norm, turn that off and call clip_grad_norm_."
-        )
-    return {} if reach is Reach.ELEMENT else shards
+    if sliced or (kinds.is_muon(optimizer) and not kinds.declared(optimizer)):  # torch's Muon is right on DTensors
+        return sliced
+    return {p: weight for p, weight in weights.items() if is_dtensor(p)}
 
 
 def _step(optimizer: Any, shards: dict[Any, Weight]) -> None:
@@ -111,7 +86,7 @@ def _step(optimizer: Any, shards: dict[Any, Weight]) -> None:
     others = {parameter: parameter for parameter in held_by(optimizer) if parameter not in shards}
     stepped = stand_in(optimizer, others)
     stepped.state.update({parameter: optimizer.state[parameter] for parameter in others})
-    bare_step(stepped)
+    bare_step(kinds.updating_class(optimizer), stepped)
     for weight in _with_gradient(optimizer, shards):
         stepped = _step_one(optimizer, weight)
     take_settings(optimizer, stepped)
@@ -131,8 +106,8 @@ def _step_one(optimizer: Any, weight: Weight) -> Any:
         held = optimizer.state[parameter]
         state = {key: as_whole(weight, held[key]) for key in sorted(held)}
     alone = stand_in(optimizer, {parameter: whole})
-    alone.state[whole] = _factored(state) if whole.dim() > 1 and is_library_class(optimizer, "Adafactor") else state
-    bare_step(alone)
+    alone.state[whole] = _factored(state) if whole.dim() > 1 and kinds.is_adafactor(optimizer) else state
+    bare_step(kinds.updating_class(optimizer), alone)
     with torch.no_grad():
         part.fill(part.box.cut(whole.detach()))
         optimizer.state[parameter] = {key: as_held(weight, value) for key, value in alone.state[whole].items()}

@@ -118,9 +118,8 @@ def _on_meta(job: Job, layout: Layout) -> Iterator[Finding]:
 def _stale_optimizer(job: Job, layout: Layout) -> Iterator[Finding]:
     params = [param for group in job.optimizer.param_groups for param in group["params"]] if job.optimizer else []
     current = {id(weight.handed_out) for weight in layout.weights}
-    if running.registry.is_on("early-optimizer") and not layout.has_run:  # it follows in the first forward pass
-        places = {(id(module), name) for module, name in layout.by_slot}
-        current.update(id(param) for param in params if replaced.place_of(param) in places)
+    if running.registry.is_on("early-optimizer"):  # it follows at its first step
+        current.update(id(param) for param in params if replaced.place_of(param) in layout.by_slot)
     if stale := sum(id(param) not in current for param in params):
         problem = f"{stale} of the optimizer's {len(params)} parameters are not the model's, so they do not train it."
         fix = "Create the optimizer after the model is sharded and loaded, or pass both to one accelerator.prepare."

@@ -17,29 +17,17 @@ def by_dimensions(model: Any) -> Any:
 
 
 def decay(route: str) -> str:
-    rig.start() if route.endswith("raw") else jobs.launch(1, use_orig_params=route == "own-trainer")
+    jobs.launch(1, use_orig_params=False)
     model, batch = toys.llama(use_cache=False), toys.lm_batch(2 * rig.world())
-    if route == "flat-adapter-raw":  # each flat parameter holds only matrices
-        model = toys.lora(model, init_lora_weights=False)
     alone = copy.deepcopy(model).to(rig.device())
     optimizing.train(alone, by_dimensions(alone), toys.on_device(batch), 4)
-    if route.endswith("raw"):
-        model = jobs.shard(1, model, use_orig_params=route == "raw")
-        optimizing.train(model, by_dimensions(model), toys.mine(batch), 4)
-    elif route == "flat-loop":
+    if route == "flat-loop":
         from accelerate import Accelerator
 
         model, optimizer = Accelerator().prepare(model, by_dimensions(model))
         optimizing.train(model, optimizer, toys.mine(batch), 4)
     else:
         trainer = jobs.trainer(model, batch, weight_decay=0.5)
-
-        def create_optimizer(model: Any = None) -> Any:
-            trainer.optimizer = trainer.optimizer or by_dimensions(model or trainer.model)
-            return trainer.optimizer
-
-        if route == "own-trainer":
-            trainer.create_optimizer = create_optimizer
         trainer.train()
         model = trainer.model
     return reference.expect_weights(model, alone)
@@ -47,9 +35,6 @@ def decay(route: str) -> str:
 
 WRONG, ALL = "wrong: .*weights differ", ("latest", "v4.57", "oldest")
 CASES = [
-    Case(decay, ("raw",), fails_with=WRONG, proven_on=ALL, ranks=3),
-    Case(decay, ("own-trainer",), fails_with=WRONG, proven_on=("latest", "v4.57")),
     Case(decay, ("flat-trainer",), fails_with=WRONG, proven_on=ALL),
-    Case(decay, ("flat-adapter-raw",), fails_with=WRONG, proven_on=ALL),
     Case(decay, ("flat-loop",), fails_with="does not hold them in one group", proven_on=("latest",)),
 ]

@@ -15,7 +15,7 @@ CASES = [
     Case(job, (1, "own-lamb", "late", "resume"), fails_with=OFF, proven_on=(*MAIN, "oldest")),
     Case(job, (2, "own-numbers", "resume"), fails_with=OFF, proven_on=MAIN, needs=FSDP2_ACCELERATE, ranks=3),
     Case(job, (2, "own-in-place", "sharded", "resume"), fails_with=IN_PLACE, proven_on=MAIN, needs=FSDP2_ACCELERATE),
-    Case(job, (1, "muon", "late", "resume"), fails_with="must be a 2D matrix", proven_on=("latest",), needs=MUON),
+    Case(job, (1, "muon", "late", "resume"), fails_with="only supports 2D", proven_on=("latest",), needs=MUON),
     Case(job, (1, "bnb-lamb", "resume"), fails_with="Boolean value", proven_on=("clients",), needs=BNB),
     Case(job, (2, "adafactor", "resume"), fails_with="got mixed", proven_on=MAIN, needs=FSDP2_ACCELERATE, ranks=3),
     Case(

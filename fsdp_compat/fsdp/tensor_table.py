@@ -1,0 +1,37 @@
+"""Notes on tensors that leave no mark on them, and do not keep them alive. Imports no torch."""
+
+import weakref
+from typing import Any
+
+from fsdp_compat.engine.record import Original, Range, Wrap
+
+
+class TensorTable:
+    """By identity. A patch that fills one needs `SWAPS` among its targets."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[Any, Any]] = {}
+        _tables.append(self)
+
+    def get(self, tensor: Any, default: Any = None) -> Any:
+        return self._entries.get(id(tensor), (None, default))[1]
+
+    def setdefault(self, tensor: Any, value: Any) -> None:
+        if (key := id(tensor)) not in self._entries:
+            self._entries[key] = weakref.ref(tensor, lambda _: self._entries.pop(key, None)), value
+
+
+_tables: list[TensorTable] = []
+
+
+def _swap_tensors(original: Original, t1: Any, t2: Any) -> None:
+    """It refuses a tensor that has a weak reference."""
+    taken = [(table, t, table._entries.pop(id(t))[1]) for table in _tables for t in (t1, t2) if id(t) in table._entries]
+    try:
+        return original(t1, t2)
+    finally:
+        for table, tensor, value in taken:
+            table.setdefault(tensor, value)
+
+
+SWAPS = Wrap("torch.utils", "swap_tensors", _swap_tensors, when={"torch": Range("2.2")}, optional=True)
