@@ -109,7 +109,7 @@ def generates_after_evaluation(orig_params):
         assert rig.rank() or torch.equal(model.generate(**ask), alone.generate(**ask))  # on rank 0 alone, as on stock
         assert not gathers
         for parameter in (*model.parameters(), *alone.parameters()):
-            parameter.data.neg_()
+            parameter.neg_()
         assert torch.equal(model.generate(**ask), alone.generate(**ask))
 
 

@@ -348,7 +348,7 @@ def own_generate_stays_ordinary():
     with FSDP.summon_full_params(wrapper):
         for twin in (copy.deepcopy(wrapper.module), pickle.loads(pickle.dumps(wrapper.module))):
             assert twin.generate.func.__self__ is twin
-            assert twin._fsdp_compat_wrapper is None
+            assert type(twin._non_persistent_buffers_set) is set
     fsdp_compat.undo("sharded-generate")
     fsdp_compat.undo("call-a-part")
     with pytest.raises(RuntimeError):

@@ -1,18 +1,13 @@
 """Edits whole weights, and has the shards follow."""
 
 import contextlib
-import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
-
-import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
 from fsdp_compat.fsdp.packed import is_packed, keep_scales
-from fsdp_compat.fsdp.tensors import is_dtensor, like_shard, local_part
-from fsdp_compat.fsdp.units import plain_name
 from fsdp_compat.fsdp.unsharded_copy import UnshardedCopy
 
 
@@ -73,19 +68,3 @@ def loading_into(layout: Layout) -> Iterator[Any]:
 
 def _assign(load: Any, state_dict: Any, strict: bool = True, assign: bool = True) -> Any:
     return load(state_dict, strict, assign=True)
-
-
-def as_shards(layout: Layout, state: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Under FSDP2: the state dict with a DTensor for each plain tensor, whole or local, that is meant for a shard."""
-    shards = {name: weight for weight in layout.weights if is_dtensor(weight.tensor) for name in weight.names}
-    changed = {}
-    for key, value in state.items():
-        if (weight := shards.get(plain_name(key))) and torch.is_tensor(value) and not is_dtensor(value):
-            if tuple(value.shape) == weight.shape:
-                changed[key] = weight.cut(value.detach())
-            elif value.shape == local_part(weight.tensor).shape:
-                changed[key] = like_shard(value.detach().contiguous(), weight.tensor)
-    if changed:
-        state = copy.copy(state)  # with its metadata
-        state.update(changed)  # type: ignore[attr-defined]
-    return state

@@ -1,95 +1,94 @@
 """Weights that a pass leaves gathered: they serve the next pass, as on stock, until a shard changes under them.
 
-Freeing them any sooner would put a collective into passes that hold none, where ranks may be out of step.
+A change shows as an optimizer's step or in a shard's version counter. Neither takes a collective or a read of the
+device, so passes cost what they do on stock, and may be out of step wherever they may there.
 """
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import ordinary_tensors
-from fsdp_compat.fsdp import shard_listing
-from fsdp_compat.fsdp.param_groups import is_gathered, is_resting, reshard, shards_of
+from fsdp_compat.fsdp.param_groups import copies_of, is_resting, reshard, shards_of, versions_of
 from fsdp_compat.fsdp.peers import peers_of
-from fsdp_compat.fsdp.states import (
-    ParamGroup,
-    UnitState,
-    groups_under,
-    is_in_pass,
-    is_root,
-    keeps_all_gathered,
-    runs_on_copy,
-    stage_of,
-)
-from fsdp_compat.fsdp.tensors import edits_of, local_part
+from fsdp_compat.fsdp.states import ParamGroup, UnitState, groups_under, is_in_pass, is_root, runs_on_copy
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 AFTER_EVAL, AFTER_STEP = "stale-after-eval", "stale-after-step"
 CHANGE = "weights that a pass left gathered are gathered again after their shards change"
 _COPIES = "_fsdp_compat_copies"
-_waiting: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()  # root -> the patch that watches it
-_step_hooks: list[Any] = []  # only while a root waits: a healthy job's step runs as it did
+_waiting: "weakref.WeakSet[LeftGathered]" = weakref.WeakSet()
+_step_hooks: list[Any] = []  # only while a copy waits: a healthy job's step runs as it did
 
 
 class LeftGathered:
-    """What passes without gradients have left gathered of one model."""
+    """What forward passes have left gathered of one model."""
 
     def __init__(self, root: UnitState) -> None:
         self.root = root
-        self.groups: list[Any] = []
-        self.marks: dict[Any, tuple[Any, Any]] = {}  # of each unit's shards, when it was gathered
-        self.others: set[Any] = set()  # gathered by the user, or for a backward pass
-        self.was_freed = False  # perhaps on this rank alone
-        self.listed: list[Any] = []
+        self.patch_id = AFTER_EVAL  # AFTER_STEP from a pass with gradients until its backward pass
+        self._versions: dict[ParamGroup, Any] = {}  # of the shards, when they were gathered
+        self._others: set[ParamGroup] = set()  # what the user has gathered
+        self._trainable: list[tuple[Any, Any, bool]] = []  # FSDP2's copy, its shard, and their `requires_grad`
+
+    @property
+    def groups(self) -> list[ParamGroup]:
+        return list(filter(is_resting, self._versions))
 
     def begin_pass(self) -> None:
-        gathered = filter(is_gathered, groups_under(self.root))
-        self.others = {group for group in gathered if stage_of(group) != "FORWARD"} - set(self.groups)
+        """Of a pass without gradients."""
+        self._others = set(filter(is_resting, groups_under(self.root))) - self._versions.keys()
 
-    def end_pass(self) -> None:
-        self.groups = [group for group in groups_under(self.root) if is_resting(group) and group not in self.others]
-        self.marks = {group: self.marks.get(group) or _mark(group) for group in self.groups}
-        self.was_freed = False
-        self.listed = shard_listing.begin(self.groups)
-        if any(shard.requires_grad for group in self.groups for shard in shards_of(group)):
-            free_before_step(self.root, AFTER_EVAL)
+    def end_pass(self, patch_id: str = AFTER_EVAL) -> None:
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    def refresh(self, may_vote: bool = True) -> None:
-        """Free the copies if a shard has changed. Without `may_vote`, also where it would take a collective to tell."""
-        shard_listing.end(self.listed)
-        self.groups = list(filter(is_resting, self.groups))
-        self.marks = {group: self.marks[group] for group in self.groups}
-        if not self.groups and not self.was_freed:
-            return
-        peers = peers_of(self.root)
-        votes = peers and may_vote and peers.can_talk()
-        changed = _have_changed(self.marks)
-        if keeps_all_gathered(self.root):  # the pass holds no collective, so the ranks may be out of step
-            if changed and peers:
-                wait_for_all_ranks(
-                    "a forward pass after a change of the weights", "Change them on all.", peers.groups[0]
-                )
-        elif peers and votes:
-            changed, self.was_freed = map(bool, peers.within_replica().largest([changed, self.was_freed]))
-        else:
-            self.was_freed = True
-        if changed:
-            announce(AFTER_EVAL, CHANGE)
-        if changed or self.was_freed:
-            with ordinary_tensors():
-                for group in self.groups:
-                    reshard(group)
-            self.groups, self.marks = [], {}
-            self.was_freed &= not votes
+        if patch_id == AFTER_STEP:
+            self.patch_id, self._others = patch_id, set()
+        left = [group for group in groups_under(self.root) if is_resting(group) and group not in self._others]
+        self._versions = {group: self._versions.get(group) or versions_of(group) for group in left}
+        if patch_id == AFTER_EVAL:
+            self._trainable = [(copy, shard, copy.requires_grad) for group in left for copy, shard in copies_of(group)]
+        if left:
+            _waiting.add(self)
+            if not _step_hooks and any(shard.requires_grad for group in left for shard in shards_of(group)):
+                _step_hooks.append(register_optimizer_step_pre_hook(_before_step))
 
     def is_stale(self) -> bool:
-        """As far as this rank can tell."""
-        return _have_changed({group: self.marks[group] for group in filter(is_resting, self.groups)})
+        return any(self._versions[group] != versions_of(group) for group in self.groups)
+
+    def refresh(self) -> None:
+        """Ahead of a use of the copies: free them if a shard has been edited."""
+        self._follow_freezing()
+        self._versions = {group: self._versions[group] for group in self.groups}
+        if self.is_stale():
+            if peers := peers_of(self.root):  # a rank that gathered alone would hang
+                way_out = "Make the edit on every rank, also on one whose part of the weight is empty."
+                wait_for_all_ranks("A forward pass after an edit of the weights", way_out, peers.groups[0])
+            announce(self.patch_id, CHANGE)
+            self.free(self.groups)
+
+    def free(self, groups: list[ParamGroup]) -> None:
+        self._follow_freezing()
+        with ordinary_tensors():
+            for group in groups:
+                reshard(group)
+                del self._versions[group]
 
     def hand_over(self) -> None:
-        """To a pass with gradients or to the user, who will free them."""
-        self.groups, self.marks, self.was_freed = [], {}, False
-        stop_waiting(self.root, AFTER_EVAL)
+        """To a pass with gradients, to a backward pass or to the user, who will free them."""
+        self.patch_id, self._versions, self._trainable = AFTER_EVAL, {}, []
+        _waiting.discard(self)
+        if _step_hooks and not _waiting:
+            _step_hooks.pop().remove()
+
+    def _follow_freezing(self) -> None:
+        """The user may have set `requires_grad` on the copy or on the shard, and means the one weight."""
+        for copy, shard, before in self._trainable:
+            if copy.requires_grad != shard.requires_grad:
+                announce(AFTER_EVAL, "a weight that is frozen or unfrozen after an evaluation stays so")
+                copy.requires_grad = shard.requires_grad = not before
+        self._trainable = [(copy, shard, copy.requires_grad) for copy, shard, _ in self._trainable]
 
 
 def left_gathered(root: UnitState) -> LeftGathered:
@@ -99,58 +98,26 @@ def left_gathered(root: UnitState) -> LeftGathered:
 def free_copies(root: UnitState) -> None:
     """Ahead of an edit that every rank makes: free what passes have left gathered, and not what the user has."""
     if is_root(root) and not runs_on_copy(root) and not is_in_pass(root):
-        left = left_gathered(root)
-        shard_listing.end(left.listed)
-        with ordinary_tensors():
-            for group in filter(is_resting, groups_under(root) if _waiting.get(root) == AFTER_STEP else left.groups):
-                reshard(group)
-        left.groups, left.marks = [], {}
+        left_gathered(root).free(left_gathered(root).groups)
 
 
-def free_before_step(root: UnitState, patch_id: str) -> None:
-    """A step reaches every rank, also one that holds no part of what it changes."""
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-    _waiting.setdefault(root, patch_id)
-    if not _step_hooks:
-        _step_hooks.append(register_optimizer_step_pre_hook(free_stepped))
-
-
-def stop_waiting(root: UnitState, patch_id: str) -> None:
-    if _waiting.get(root) == patch_id:
-        del _waiting[root]
-    if _step_hooks and not _waiting:
-        _step_hooks.pop().remove()
+def free_copies_of(parameters: Iterable[Any], changes_them: bool = True) -> None:
+    """For a call that edits these shards and reaches every rank, also one that holds no part of them."""
+    edited = set(map(id, parameters))
+    for left in list(_waiting):
+        groups = [group for group in left.groups if not edited.isdisjoint(map(id, shards_of(group)))]
+        if groups and not runs_on_copy(left.root):
+            if changes_them:
+                announce(left.patch_id, CHANGE)
+            left.free(groups)
 
 
-def free_stepped(optimizer: Any, *_: Any) -> None:
-    stepped = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
-    for root, patch_id in list(_waiting.items()):
-        for group in groups_under(root) if not runs_on_copy(root) else ():
-            if is_resting(group) and not stepped.keys().isdisjoint(map(id, shards_of(group))):
-                if any(parameter.grad is not None for parameter in stepped.values()):
-                    announce(patch_id, CHANGE)
-                with ordinary_tensors():
-                    reshard(group)
+def shards_behind_copies() -> dict[int, Any]:
+    """By the id of each copy that FSDP2 has left on a module in its shard's place."""
+    return {id(copy): shard for left in list(_waiting) for group in left.groups for copy, shard in copies_of(group)}
 
 
-def _mark(group: ParamGroup) -> tuple[Any, Any]:
-    """Versions count edits alike on every rank. Sums see those that go through `.data`, too."""
-    import torch
-
-    shards = shards_of(group)
-    values = [local_part(shard).detach() for shard in shards]
-    plain = [value for value in values if type(value) is torch.Tensor and value.element_size() > 1]
-    versions = [(id(shard), edits_of(shard), shard.requires_grad) for shard in shards]
-    return versions, [value.sum(dtype=torch.float32) for value in plain]
-
-
-def _have_changed(marks: dict[Any, tuple[Any, Any]]) -> bool:
-    """Waits for the device once."""
-    import torch
-
-    pairs = [(before, _mark(group)) for group, before in marks.items()]
-    if any(before[0] != now[0] for before, now in pairs):
-        return True
-    sums = [[total for pair in pairs for total in pair[side][1]] for side in (0, 1)]
-    return bool(sums[0]) and not torch.equal(*(torch.stack(side).view(torch.int32) for side in sums))  # NaN too
+def _before_step(optimizer: Any, *_: Any) -> None:
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    stepped = [parameter for parameter in held if parameter.requires_grad]
+    free_copies_of(stepped, changes_them=any(parameter.grad is not None for parameter in stepped))

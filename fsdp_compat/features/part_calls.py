@@ -1,11 +1,12 @@
 """Decides whether a call of a part of a sharded model needs FSDP, and runs it inside the units that it needs.
 
-A call that finds its weights whole and current runs as it is, so one rank may still make it alone.
+A call that finds whole and current weights, or the user's own, runs as it is, so one rank may still make it alone.
 """
 
 import functools
 from typing import Any
 
+from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.features.left_gathered import left_gathered
 from fsdp_compat.fsdp import late_hooks, redirection
@@ -28,6 +29,7 @@ from fsdp_compat.fsdp.tensors import is_dtensor, is_in_backward
 from fsdp_compat.fsdp.units import class_name, is_unit, units
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
+ID = "call-a-part"
 AWAITS_BACKWARD = "_fsdp_compat_awaits_backward"
 TAKEN_OFF = "_fsdp_compat_interceptors"  # on a root: each module's attributes, with its interceptor
 
@@ -50,13 +52,16 @@ def call_part(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_whole = all(map(redirection.has_whole_weights, groups))
     if any(map(is_dtensor, args)) or not (groups or _needs_root(root, nested, trains)):
         return call(*args, **kwargs)
+    if any(redirection.holds_other_weights(group, inside, redirection.is_unused(root)) for group in groups):
+        return call(*args, **kwargs)
     if is_whole and (not nested or is_unit(module)) and not (groups and left_gathered(root).is_stale()):
         if not trains:
             return call(*args, **kwargs)
-        if AWAITS_BACKWARD in vars(root):  # the pass before has hooked these weights
+        # FSDP1 reduces only weights that a pass with gradients has hooked.
+        if AWAITS_BACKWARD in vars(root) or (fsdp_version(root) == 2 and not redirection.is_unused(root)):
             output = call(*args, **kwargs)
             for tensor in late_hooks.tensors_in(output):
-                late_hooks.begin_backward_at(tensor, states_around(around[0]))
+                late_hooks.begin_backward_at(tensor, states_around(around[0]), ID)
             return output
     is_local = not redirection.is_unused(root) and all(map(is_gathered, groups + nested))
     if not is_local and (sharded := next(filter(has_shards, groups + nested), None)):
@@ -64,6 +69,7 @@ def call_part(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if peers:
             way_out = "Call it on every rank, or inside fsdp_compat.gathered(model), which all enter."
             wait_for_all_ranks(f"The part {class_name(module)}", way_out, peers.groups[0], often_alone=not trains)
+    note(ID, "a call of a part runs as a pass of the units that hold its weights")
     for unit in around:
         if unit in owners or unit is around[-1]:
             call = functools.partial(redirection.call_in, unit, unit is around[-1], call)

@@ -1,6 +1,5 @@
 """Finds the units around a module. torch links a unit to the modules inside it, and never the other way."""
 
-import operator
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -24,20 +23,21 @@ def own_modules(unit: Any) -> Iterator[Any]:
             waiting += fresh
 
 
-class _KeepAlive:
-    """Holds an object for as long as it lives itself. A copy or a pickle of it is None."""
+class _Keeper(set[str]):
+    """A module's own set of buffer names, which also keeps its wrapper alive. A copy or a pickle is the plain set."""
 
-    def __init__(self, held: Any) -> None:
-        self.held = held
+    __slots__ = ("wrapper",)
+    wrapper: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((None,), 0)
+        return set, (list(self),)
 
 
 def record_owner(unit: Any) -> None:
     _units[unit] = None
     if is_fsdp1(unit):  # `FSDP(model).generate` is bound to the model, and nothing else holds the wrapper
-        vars(inner(unit))["_fsdp_compat_wrapper"] = _KeepAlive(unit)
+        vars(inner(unit))["_non_persistent_buffers_set"] = keeper = _Keeper(inner(unit)._non_persistent_buffers_set)
+        keeper.wrapper = unit
     for module in own_modules(unit):
         if module is not unit:
             _owners[module] = weakref.ref(unit)

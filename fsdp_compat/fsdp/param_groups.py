@@ -4,7 +4,10 @@ from typing import Any
 
 from fsdp_compat.fsdp.packed import is_4bit, is_packed
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, param_groups, stage_of, state_of
-from fsdp_compat.fsdp.units import is_fsdp2, units
+from fsdp_compat.fsdp.tensors import local_part
+from fsdp_compat.fsdp.units import is_fsdp1, is_fsdp2, units
+
+_WHOLE = "_full_param_padded", "_full_prec_full_param_padded"  # where FSDP1 gathers to
 
 
 def has_shards(group: ParamGroup) -> bool:
@@ -12,12 +15,18 @@ def has_shards(group: ParamGroup) -> bool:
 
 
 def is_gathered(group: ParamGroup) -> bool:
-    return not group.needs_unshard() if _is_handle(group) else not group.is_sharded
+    """So that a pass would not gather it. FSDP1's own `needs_unshard` frees storage as it answers."""
+    if not _is_handle(group):
+        return not group.is_sharded
+    is_exact = group._force_full_precision and group._uses_param_mixed_precision
+    return not has_shards(group) or _is_allocated(group, _WHOLE[is_exact])
 
 
 def is_resting(group: ParamGroup) -> bool:
-    """Gathered from shards, and not in use."""
-    return has_shards(group) and stage_of(group) == "IDLE" and is_gathered(group)
+    """Gathered from shards, in any precision, and not in use."""
+    if stage_of(group) != "IDLE":
+        return False
+    return any(_is_allocated(group, name) for name in _WHOLE) if _is_handle(group) else not group.is_sharded
 
 
 def shards_of(group: ParamGroup) -> list[Any]:
@@ -25,6 +34,23 @@ def shards_of(group: ParamGroup) -> list[Any]:
     if _is_handle(group):
         return group.flat_param._params or [group.flat_param]
     return [parameter.sharded_param for parameter in group.fsdp_params]
+
+
+def versions_of(group: ParamGroup) -> list[tuple[int | None, ...]]:
+    """Changes when a shard is replaced, or edited in place other than through `.data`."""
+    return [(id(shard), _version(shard), _version(local_part(shard))) for shard in shards_of(group)]
+
+
+def is_for_inference_only(state: UnitState) -> bool:
+    """Was this FSDP1 unit, or the first with parameters in it, sharded in inference mode?"""
+    handle = state._handle or next((unit._handle for unit in units(state) if is_fsdp1(unit) and unit._handle), None)
+    return handle is not None and _version(handle.flat_param) is None
+
+
+def copies_of(group: ParamGroup) -> list[tuple[Any, Any]]:
+    """Each parameter that FSDP2 has gathered, with its shard."""
+    is_whole = not _is_handle(group) and group.is_unsharded
+    return [(param._unsharded_param, param.sharded_param) for param in group.fsdp_params] if is_whole else []
 
 
 def stored_shards(group: ParamGroup) -> list[Any]:
@@ -103,6 +129,8 @@ def reshard(group: ParamGroup) -> None:
     if _is_handle(group):
         group.reshard(True)
         group._prefetched = False
+        if _is_allocated(group, _WHOLE[1]):  # by an evaluation in full precision
+            group.flat_param._full_prec_full_param_padded.untyped_storage().resize_(0)
     else:
         group._to_sharded()
 
@@ -113,6 +141,18 @@ def reshard_before_summon(state: UnitState) -> None:
         return
     if stage_of(state._exec_order_data.all_handles[0]) != "SUMMON_FULL_PARAMS":
         reshard(handle)
+
+
+def _version(tensor: Any) -> int | None:
+    try:
+        return tensor._version
+    except RuntimeError:  # made in inference mode, which `is_inference` denies once FSDP1 has swapped its data
+        return None
+
+
+def _is_allocated(handle: ParamGroup, name: str) -> bool:
+    whole = getattr(handle.flat_param, name, None)
+    return whole is not None and whole.untyped_storage().nbytes() > 0
 
 
 def _is_handle(group: ParamGroup) -> bool:

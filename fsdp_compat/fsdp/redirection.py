@@ -1,6 +1,7 @@
 """Runs any call as a unit's forward pass, and lets a unit that was used first give up being the root."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,18 @@ from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.fsdp.param_groups import holders_of, is_gathered
 from fsdp_compat.fsdp.passes import end_forward, is_in_forward
 from fsdp_compat.fsdp.states import UnitState, fsdp_version, modules_of, param_groups, state_of, states_under
+from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.fsdp.units import inner, units
 
-INTERCEPTOR = "_compiled_call_impl"  # nn.Module calls it in place of its hooks and forward, and never copies it
+INTERCEPTOR = "_compiled_call_impl"  # nn.Module calls it in place of its hooks and forward
 _RESHARDS, _VIEWS = "_fsdp_compat_reshards", "_fsdp_compat_views"
+
+
+class Interceptor(functools.partial[Any]):
+    """nn.Module leaves it out of copies and pickles. For a class that copies itself, as LSTM does, it becomes None."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
 def call_plainly(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,8 +84,20 @@ def has_whole_weights(group: Any) -> bool:
         return group.is_unsharded
     weights = [getattr(*holder) for holder in holders_of(group)]
     is_shaped = all(weight.shape == shape for weight, shape in zip(weights, group.flat_param._shapes, strict=False))
-    is_held = not group.uses_sharded_strategy or (hasattr(group.flat_param, "_local_shard") and is_gathered(group))
-    return is_shaped and is_held and all(weight.untyped_storage().nbytes() for weight in weights)
+    return is_shaped and is_gathered(group) and all(weight.untyped_storage().nbytes() for weight in weights)
+
+
+def holds_other_weights(group: Any, modules: set[Any], is_first_use: bool) -> bool:
+    """Has the user put tensors in the place of the group's on any of these modules, as `functional_call` does?"""
+    held = [getattr(module, name, None) for module, name in holders_of(group) if module in modules]
+    if "flat_param" in vars(group):
+        flat = group.flat_param
+        own = set(map(id, (*(flat._params or ()), *(flat._shared_params or ()))))
+        return any(id(weight) not in own and getattr(weight, "_base", None) is not flat for weight in held)
+    names = "sharded_param", "_sharded_post_forward_param", "_unsharded_param"
+    own = {id(vars(param).get(name)) for param in group.fsdp_params for name in names}
+    # In its first use FSDP2 adopts the shards that it finds.
+    return any(id(weight) not in own and not (is_first_use and is_dtensor(weight)) for weight in held)
 
 
 def remember_resharding(state: UnitState) -> None:

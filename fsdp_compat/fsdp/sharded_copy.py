@@ -2,21 +2,25 @@
 
 import copy
 import functools
+import sys
 import types
 from typing import Any
 
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_compat.fsdp.layout import Layout, outside_autograd
 from fsdp_compat.fsdp.param_groups import holders_of
 from fsdp_compat.fsdp.states import fsdp_version, modules_of, param_groups, state_of
+from fsdp_compat.fsdp.targets import FSDP2
 from fsdp_compat.fsdp.tensors import local_part
-from fsdp_compat.fsdp.units import bare, units
+from fsdp_compat.fsdp.unit_settings import copy_settings, refuse
+from fsdp_compat.fsdp.units import bare, is_checkpoint_wrapper, is_fsdp2, is_unit, recomputes, units
 from fsdp_compat.fsdp.unsharded_copy import UnshardedCopy
 from fsdp_compat.fsdp.user_hooks import home_of
 
-_MARKS = ("__composable_api", "_fsdp_use_orig_params", "_is_fsdp_", "_fsdp_compat_wrapper", "_is_accelerate_prepared")
+_MARKS = ("__composable_api", "_fsdp_use_orig_params", "_is_fsdp_", "_is_accelerate_prepared")
 
 
 def sharded_copy(model: Any, memo: dict[int, Any]) -> Any:
@@ -37,18 +41,36 @@ def sharded_copy(model: Any, memo: dict[int, Any]) -> Any:
         vars(shell).update(copy.deepcopy(own, memo))
 
     by_holder = {holder: weight for weight in layout.weights for holder in weight.holders}
-    result, made = copies[bare(model)], set()
+    ignored = dict.fromkeys(weight for weight in layout.weights if not weight.is_buffer)
+    outermost = dict(copies)  # each module's copy, in the wrappers that it has so far
+    states: dict[Any, Any] = {}
     with outside_autograd():
-        for state in reversed(list({id(state_of(unit)): state_of(unit) for unit in units(model)}.values())):
-            holders = [holder for group in param_groups(state) for holder in holders_of(group)]
-            for weight in dict.fromkeys(by_holder[holder] for holder in holders if holder in by_holder):
-                _put(copies, weight, torch.empty(weight.shape, dtype=weight.dtype, device=layout.device))
-                made.add(weight)
-            shells = [copies[bare(module)] for module in modules_of(state)]
-            result = _shard_fsdp2(state, shells) if fsdp_version(state) == 2 else _wrap_fsdp1(state, shells[0], copies)
-        for weight in layout.weights:
-            if weight not in made and not weight.is_buffer:
-                _put(copies, weight, weight.tensor.detach().clone())
+        for module in reversed(list(model.modules())):
+            made = shell = outermost[bare(module)]
+            if is_checkpoint_wrapper(module):
+                made = _checkpointed(module, shell)
+            if is_unit(module) and module is modules_of(state := state_of(module))[0]:
+                holders = [holder for group in param_groups(state) for holder in holders_of(group)]
+                for weight in dict.fromkeys(by_holder[holder] for holder in holders if holder in by_holder):
+                    _put(copies, weight, torch.empty(weight.shape, dtype=weight.dtype, device=layout.device))
+                    ignored.pop(weight, None)
+                if fsdp_version(state) == 2:
+                    _shard_fsdp2(state, [made, *(outermost[bare(other)] for other in modules_of(state)[1:])])
+                else:
+                    made = _wrap_fsdp1(state, shell)
+                states[state] = state_of(made)
+            for parent in copies.values() if made is not shell else ():
+                parent._modules.update({name: made for name, child in parent._modules.items() if child is shell})
+            outermost[bare(module)] = made
+        for weight in ignored:
+            if weight.trainable:  # whatever keeps it alike on the ranks would not reach the copy
+                refuse(f"FSDP ignores its trainable parameter {weight.name}")
+            _put(copies, weight, weight.tensor.detach().clone())
+            memo[id(weight.tensor)] = getattr(copies[weight.holders[0][0]], weight.holders[0][1])
+        copy_settings(states, memo)
+        for module, name in ((unit, name) for unit in units(model) for name in _forward_methods(unit)):
+            _fsdp2().register_fsdp_forward_method(outermost[bare(module)], name)
+        result = outermost[bare(model)]
         for old, new in _shards(model, result):
             new.copy_(old)
     memo[id(model)] = result
@@ -63,10 +85,24 @@ def _without_fsdp(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     own = {name: value for name, value in state.items() if not name.startswith(_MARKS) and not is_fsdps(value)}
     for name in [name for name in own if name.endswith("_hooks") and isinstance(own[name], dict)]:
         own[name] = type(vars(module)[name])((k, hook) for k, hook in vars(module)[name].items() if not is_fsdps(hook))
-    if "generate" in own and getattr(own["generate"], "__self__", None) is module:  # torch's stand-in
-        del own["generate"]
+    for name in _forward_methods(module):
+        own.pop(name, None)
     methods = {name: vars(module).get(name) for name in ("forward", "_original_forward")}  # accelerate's autocast
     return own | {name: method for name, method in methods.items() if isinstance(method, types.MethodType)}
+
+
+def _forward_methods(module: Any) -> list[str]:
+    """Those of `register_fsdp_forward_method`, whose copies would still call the original."""
+    bound = {name: value for name, value in vars(module).items() if isinstance(value, types.MethodType)}
+    inner = {name: getattr(method, "__wrapped__", None) for name, method in bound.items() if is_fsdp2(module)}
+    return [name for name, method in inner.items() if getattr(method, "__self__", None) is module]
+
+
+def _checkpointed(wrapper: Any, shell: Any) -> Any:
+    made = checkpoint_wrapper(shell) if recomputes(wrapper) else offload_wrapper(shell)
+    names = {"training", "checkpoint_impl", "checkpoint_fn"} & vars(wrapper).keys()
+    vars(made).update({name: vars(wrapper)[name] for name in names})
+    return made
 
 
 def _put(copies: dict[Any, Any], weight: Any, data: Any) -> None:
@@ -77,7 +113,7 @@ def _put(copies: dict[Any, Any], weight: Any, data: Any) -> None:
         table[name] = parameter
 
 
-def _wrap_fsdp1(unit: Any, shell: Any, copies: dict[Any, Any]) -> Any:
+def _wrap_fsdp1(unit: Any, shell: Any) -> Any:
     replicas = vars(unit).get("_inter_node_pg")
     names = ("sharding_strategy", "cpu_offload", "backward_prefetch", "mixed_precision", "forward_prefetch")
     wrapper = FSDP(
@@ -88,19 +124,14 @@ def _wrap_fsdp1(unit: Any, shell: Any, copies: dict[Any, Any]) -> Any:
         use_orig_params=unit._use_orig_params,
         **{name: getattr(unit, name) for name in names},
     )
-    for parent in copies.values():
-        parent._modules.update({name: wrapper for name, child in parent._modules.items() if child is shell})
     wrapper.training = unit.training
     return wrapper
 
 
-def _shard_fsdp2(state: Any, shells: list[Any]) -> Any:
-    try:
-        from torch.distributed.fsdp import fully_shard
-    except ImportError:  # before torch 2.6
-        from torch.distributed._composable.fsdp import fully_shard
-
-    shard = functools.partial(fully_shard, shells if len(shells) > 1 else shells[0], mp_policy=state._mp_policy)
+def _shard_fsdp2(state: Any, shells: list[Any]) -> None:
+    shard = functools.partial(
+        _fsdp2().fully_shard, shells if len(shells) > 1 else shells[0], mp_policy=state._mp_policy
+    )
     groups = param_groups(state)
     if not groups:
         inner = (
@@ -111,7 +142,10 @@ def _shard_fsdp2(state: Any, shells: list[Any]) -> Any:
         group = groups[0]
         offload = {"offload_policy": group.offload_policy} if hasattr(group, "offload_policy") else {}
         shard(mesh=group.mesh_info.mesh, reshard_after_forward=group.post_forward_mesh_info is not None, **offload)
-    return shells[0]
+
+
+def _fsdp2() -> Any:
+    return next(filter(None, map(sys.modules.get, FSDP2)))
 
 
 def _shards(model: Any, made: Any) -> list[tuple[Any, Any]]:

@@ -1,18 +1,35 @@
 """FSDP keeps the root gathered after a forward pass, for the backward pass to free. An evaluation has none.
 
-The next pass then reuses that copy, though the shards may have moved on, and under FSDP2 `parameters()` returns the
-copy, in low precision and with no gradients. This patch frees the copy once a shard has changed, and until then has
-`parameters()` give the shards. Delete it when torch notices that a shard has changed under a gathered copy.
+The next pass then reuses that copy, though the shards may have moved on. Under FSDP2 `parameters()` returns the copy,
+which gets no gradients, so an optimizer, clipping and `zero_grad` miss the weight. This patch frees the copy once a
+shard has changed, and hands those three the shard. Delete it when torch notices a change under a gathered copy.
 """
 
 from typing import Any
 
+from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.left_gathered import AFTER_EVAL, left_gathered
+from fsdp_compat.features.left_gathered import (
+    AFTER_EVAL,
+    free_copies,
+    free_copies_of,
+    left_gathered,
+    shards_behind_copies,
+)
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import reshard_before_summon
-from fsdp_compat.fsdp.states import UnitState, is_in_own_pass, is_in_pass, is_root, root_of, runs_on_copy, state_of
+from fsdp_compat.fsdp.states import (
+    UnitState,
+    is_in_own_pass,
+    is_in_pass,
+    is_root,
+    keeps_all_gathered,
+    root_of,
+    runs_on_copy,
+    state_of,
+)
 from fsdp_compat.fsdp.targets import FSDP2, HAS_FSDP2
+from fsdp_compat.fsdp.tensors import is_compiling
 
 _IN_PASS, _IS_NESTED = "_fsdp_compat_evaluates", "_fsdp_compat_nested_pass"
 
@@ -37,36 +54,84 @@ def after_forward(root: UnitState) -> None:
 
 
 def before_summon(state: UnitState, writeback: bool) -> None:
-    """It would read the copy, and free it afterwards."""
-    if is_root(state) and not runs_on_copy(state):
-        left_gathered(state).refresh(may_vote=False)
-        left_gathered(state).was_freed = False  # every rank is here
-    else:
-        reshard_before_summon(state)
+    """It would save the copy, or write it over the shards."""
+    if not is_root(state) or runs_on_copy(state):
+        return reshard_before_summon(state)
+    left_gathered(state).refresh()
+    if not keeps_all_gathered(state):  # every rank is here, so an edit through `.data` need not be lost
+        free_copies(state)
 
 
 def fsdp2_unshard(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
     root = root_of(state_of(module))
     if root and not runs_on_copy(root) and not is_in_pass(root):
-        left_gathered(root).refresh(may_vote=False)
+        left_gathered(root).refresh()
         left_gathered(root).hand_over()  # what the user gathers is theirs to free
     return original(module, *args, **kwargs)
+
+
+def add_param_group(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    shards, held = shards_behind_copies(), optimizer.param_groups[-1]["params"]
+    if shards and any(id(parameter) in shards for parameter in held):
+        announce(AFTER_EVAL, "an optimizer that is made after a forward pass trains the shards, not gathered copies")
+        held[:] = [shards.get(id(parameter), parameter) for parameter in held]
+
+
+def with_gradient(parameter: Any, shards: dict[int, Any]) -> Any:
+    shard = shards.get(id(parameter))
+    if shard is None or shard.grad is None or parameter.grad is not None:
+        return parameter
+    announce(AFTER_EVAL, "clipping and zero_grad reach the gradients of weights that a pass left gathered")
+    return shard
+
+
+def clip(original: Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    if not is_compiling() and (shards := shards_behind_copies()):
+        parameters = [with_gradient(p, shards) for p in ([parameters] if torch.is_tensor(parameters) else parameters)]
+    return original(parameters, *args, **kwargs)
+
+
+def zero_grad(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
+    import torch
+
+    original(module, *args, **kwargs)
+    if is_compiling() or not (shards := shards_behind_copies()):
+        return
+    if missed := [shard for p in module.parameters() if (shard := with_gradient(p, shards)) is not p]:
+        original(torch.nn.ParameterList(missed), *args, **kwargs)
+
+
+def swap_average(original: Original, average: Any, parameters: Any) -> None:
+    """diffusers writes through `.data`, which no version counter shows."""
+    free_copies_of(parameters := list(parameters))
+    original(average, parameters)
 
 
 PATCH = Patch(
     id=AFTER_EVAL,
     fixes="an evaluation leaves no gathered copy for a later step or save to read",
     symptom="Training differs when the model is evaluated before optimizer.step(), or its embedding stops learning",
+    after=("clip-grad-norm",),
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
-    collective="one small all-reduce in a pass that follows one without gradients, if FSDP gathers in it anyway",
+    collective="the ranks meet in the store after an edit; summon_full_params gathers an evaluated root anew",
     targets=(
         *events.before_forward(before_forward),
         *events.forward_begun(forward_begun),
         *events.after_forward(after_forward),
         *events.before_summon(before_summon),
         Wrap(FSDP2, "FSDPModule.unshard", fsdp2_unshard, when=HAS_FSDP2),
+        Wrap("torch.optim.optimizer", "Optimizer.add_param_group", add_param_group, when=HAS_FSDP2),
+        Wrap("torch.nn.modules.module", "Module.zero_grad", zero_grad, when=HAS_FSDP2),
+        *(Wrap("torch.nn.utils.clip_grad", f"clip_grad_{by}_", clip, when=HAS_FSDP2) for by in ("norm", "value")),
+        *(
+            Wrap("diffusers.training_utils", f"EMAModel.{name}", swap_average, when={"diffusers": Range()})
+            for name in ("copy_to", "restore")
+        ),
     ),
     upstream="https://github.com/pytorch/pytorch/issues/149029",
 )

@@ -15,7 +15,7 @@ from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward
 from fsdp_compat.fsdp.units import is_fsdp2
 
-UNWATCHED = "_fsdp_compat_unwatched"
+PARTS, HOOKED = "_fsdp_compat_parts", "_fsdp_compat_hooked"
 
 
 def hook_the_rest(state: UnitState, output: Any) -> None:
@@ -27,9 +27,9 @@ def hook_the_rest(state: UnitState, output: Any) -> None:
     tensors = list(late_hooks.tensors_in(output)) or list(late_hooks.tensors_in(output, objects=True))
     for tensor in tensors:
         if not late_hooks.has_hooks(tensor):
-            late_hooks.begin_backward_at(tensor, states_around(modules_of(state)[0]))
+            late_hooks.begin_backward_at(tensor, states_around(modules_of(state)[0]), PATCH.id)
         if late_hooks.is_view(tensor):
-            late_hooks.begin_backward_if_edited(tensor, states_around(modules_of(state)[0]))
+            late_hooks.begin_backward_if_edited(tensor, states_around(modules_of(state)[0]), PATCH.id)
 
 
 def fsdp1_output(original: Original, state: Any, module: Any, outputs: Any, handle: Any) -> Any:
@@ -47,12 +47,15 @@ def forward_begun(root: UnitState, module: Any, *_: Any) -> None:
     """A hook of the user's may come at any time."""
     import torch
 
-    if UNWATCHED not in vars(root):
-        vars(root)[UNWATCHED] = [part for part in module.modules() if part is not module and not is_fsdp2(part)]
+    if PARTS not in vars(root):
+        vars(root)[PARTS] = [part for part in module.modules() if part is not module and not is_fsdp2(part)]
+    unhook(root)  # after a pass that raised
     if torch.is_grad_enabled() and not runs_on_copy(root):
-        for part in [part for part in vars(root)[UNWATCHED] if part._forward_hooks]:
-            vars(root)[UNWATCHED].remove(part)
-            part.register_forward_hook(hook_feature, prepend=True)
+        vars(root)[HOOKED] = late_hooks.precede_forward_hooks(vars(root)[PARTS], hook_feature)
+
+
+def unhook(root: UnitState) -> None:
+    late_hooks.remove_hooks(vars(root).pop(HOOKED, []))
 
 
 def hook_feature(module: Any, inputs: Any, output: Any) -> None:
@@ -60,7 +63,7 @@ def hook_feature(module: Any, inputs: Any, output: Any) -> None:
         for tensor in late_hooks.tensors_in(output):
             states = [state for state in states_around(module) if not runs_on_copy(state)]
             if not any(tensor is given for given in inputs):
-                late_hooks.begin_backward_at(tensor, states)
+                late_hooks.begin_backward_at(tensor, states, PATCH.id)
 
 
 PATCH = Patch(
@@ -78,5 +81,6 @@ PATCH = Patch(
         Wrap(FSDP1_RUNTIME, "_register_pre_backward_hooks", fsdp1_output),
         Wrap(FSDP2_STATE, "FSDPState._register_pre_backward_hook", fsdp2_output, when=HAS_FSDP2),
         *events.forward_begun(forward_begun),
+        *events.after_forward(unhook),
     ),
 )

@@ -4,13 +4,13 @@ So the inner model, the embedding or a method such as `encode` finds shards, or 
 Here a call of any part runs as a pass of the units that hold its weights. Delete this patch when FSDP does that.
 """
 
-import functools
 from typing import Any
 
 from fsdp_compat.engine import running
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.part_calls import (
+    ID,
     TAKEN_OFF,
     after_backward,
     after_forward,
@@ -20,7 +20,7 @@ from fsdp_compat.features.part_calls import (
 )
 from fsdp_compat.fsdp import events, redirection
 from fsdp_compat.fsdp.owners import own_modules, states_around
-from fsdp_compat.fsdp.redirection import INTERCEPTOR
+from fsdp_compat.fsdp.redirection import INTERCEPTOR, Interceptor
 from fsdp_compat.fsdp.states import UnitState, modules_of
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
 from fsdp_compat.fsdp.units import is_fsdp2
@@ -31,21 +31,17 @@ def intercepted(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return call(module, *args, **kwargs)
 
 
-def is_ours(interceptor: Any) -> bool:
-    return getattr(interceptor, "func", None) is intercepted
-
-
 def unit_made(unit: Any) -> None:
-    if is_ours(vars(unit).get(INTERCEPTOR)):
+    if isinstance(vars(unit).get(INTERCEPTOR), Interceptor):
         del vars(unit)[INTERCEPTOR]
     for module in own_modules(unit):
         if module is not unit and not is_fsdp2(module) and vars(module).get(INTERCEPTOR) is None:
-            vars(module)[INTERCEPTOR] = functools.partial(intercepted, module)
+            vars(module)[INTERCEPTOR] = Interceptor(intercepted, module)
 
 
 def first_use(root: UnitState) -> None:
     tables = map(vars, modules_of(root)[0].modules())
-    vars(root)[TAKEN_OFF] = [(table, table[INTERCEPTOR]) for table in tables if is_ours(table.get(INTERCEPTOR))]
+    vars(root)[TAKEN_OFF] = [(t, t[INTERCEPTOR]) for t in tables if isinstance(t.get(INTERCEPTOR), Interceptor)]
 
 
 def lazy_init(original: Original, state: Any, /, *args: Any) -> Any:
@@ -64,7 +60,7 @@ def write_back(original: Original, handle: Any) -> Any:
 
 
 PATCH = Patch(
-    id="call-a-part",
+    id=ID,
     fixes="any part of a sharded model can be called, with or without gradients, before or after the first step",
     symptom='model.encode(...) or unwrap_model(model)(...) fails with "\'weight\' must be 2-D" or "got mixed"',
     signatures=(

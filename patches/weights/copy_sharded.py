@@ -1,7 +1,7 @@
 """Neither FSDP version can be deep-copied, and torch's `AveragedModel` cannot take shards into a whole copy.
 
-Here a copy of a sharded model is sharded alike, and an average that was made earlier gets one gathered weight at a
-time. Delete this patch when FSDP supports `copy.deepcopy` and `AveragedModel`.
+Here a copy of a sharded model has the same units and settings, or is refused. An average that was made earlier gets one
+gathered weight at a time. Delete this patch when FSDP supports `copy.deepcopy` and `AveragedModel`.
 """
 
 import copy
@@ -14,7 +14,8 @@ from fsdp_compat.features.left_gathered import free_copies
 from fsdp_compat.fsdp.owners import own_modules, states_around, units_around
 from fsdp_compat.fsdp.states import is_in_use, state_of
 from fsdp_compat.fsdp.targets import FSDP1, FSDP2, HAS_FSDP2
-from fsdp_compat.fsdp.units import is_sharded, is_unit, plain_name, units
+from fsdp_compat.fsdp.units import is_fsdp2, is_sharded, is_unit, plain_name, units
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 
 def deepcopy(model: Any, memo: dict[int, Any]) -> Any:
@@ -36,13 +37,15 @@ def deepcopy(model: Any, memo: dict[int, Any]) -> Any:
 def update_parameters(original: Original, average: Any, model: Any) -> None:
     if not is_sharded(model):
         return original(average, model)
+    if not is_sharded(average) and all(map(is_like, average.parameters(), model.parameters())):
+        return original(average, model)
     from fsdp_compat.fsdp.layout import Layout
 
-    for unit in (*units_around(model), *units(model), *units(average)):
-        free_copies(state_of(unit))
-    layout = Layout(model)
-    if is_sharded(average) or not layout.needs_gather or all(map(is_like, average.parameters(), model.parameters())):
+    for unit in (*filter(is_fsdp2, (*units_around(model), *units(model))), *units(average)):
+        free_copies(state_of(unit))  # FSDP2 lists them in the shards' place
+    if is_sharded(average) or not (layout := Layout(model)).needs_gather:
         return original(average, model)
+    wait_for_all_ranks("AveragedModel.update_parameters", "Call it on every rank.", layout.group, often_alone=True)
     note(PATCH.id, "a whole average takes one gathered weight at a time")
     whole = {plain_name(name): parameter for name, parameter in average.module.named_parameters(remove_duplicate=False)}
     ours, theirs = list(average.module.buffers()), list(model.buffers())
@@ -53,7 +56,7 @@ def update_parameters(original: Original, average: Any, model: Any) -> None:
 
 
 def is_like(averaged: Any, parameter: Any) -> bool:
-    return type(averaged) is type(parameter) and averaged.shape == parameter.shape
+    return type(averaged) is type(parameter) and (averaged.shape, averaged.dtype) == (parameter.shape, parameter.dtype)
 
 
 def holding(parameters: Any, buffers: Any) -> Any:
@@ -80,7 +83,7 @@ PATCH = Patch(
     kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range()},
-    collective="only for an average that is whole: one gather for each weight, in each update",
+    collective="only for an average that is whole: in each update, a meeting in the store and a gather for each weight",
     targets=(
         Supply(FSDP1, "FullyShardedDataParallel.__deepcopy__", deepcopy),
         Wrap(

@@ -1,18 +1,22 @@
 """`load_state_dict` copies whole tensors into FSDP2's DTensors, or into the flat slices of an unwrapped FSDP1 model.
 
-peft's loader is misled by FSDP1's wrappers and loads nothing, and a copy that a pass left gathered outlives any load.
-Here the load runs on an unsharded copy without data, and each rank takes its part. Delete this patch when they do that.
+peft's loader is misled by FSDP1's wrappers and loads nothing. Here the ranks meet, and each takes its part of the whole
+tensors. Delete this patch when torch and peft do that.
 """
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.left_gathered import free_copies
 from fsdp_compat.fsdp.owners import states_around
 from fsdp_compat.fsdp.states import is_in_use, state_of
+from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.fsdp.units import is_fsdp1, is_sharded, plain_name, uncompiled, units
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+
+CHANGE = "each rank loads its part of the whole tensors"
 
 
 def layout_to_load(model: Any) -> Any:
@@ -22,33 +26,46 @@ def layout_to_load(model: Any) -> Any:
     states = [*states_around(model), *map(state_of, units(model))]
     if not states or any(map(is_in_use, states)):
         return None
-    for state in states:
-        free_copies(state)
     layout = Layout(model)
     is_loadable = layout.needs_gather and not any(weight.tensor.is_meta for weight in layout.weights)
     return layout if is_loadable and not layout.is_extended else None
 
 
+def wait_for_peers(layout: Any) -> None:
+    """A rank that loaded alone would leave a mixture of old and new weights."""
+    wait_for_all_ranks("A load of whole tensors", "Load them on every rank.", layout.group, often_alone=True)
+
+
 def load_state_dict(original: Original, model: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    is_ours = isinstance(state_dict, Mapping) and is_sharded(model) and not is_fsdp1(uncompiled(model))
+    if not is_ours or (layout := layout_to_load(model)) is None:  # FSDP1's own hooks serve the wrapper
+        return original(model, state_dict, *args, **kwargs)
     import torch
 
-    layout = layout_to_load(model) if isinstance(state_dict, Mapping) and is_sharded(model) else None
-    if layout is None or is_fsdp1(uncompiled(model)):  # FSDP1's own hooks serve the wrapper
-        return original(model, state_dict, *args, **kwargs)
-    from fsdp_compat.features.editing import as_shards, loading_into
+    from fsdp_compat.features.editing import loading_into
+    from fsdp_compat.fsdp.user_hooks import edits_what_is_loaded
 
+    weights = {name: weight for weight in layout.weights for name in weight.names}
+    given = {key: weights[plain_name(key)] for key in state_dict if plain_name(key) in weights}
+    plain = {key for key in given if torch.is_tensor(state_dict[key]) and not is_dtensor(state_dict[key])}
+    whole = {key: weight for key, weight in given.items() if key in plain and state_dict[key].shape == weight.shape}
     if not layout.fsdp1_units:
-        return original(model, as_shards(layout, state_dict), *args, **kwargs)
-    shapes = {name: weight.shape for weight in layout.weights for name in weight.names}
-    given = {plain_name(key): value for key, value in state_dict.items()}
-    is_whole = all(
-        type(v) in (torch.Tensor, torch.nn.Parameter) and v.shape == shapes[k] for k, v in given.items() if k in shapes
-    )
-    if not is_whole or all(unit in units(model) for unit in layout.fsdp1_units):
+        to_cut = [key for key, weight in whole.items() if is_dtensor(weight.tensor)]
+        if to_cut and not edits_what_is_loaded(model):  # the user's hook may cut them
+            wait_for_peers(layout)
+            note(PATCH.id, CHANGE)
+            state_dict = copy.copy(state_dict)  # with its metadata
+            state_dict.update({key: whole[key].cut(state_dict[key].detach()) for key in to_cut})
         return original(model, state_dict, *args, **kwargs)
-    note(PATCH.id, "each rank loads its part of the whole tensors")
+    served = units(model)
+    misfits = [w for w in whole.values() if w.slot and w.slot.unit not in served and w.tensor.shape != w.shape]
+    if not misfits or len(whole) < len(given):
+        return original(model, state_dict, *args, **kwargs)
+    wait_for_peers(layout)
+    strict = args[0] if args else kwargs.get("strict", True)
+    (note if strict else announce)(PATCH.id, CHANGE)  # otherwise torch passes over what lies in a flat parameter
     with loading_into(layout) as unsharded:
-        return unsharded.load_state_dict(given, *args[:1], **{k: v for k, v in kwargs.items() if k != "assign"})
+        return unsharded.load_state_dict({plain_name(key): value for key, value in state_dict.items()}, strict)
 
 
 def set_peft_state(original: Original, model: Any, peft_model_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,6 +79,7 @@ def set_peft_state(original: Original, model: Any, peft_model_state_dict: Any, *
         return original(model, peft_model_state_dict, *args, **kwargs)
     from fsdp_compat.features.editing import loading_into
 
+    wait_for_peers(layout)
     announce(PATCH.id, "set_peft_model_state_dict loads the adapter into the shards")
     with loading_into(layout) as unsharded:
         return original(unsharded, {plain_name(k): v for k, v in peft_model_state_dict.items()}, *args, **kwargs)
@@ -69,13 +87,14 @@ def set_peft_state(original: Original, model: Any, peft_model_state_dict: Any, *
 
 PATCH = Patch(
     id="load-whole-weights",
-    fixes="load_state_dict and set_peft_model_state_dict take whole or local tensors, and the next pass uses them",
+    fixes="load_state_dict and set_peft_model_state_dict take whole tensors, and the next pass uses them",
     symptom="In load_state_dict: aten.copy_.default got mixed torch.Tensor and DTensor; or a load that has no effect",
     signatures=(r"aten\.copy_\.default:? got mixed",),
     needs=("stale-after-eval", "stale-after-step"),
     kind=Kind.RESCUE,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
+    collective="none; the ranks meet in the store before they take their parts",
     targets=(
         Wrap("torch.nn.modules.module", "Module.load_state_dict", load_state_dict),
         Wrap("peft.utils.save_and_load", "set_peft_model_state_dict", set_peft_state, when={"peft": Range()}),

@@ -4,8 +4,10 @@ Here each layer is gathered in turn, merged whole and written back. Delete this 
 for a merge, as it does DeepSpeed's.
 """
 
+import contextlib
 import functools
 import sys
+import weakref
 from typing import Any
 
 from fsdp_compat.engine import running
@@ -15,48 +17,56 @@ from fsdp_compat.features.left_gathered import free_copies
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.owners import own_modules, units_around
 from fsdp_compat.fsdp.packed import is_packed
-from fsdp_compat.fsdp.states import is_in_use, state_of
+from fsdp_compat.fsdp.states import UnitState, is_in_use, state_of
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
-METHODS = ("merge", "unmerge")  # each kind of adapter has its own, so they are covered on the instance
+_covered: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def unit_made(unit: Any) -> None:
-    kind = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", None)
-    for layer in own_modules(unit) if kind else ():
-        if isinstance(layer, kind or ()):
-            for name in METHODS:
-                vars(layer).setdefault(name, functools.partial(on_whole_weights, layer, name))
+    """Each kind of adapter has its own methods, so the classes are wrapped as they turn up."""
+    base = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", None)
+    for kind in {type(layer) for layer in own_modules(unit) if isinstance(layer, base)} if base else ():
+        for name in ("merge", "unmerge"):
+            home = next(parent for parent in kind.__mro__ if name in vars(parent))
+            if vars(home)[name] not in _covered:
+                setattr(home, name, covered(vars(home)[name], name))
 
 
-def on_whole_weights(layer: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def covered(method: Any, name: str) -> Any:
+    @functools.wraps(method)
+    def wrapper(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        around = list(map(state_of, units_around(layer)))
+        is_idle = name == "unmerge" and not layer.merged
+        if is_idle or not around or any(map(is_in_use, around)) or not running.registry.is_on(PATCH.id):
+            return method(layer, *args, **kwargs)
+        with to_merge(layer, around[-1], name) as whole:
+            return method(whole, *args, **kwargs)
+
+    _covered.add(wrapper)
+    return wrapper
+
+
+def to_merge(layer: Any, root: UnitState, name: str) -> contextlib.AbstractContextManager[Any]:
     from fsdp_compat.features.editing import edited_whole
     from fsdp_compat.features.gradient_norms import is_out_of_reach
     from fsdp_compat.fsdp.layout import Layout
 
-    method, around = getattr(type(layer), name), list(map(state_of, units_around(layer)))
-    is_idle = name == "unmerge" and not layer.merged
-    if is_idle or not around or any(map(is_in_use, around)) or not running.registry.is_on(PATCH.id):
-        return method(layer, *args, **kwargs)
-    free_copies(around[-1])
     layout = Layout(layer)
+    if layout.needs_gather:
+        wait_for_all_ranks(f"An adapter's {name}", "Call it on every rank.", layout.group, often_alone=True)
+        free_copies(root)
     # DTensors can merge by themselves, unless they are offloaded where no back end reaches them.
     cannot_merge = layout.needs_gather and any(w.slot or is_out_of_reach(w.tensor) for w in layout.weights)
     if not cannot_merge and not any(is_packed(*weight.holders[0]) for weight in layout.weights):
-        return method(layer, *args, **kwargs)
-    if layout.needs_gather:
-        wait_for_all_ranks(f"An adapter's {name}", "Call it on every rank.", layout.group, often_alone=True)
+        return contextlib.nullcontext(layer)
     note(PATCH.id, "adapters are merged into whole weights, one layer at a time")
-    with edited_whole(layout) as whole:
-        for module in whole.modules():
-            for own in METHODS:
-                vars(module).pop(own, None)
-        return method(whole, *args, **kwargs)
+    return edited_whole(layout)
 
 
 def enable_adapters(original: Original, layer: Any, enabled: bool) -> Any:
     """peft would unmerge in the next forward pass, and so only the gathered copy."""
-    if not enabled and layer.merged and "unmerge" in vars(layer):
+    if not enabled and layer.merged and units_around(layer):
         layer.unmerge()
     return original(layer, enabled)
 
@@ -69,7 +79,7 @@ PATCH = Patch(
     kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"peft": Range(), "torch": Range()},
-    collective="in a merge, one gather for each tensor of an adapted layer",
+    collective="for each layer in a merge, a meeting in the store and one gather for each tensor",
     targets=(
         *events.unit_made(unit_made),
         Wrap("peft.tuners.tuners_utils", "BaseTunerLayer.enable_adapters", enable_adapters),

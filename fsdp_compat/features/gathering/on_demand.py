@@ -203,7 +203,7 @@ class Gathering:
 
 
 def _refresh(root: UnitState) -> None:
-    left_gathered(root).refresh(may_vote=False)
+    left_gathered(root).refresh()
 
 
 def _left_by_fsdp1(unit: Any) -> list[ParamGroup]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.scenarios import jobs, sampling, toys
+from fsdp_compat.selftest.scenarios import jobs, reference, sampling, toys
 from fsdp_compat.selftest.scenarios.case import FSDP2, Case
 
 
@@ -21,16 +21,31 @@ def evaluate_between(fsdp: int, variant: str) -> str:
     return sampling.expect_training_unchanged(fsdp, evaluate, **options)
 
 
-def read_after(fsdp: int) -> str:
-    """The head can still be called just after the pass, and later `parameters()` gives the fp32 shards."""
+def _train_on_listed(model: Any, rows: toys.Batch) -> Any:
+    @torch.no_grad()
+    def evaluated() -> Any:
+        model(**rows)
+        return model
+
+    evaluated().model.norm.requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        model(**rows).loss.backward()
+        evaluated().zero_grad()
+        model(**rows).loss.backward()
+        torch.nn.utils.clip_grad_norm_(evaluated().parameters(), 0.1)
+        optimizer.step()
+    return model
+
+
+def list_after() -> str:
+    """Freezing, a new optimizer, `zero_grad` and clipping all list the parameters just after an evaluation."""
     rig.start()
-    model = jobs.shard(fsdp, sampling.build("llama"), **sampling.bf16(fsdp))
-    with torch.no_grad():
-        output = model(**toys.mine(toys.lm_batch(4)), output_hidden_states=True)
-        logits = model.lm_head(output.hidden_states[-1].to(model.device))
-    rig.expect(torch.equal(logits.float(), output.logits.float()), "the head gives other logits")
-    copies = sum(parameter.dtype != torch.float32 for parameter in model.parameters())
-    return rig.expect(not copies, f"{copies} parameters are low-precision copies")
+    batch = toys.lm_batch(2 * rig.world())
+    alone = _train_on_listed(toys.llama(use_cache=False).to(rig.device()), toys.on_device(batch))
+    return reference.expect_weights(
+        _train_on_listed(jobs.shard(2, toys.llama(use_cache=False)), toys.mine(batch)), alone
+    )
 
 
 MOVED = "differ from an undisturbed run"
@@ -39,5 +54,5 @@ CASES = [
     Case(evaluate_between, (2, "bf16"), fails_with=MOVED, proven_on=("latest", "v4.57"), needs=FSDP2),
     Case(evaluate_between, (1, "zero2"), fails_with=MOVED, proven_on=("latest",)),
     Case(evaluate_between, (2, "zero2"), fails_with=MOVED, proven_on=("latest",), needs=FSDP2),
-    Case(read_after, (2,), fails_with="low-precision copies", proven_on=("latest", "v4.57"), needs=FSDP2),
+    Case(list_after, fails_with="wrong: .*weights", proven_on=("latest", "v4.57"), needs=FSDP2),
 ]

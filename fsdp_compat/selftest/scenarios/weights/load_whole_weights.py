@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 from fsdp_compat.fsdp import units
-from fsdp_compat.selftest import rig
 from fsdp_compat.selftest.scenarios import habits, toys
 from fsdp_compat.selftest.scenarios.case import FSDP2, PEFT, Case
 
@@ -22,8 +21,6 @@ def restore(fsdp: int, kind: str, *flags: str) -> str:
             model(**rows)
             if kind == "adapter":
                 peft.set_peft_model_state_dict(model, dict(earlier))
-            elif kind == "local" and units.is_sharded(model):
-                model.load_state_dict({key: value.chunk(rig.world())[rig.rank()] for key, value in earlier.items()})
             else:
                 units.inner(model).load_state_dict(earlier)
         model(**rows).loss.backward()
@@ -38,5 +35,4 @@ CASES = [
         restore, (1, "adapter", "accelerate"), fails_with="wrong: .*weights|KeyError", proven_on=("latest",), needs=PEFT
     ),
     Case(restore, (2, "whole"), fails_with="While copying", proven_on=MAIN, needs=FSDP2, ranks=3),
-    Case(restore, (2, "local"), fails_with="size mismatch", proven_on=("latest",), needs=FSDP2),
 ]
