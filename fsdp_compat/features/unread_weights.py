@@ -1,12 +1,12 @@
-"""Parameters whose values are read from disk only when something asks for them."""
+"""Parameters that get their values from a mapped file only when something asks for them."""
 
-import functools
 import mmap
-from collections.abc import Callable
+import os
 from typing import Any
 
 import torch
 
+from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.fsdp.tensors import as_plain_tensors, map_tensors
 
 _SOURCE = "_fsdp_compat_source"
@@ -32,31 +32,44 @@ class Unread(torch.nn.Parameter):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_attribute = function.__name__ in ("__get__", "__set__")
         if getattr(function.__self__ if is_attribute else function, "__name__", "") not in _FACTS:
-            map_tensors(lambda tensor: type(tensor) is cls and vars(tensor)[_SOURCE](), (args, kwargs))
+            map_tensors(lambda tensor: _read(tensor) if type(tensor) is cls else None, (args, kwargs))
         with as_plain_tensors():
             return function(*args, **kwargs or {})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        vars(self)[_SOURCE]()
+        _read(self)
         return self.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        vars(self)[_SOURCE]()
+        _read(self)
         return self.__deepcopy__(memo)
 
 
-def untouched_zeros(like: Any) -> Any:
+class MappedFiles:
+    """A map outlives its file's removal or replacement, but shows what is later written into the file itself."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.stamps = {path: os.stat(path) for path in paths}
+
+    def check(self) -> None:
+        for path, then in self.stamps.items():
+            now = os.stat(path) if os.path.exists(path) else then
+            if os.path.samestat(now, then) and now.st_mtime_ns != then.st_mtime_ns:
+                raise FsdpCompatError(
+                    f"{path} was written to after from_pretrained, and this rank has yet to read its weights. Write to "
+                    "another file, or turn cpu_ram_efficient_loading off."
+                )
+
+
+def untouched_zeros(shape: Any, dtype: Any) -> Any:
     """They take no memory until they are written to."""
-    pages = mmap.mmap(-1, max(like.numel() * like.element_size(), 8), access=mmap.ACCESS_COPY)
-    return torch.frombuffer(pages, dtype=like.dtype)[: like.numel()].view(like.shape)
+    pages = mmap.mmap(-1, max(shape.numel() * dtype.itemsize, 8), access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype)[: shape.numel()].view(shape)
 
 
-def read_on_use(model: Any, load: Callable[[], Any]) -> None:
-    """The first use of any value reads them all, from the model that `load` gives."""
-    parameters = {name: p for name, p in model.named_parameters() if type(p) is torch.nn.Parameter}
-    source = functools.partial(_read, parameters, load)
-    for parameter in parameters.values():
-        parameter.__class__, vars(parameter)[_SOURCE] = Unread, source
+def convert_on_use(parameter: Any, dtype: Any, files: MappedFiles) -> None:
+    source, parameter.data = parameter.data, untouched_zeros(parameter.shape, dtype)
+    parameter.__class__, vars(parameter)[_SOURCE] = Unread, (source, files)
 
 
 def leave_unread(parameters: Any) -> None:
@@ -67,11 +80,9 @@ def leave_unread(parameters: Any) -> None:
             delattr(parameter, _SOURCE)
 
 
-def _read(parameters: dict[str, Any], load: Callable[[], Any]) -> None:
-    unread = {name: parameter for name, parameter in parameters.items() if type(parameter) is Unread}
-    with torch.random.fork_rng([]), torch.inference_mode(False):
-        loaded = load()
-        leave_unread(unread.values())
-        for name, parameter in unread.items():
-            if not (value := loaded.get_parameter(name)).is_meta:
-                parameter.data = value.data
+def _read(parameter: Any) -> None:
+    source, files = vars(parameter)[_SOURCE]
+    files.check()
+    leave_unread([parameter])
+    with torch.inference_mode(False):
+        parameter.data = source.to(parameter.dtype)

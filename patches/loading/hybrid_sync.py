@@ -7,7 +7,7 @@ frequencies. The patch sends what was left out. Delete it when torch 2.11 is no 
 
 from typing import Any
 
-from fsdp_compat.engine.messages import announce, is_announced
+from fsdp_compat.engine.messages import announce, is_announced, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import broadcasts
 from fsdp_compat.fsdp.targets import FSDP1_INIT
@@ -39,6 +39,8 @@ def init_from_params(original: Original, state: Any, params: list[Any], fully_sh
         unsent = [] if broadcasts.reaches_replicas() else params
         tensors = [*unsent, *(buffer for buffer in fully_sharded_module.buffers() if not broadcasts.is_sent(buffer))]
         before = [] if is_announced(PATCH.id) else [(tensor, tensor.detach().clone()) for tensor in tensors]
+        if tensors:
+            note(PATCH.id, "sync_module_states reaches the other replicas")
         broadcasts.send(fully_sharded_module, unsent, replicas)
         has_changed = not all(old.equal(new) for new, old in before)
         if before and any(from_every_rank(has_changed, replicas, state.compute_device)):

@@ -4,17 +4,35 @@ Under NO_SHARD, and so on a single GPU, the load then fills the old tensor, and 
 back to the copy. This patch has the parameters point to the copy at once. Delete it when torch does.
 """
 
-from fsdp_compat.engine.record import Harm, Kind, Patch, Range
+from typing import Any
+
+from fsdp_compat.engine.messages import announce, note
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.offload import is_offloaded, use_pinned_weights
 from fsdp_compat.fsdp.param_groups import has_shards, keeps_original_parameters
 from fsdp_compat.fsdp.states import UnitState, groups_under
 
+BEFORE_FIRST_PASS = "_fsdp_compat_pinned_early"
+
 
 def first_use(root: UnitState) -> None:
     for handle in filter(is_offloaded, groups_under(root)):
         if keeps_original_parameters(handle) and not has_shards(handle):
+            note(PATCH.id, "the parameters are views of the pinned copy from their first use")
             use_pinned_weights(handle)
+            vars(root)[BEFORE_FIRST_PASS] = True
+
+
+def forward_begun(root: UnitState, *_: Any) -> None:
+    vars(root).pop(BEFORE_FIRST_PASS, None)
+
+
+def before_load(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(module, *args, **kwargs)
+    if BEFORE_FIRST_PASS in vars(module):
+        announce(PATCH.id, "with CPU offload, weights that are loaded before the first pass last")
+    return result
 
 
 PATCH = Patch(
@@ -24,5 +42,9 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
-    targets=events.first_use(first_use, only=1),
+    targets=(
+        *events.first_use(first_use, only=1),
+        *events.forward_begun(forward_begun, only=1),
+        Wrap("torch.distributed.fsdp._state_dict_utils", "_pre_load_state_dict_hook", before_load),
+    ),
 )

@@ -1,10 +1,11 @@
 """Since transformers 5.23 every rank reads the weights in spite of RAM-efficient loading.
 
-That is free while they stay mapped, and a whole copy on each rank once the dtype is converted. Then the other ranks
-here read them only if they are used before FSDP sends rank 0's. Delete this patch when transformers skips the read.
+That is free while they stay mapped, and a whole copy on each rank once the dtype is converted. Here the other ranks map
+them in the file's dtype, and convert a weight only if it is used before FSDP sends rank 0's. Delete this patch when
+transformers skips the conversion.
 """
 
-import contextvars
+import dataclasses
 import sys
 from typing import Any
 
@@ -12,60 +13,69 @@ from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 
 LIBRARY, HOME = "transformers.modeling_utils", "fsdp_compat.features.unread_weights"
-_skipped: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("skipped", default=None)
-
-
-def from_pretrained(original: Original, cls: type, *args: Any, **kwargs: Any) -> Any:
-    library = sys.modules[LIBRARY]
-    if not library.is_fsdp_enabled() or library.is_local_dist_rank_0() or kwargs.get("output_loading_info"):
-        return original(cls, *args, **kwargs)
-    skipped: list[Any] = []
-    token = _skipped.set(skipped)
-    try:
-        model = original(cls, *args, **kwargs)
-    finally:
-        _skipped.reset(token)
-    if skipped:
-        sys.modules[HOME].read_on_use(model, lambda: original(cls, *args, **kwargs))
-    return model
+OWED = "_fsdp_compat_owed_dtypes"
 
 
 def load(
     original: Original, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    skipped = _skipped.get()
-    is_plain = state_dict is None and not load_config.is_quantized and not load_config.device_map
-    # A buffer's use would not be noticed.
-    if (
-        skipped is None
-        or not is_plain
-        or model.state_dict().keys() - dict(model.named_parameters(remove_duplicate=False))
-    ):
+    library = sys.modules[LIBRARY]
+    is_mapped = library.is_fsdp_enabled() and state_dict is None and stays_mapped(load_config)
+    stored = stored_dtype(checkpoint_files) if is_mapped else None
+    if stored not in (None, model.dtype):
+        note(PATCH.id, "with RAM-efficient loading, only each machine's first rank converts the weights")
+    if stored in (None, model.dtype) or library.is_local_dist_rank_0():
         return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
-    if not is_converted(checkpoint_files, model.dtype) or getattr(load_config, "device_mesh", None):
-        return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
-    from torch import nn
+    from fsdp_compat.features.unread_weights import MappedFiles
 
-    from fsdp_compat.features.unread_weights import untouched_zeros
-
-    note(PATCH.id, "with RAM-efficient loading, only each machine's first rank converts the weights")
-    info, *rest = original(model, {}, None, load_config, *args, **kwargs)
-    info.missing_keys &= model.all_tied_weights_keys.keys()
-    for module in model.modules():
-        for name, blank in list(module.named_parameters(recurse=False)):
-            module._parameters[name] = nn.Parameter(untouched_zeros(blank), blank.requires_grad)
-    skipped.append(model)
+    blanks = model.named_parameters(remove_duplicate=False)
+    wanted = {name: blank.dtype for name, blank in blanks if blank.is_meta and blank.is_floating_point()}
+    for blank in map(model.get_parameter, wanted):  # transformers converts to the dtype of what it replaces
+        blank.data = blank.data.to(stored)
+    files = MappedFiles(checkpoint_files)
+    info, *rest = original(
+        model, None, checkpoint_files, dataclasses.replace(load_config, dtype=stored), *args, **kwargs
+    )
+    vars(info)[OWED] = wanted, files
     return info, *rest
 
 
-def is_converted(files: Any, dtype: Any) -> bool:
+def finalize(original: Original, model: Any, load_config: Any, loading_info: Any, *args: Any, **kwargs: Any) -> Any:
+    """It makes a state dict, which would count as a use of every weight."""
+    wanted, files = vars(loading_info).pop(OWED, ({}, None))
+    result = original(model, load_config, loading_info, *args, **kwargs)
+    for name, dtype in wanted.items():
+        parameter = model.get_parameter(name)
+        if parameter.dtype != dtype and parameter.is_meta:  # not in the files
+            parameter.data = parameter.data.to(dtype)
+        elif parameter.dtype != dtype:
+            sys.modules[HOME].convert_on_use(parameter, dtype, files)
+    return result
+
+
+def stays_mapped(load_config: Any) -> bool:
+    """Would loading change nothing but the dtype?"""
+    from transformers.core_model_loading import WeightConverter
+
+    options = ("is_quantized", "device_map", "device_mesh", "dtype_plan", "disable_mmap")
+    converts = any(isinstance(step, WeightConverter) for step in load_config.weight_mapping or ())
+    return not converts and not any(getattr(load_config, option, None) for option in options)
+
+
+def stored_dtype(files: Any) -> Any:
+    """The one that all the files' floats have, if there is one."""
+    import torch
     from safetensors import safe_open
 
-    if not files or not files[0].endswith(".safetensors"):
-        return False
-    with safe_open(files[0], "pt") as file:
-        stored = {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
-    return {"torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}.get(str(dtype)) not in stored
+    stored = set()
+    for path in files or ():
+        if not path.endswith(".safetensors"):
+            return None
+        with safe_open(path, "pt") as file:
+            stored |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+    floats = [name for name in stored if name.startswith(("F", "BF"))]
+    dtypes = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+    return dtypes.get(floats[0]) if len(floats) == 1 else None
 
 
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
@@ -85,8 +95,8 @@ PATCH = Patch(
     harm=Harm.MEMORY,
     affects={"transformers": Range("5.23.0"), "accelerate": Range()},
     targets=(
-        Wrap(LIBRARY, "PreTrainedModel.from_pretrained", from_pretrained),
         Wrap(LIBRARY, "PreTrainedModel._load_pretrained_model", load),
+        Wrap(LIBRARY, "PreTrainedModel._finalize_model_loading", finalize),
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare),
     ),
 )

@@ -33,7 +33,7 @@ def init_handle(original: Original, handle: Any, params: Any, module: Any, /, *a
                 "which parts them, or set bnb_4bit_quant_storage to the dtype that the model computes in."
             )
         if would_cast:
-            note(PATCH.id, NEVER_CAST)
+            (announce if stored.is_floating_point else note)(PATCH.id, NEVER_CAST)
             dtype = None
         for layer in layers:
             keep_scales(layer, layer.weight)

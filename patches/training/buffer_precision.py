@@ -1,20 +1,21 @@
 """accelerate turns `mixed_precision="bf16"` into an FSDP1 policy that casts every buffer as well.
 
-One process leaves buffers alone. Rounded rotary frequencies put far positions off by whole radians. The patch keeps
-the dtype of frequencies and noise schedules. Other buffers are still cast, since they may meet the cast weights and
-inputs in operations that want one dtype. A `buffer_dtype` that the user wrote stands, with a warning if it rounds
-frequencies. Delete this patch when accelerate's default leaves buffers alone.
+One process leaves buffers alone. Rounded rotary frequencies put far positions off by whole radians. Here a buffer keeps
+its dtype if the cast would change its values, and an operation that then refuses it beside 16-bit tensors gets one
+dtype. A `buffer_dtype` that the user wrote stands, with a warning if it rounds frequencies. Delete this patch when
+accelerate's default leaves buffers alone.
 """
 
-import re
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.precision import passes
+from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.states import UnitState
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
 
-_IMPLIED = "_fsdp_compat_implied"
-_NEEDS_FP32 = re.compile(r"freq|theta|timescale|slopes|alibi|alphas|betas|sigmas|posterior_")
+_IMPLIED, _MIXES = "_fsdp_compat_implied", "_fsdp_compat_has_wide_buffers"
 
 
 def set_mixed_precision(original: Original, plugin: Any, *args: Any, **kwargs: Any) -> None:
@@ -30,19 +31,34 @@ def buffers_and_dtypes(original: Original, state: Any, root_module: Any) -> Any:
     rounded = {id(buffer) for buffer, dtype in zip(buffers, dtypes, strict=True) if is_rounded(buffer, dtype)}
     if not rounded:
         return buffers, dtypes
+    kept = [
+        (module, name, buffer)
+        for module in root_module.modules()
+        for name, buffer in module._buffers.items()
+        if id(buffer) in rounded
+    ]
     if not getattr(state.mixed_precision, _IMPLIED, False):
-        if any("inv_freq" in name and id(buffer) in rounded for name, buffer in root_module.named_buffers()):
+        if found := next((name for module, name, buffer in kept if buffer.dim() and is_constant(module, name)), None):
             warn_once(
-                "the mixed precision policy's buffer_dtype rounds the rotary frequencies, which makes far positions "
-                "wrong. Set buffer_dtype=torch.float32."
+                f"the mixed precision policy's buffer_dtype rounds {found}. Rounded rotary frequencies make far "
+                "positions wrong. Set buffer_dtype=torch.float32."
             )
         return buffers, dtypes
-    named = {id(buffer): name.rpartition(".")[2] for name, buffer in root_module.named_buffers()}
-    kept = {key: name for key, name in named.items() if key in rounded and _NEEDS_FP32.search(name)}
-    if kept:
-        announce(PATCH.id, f"mixed precision does not round the buffer {next(iter(kept.values()))}")
+    announce(PATCH.id, f"mixed precision does not round the buffer {kept[0][1]}")
+    vars(state)[_MIXES] = not all(is_constant(module, name) for module, name, _ in kept)
     pairs = zip(buffers, dtypes, strict=True)
-    return buffers, [buffer.dtype if id(buffer) in kept else dtype for buffer, dtype in pairs]
+    return buffers, [buffer.dtype if id(buffer) in rounded else dtype for buffer, dtype in pairs]
+
+
+def forward_begun(root: UnitState, *_: Any) -> None:
+    if vars(root).get(_MIXES):
+        passes.mend(root)
+
+
+def is_constant(module: Any, name: str) -> bool:
+    """transformers' own frequencies and scales, which its code casts wherever they meet an activation."""
+    is_unsaved = name in module._non_persistent_buffers_set
+    return type(module).__module__.startswith("transformers.") and is_unsaved and module._buffers[name].dim() <= 1
 
 
 def is_rounded(buffer: Any, dtype: Any) -> bool:
@@ -53,7 +69,7 @@ def is_rounded(buffer: Any, dtype: Any) -> bool:
 
 PATCH = Patch(
     id="buffer-precision",
-    fixes="FSDP1's mixed precision leaves rotary frequencies and noise schedules in fp32",
+    fixes="FSDP1's mixed precision rounds no buffer, such as rotary frequencies or a noise schedule",
     symptom="With bf16=True under FSDP1, inv_freq becomes bfloat16 and the loss on long sequences is worse",
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
@@ -62,5 +78,7 @@ PATCH = Patch(
     targets=(
         Wrap("accelerate.utils.dataclasses", "FullyShardedDataParallelPlugin.set_mixed_precision", set_mixed_precision),
         Wrap(FSDP1_RUNTIME, "_get_buffers_and_dtypes_for_computation", buffers_and_dtypes),
+        *events.forward_begun(forward_begun, only=1),
+        *passes.targets(),
     ),
 )

@@ -7,9 +7,10 @@ reentry, which gives the same gradients. Delete it when transformers 4 is no lon
 """
 
 import functools
+import sys
 from typing import Any
 
-from fsdp_compat.engine.messages import warn_once
+from fsdp_compat.engine.messages import note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import holders_of
@@ -33,7 +34,7 @@ def forward_begun(root: UnitState, module: Any, *_: Any) -> None:
         holders = [found for found in module.modules() if _reenters(found)]
         layers = [layer for holder in holders for layer in _layers(holder)]
         if layers and fsdp_version(root) == 1 and _uses_outer_unit(layers, root):
-            warn_once("checkpointed layers share an FSDP1 unit, so gradient checkpointing uses use_reentrant=False")
+            _say("checkpointed layers share an FSDP1 unit, so gradient checkpointing uses use_reentrant=False")
             for holder in holders:
                 vars(holder)[_FUNCTION] = functools.partial(vars(holder)[_FUNCTION], use_reentrant=False)
         else:
@@ -48,9 +49,14 @@ def checkpoint(original: Original, function: Any, /, *args: Any, **kwargs: Any) 
     """Only positional tensors are cut off from the graph outside the layer."""
     keywords = function.keywords.values() if isinstance(function, functools.partial) else ()
     if any(getattr(value, "grad_fn", None) for value in keywords):
-        warn_once("checkpointed layers get a trained tensor by keyword, so they use use_reentrant=False")
+        _say("checkpointed layers get a trained tensor by keyword, so they use use_reentrant=False")
         kwargs["use_reentrant"] = False
     return original(function, *args, **kwargs)
+
+
+def _say(change: str) -> None:
+    note(PATCH.id, change)
+    warn_once(change)
 
 
 def _reenters(module: Any) -> bool:
@@ -64,7 +70,7 @@ def _layers(holder: Any) -> list[Any]:
     """A layer checkpoints itself in newer transformers. Before, the stack around it did."""
     from torch import nn
 
-    if any(kind.__name__ == "GradientCheckpointingLayer" for kind in type(holder).__mro__):
+    if isinstance(holder, getattr(sys.modules.get("transformers.modeling_layers"), "GradientCheckpointingLayer", ())):
         return [holder]
     return [layer for child in holder.children() if isinstance(child, nn.ModuleList) for layer in child]
 

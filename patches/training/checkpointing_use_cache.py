@@ -57,8 +57,8 @@ def snapshot(value: Any) -> Any:
 
 
 def is_cache(kind: type) -> bool:
-    """Caches and their layers. Some models define a cache that inherits from nothing."""
-    if kind.__name__.endswith("Cache") and kind.__module__.startswith("transformers"):
+    """Caches and their layers. Some models define one that inherits from nothing, and a copy harms no other such."""
+    if kind.__bases__ == (object,) and kind.__module__.startswith("transformers.models."):
         return True
     return any(base.__module__ == "transformers.cache_utils" for base in kind.__mro__)
 

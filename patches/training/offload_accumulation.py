@@ -15,7 +15,11 @@ from fsdp_compat.fsdp.targets import FSDP1_HANDLE
 
 def prepare_gradient(original: Original, handle: Any) -> None:
     if (earlier := host_gradient(handle)) is not None and earlier.any():
-        announce(PATCH.id, "with CPU offload, a backward pass adds to the gradients and does not replace them")
+        announce(
+            PATCH.id,
+            "with CPU offload, a backward pass adds to the gradients and does not replace them. If your script adds up "
+            "the passes' gradients itself, remove that",
+        )
         fetch_gradient(handle)
     original(handle)
 

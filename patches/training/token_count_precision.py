@@ -5,28 +5,26 @@ above 65,504 tokens, which makes the loss zero. The patch turns the count back i
 keeps the count out of that cast.
 """
 
-import itertools
 from typing import Any
 
-from fsdp_compat.engine.messages import announce, is_announced
+from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.token_counts import shards_data_only
 
-_counts = itertools.count(1)
 
-
-def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def count_items(original: Original, trainer: Any, batch_samples: Any, *args: Any, **kwargs: Any) -> Any:
     import torch
 
-    count = original(trainer, *args, **kwargs)
+    count = original(trainer, batch_samples, *args, **kwargs)
     # Where ranks share a batch, the count can be a fraction.
     if not (torch.is_tensor(count) and count.is_floating_point() and shards_data_only(trainer)):
         return count
     dtype = getattr(trainer.accelerator.state.fsdp_plugin.mixed_precision_policy, "param_dtype", None)
     if dtype in (None, torch.float32):
         return count
-    # Looking waits for the device, so it is done ever more seldom.
-    if not is_announced(PATCH.id) and next(_counts).bit_count() == 1 and (count.to(dtype) != count).any():
+    # Reading the count would wait for the device. The labels' sizes say whether it can be too large for the dtype.
+    most = sum(batch["labels"].numel() for batch in batch_samples if "labels" in batch) * trainer.args.world_size
+    if most > 2 / torch.finfo(dtype).eps:
         announce(PATCH.id, "mixed precision does not round the token count that divides the loss")
     return count.long()
 

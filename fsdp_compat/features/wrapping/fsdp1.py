@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from fsdp_compat.features.wrapping.module_tree import Slot, Weight
@@ -56,10 +59,31 @@ class Picks:
                 if module not in self.options:
                     self.plan.changes[module] = "its weights differ in dtype or requires_grad from those around it"
                 options = next((self.options[m] for m in tree.upwards(module) if m in self.options), self.defaults)
+                if options.get("mixed_precision") and self._asks_for_fp32(module, taken_by[module]):
+                    precision = dataclasses.replace(options["mixed_precision"], param_dtype=None)
+                    options = {**options, "mixed_precision": precision}
                 done.update(taken_by[module])
                 left = {slot: w for slot, w in tree.slots_in(module) if w in owned and w not in done}
                 units.append(Unit(module, options, left))
+        if weight := self._asks_for_fp32(tree.root, taken_by[tree.root]):
+            raise MixedUnitError(
+                f"The model keeps {weight.name} in fp32, and FSDP1 can hold it only in the root unit, which mixed "
+                "precision casts. Turn mixed precision off, or load the whole model in fp32."
+            )
         return units
+
+    def _asks_for_fp32(self, unit: nn.Module, weights: list[Weight]) -> Weight | None:
+        """In a unit that was split, a weight that transformers loads in fp32 and mixed precision would cast."""
+        computes_in = getattr(self.defaults.get("mixed_precision"), "param_dtype", None)
+        if computes_in in (None, torch.float32) or set(weights) == set(self.plan.units.get(unit, ())):
+            return None
+        lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (computes_in is torch.float16)]
+        for weight in (weight for weight in weights if weight.dtype is torch.float32):
+            around = self.plan.tree.upwards(weight.holders[0][0])
+            declared = [pattern for module in around for name in lists for pattern in getattr(module, name, None) or ()]
+            if any(re.search(pattern.replace("*", ".*"), weight.name) for pattern in declared):
+                return weight
+        return None
 
     def _cast_would_corrupt(self, weight: Weight) -> bool:
         computes_in = getattr(self.defaults.get("mixed_precision"), "param_dtype", None)

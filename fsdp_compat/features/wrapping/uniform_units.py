@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 
@@ -35,7 +36,9 @@ def uniform_units(plan: WrapPlan, kind: Kind, last_resort: bool = False) -> Unit
     def inner_home(weight: Weight, unit: nn.Module) -> nn.Module | None:
         inside = itertools.takewhile(lambda module: module is not unit, plan.tree.upwards(weight.holders[0][0]))
         # peft keeps the frozen original beside a layer that it trains, and reads it only with the adapter off.
-        is_spare = last_resort and unit is plan.tree.root and ".original_module." in weight.name
+        is_spare = (
+            last_resort and unit is plan.tree.root and _is_original(list(plan.tree.upwards(weight.holders[0][0])))
+        )
         homes = [
             module
             for module in inside
@@ -74,6 +77,12 @@ def uniform_units(plan: WrapPlan, kind: Kind, last_resort: bool = False) -> Unit
                 raise MixedUnitError(_explain(kept[0], weight))
             units.setdefault(found, []).append(weight)
     return units
+
+
+def _is_original(upwards: list[nn.Module]) -> bool:
+    peft = sys.modules.get("peft.utils.other")
+    wrapper = getattr(peft, "AuxiliaryTrainingWrapper", None) or getattr(peft, "ModulesToSaveWrapper", ())
+    return any(isinstance(module, wrapper) and module.original_module in upwards for module in upwards)
 
 
 def _explain(first: Weight, second: Weight) -> str:

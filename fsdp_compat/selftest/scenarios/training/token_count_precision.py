@@ -1,5 +1,7 @@
 """Under mixed precision the model gets the exact number of tokens in the batch."""
 
+import dataclasses
+
 from fsdp_compat.selftest import rig
 from fsdp_compat.selftest.scenarios import jobs, toys
 from fsdp_compat.selftest.scenarios.case import FSDP2_TRAINER, Case
@@ -11,7 +13,10 @@ def count(fsdp: int) -> str:
     labels[:, 0] = labels[0, 1] = -100  # leaves 259 tokens, which bf16 cannot hold
     model.model.register_forward_pre_hook(lambda _, args, kwargs: seen.append(kwargs), with_kwargs=True)
     batch = {"input_ids": toys.tokens(2, length=131), "labels": labels}
-    jobs.trainer(model, batch, max_steps=1, bf16=True, average_tokens_across_devices=True).train()
+    trainer = jobs.trainer(model, batch, max_steps=1, bf16=True, average_tokens_across_devices=True)
+    plugin = trainer.accelerator.state.fsdp_plugin
+    plugin.mixed_precision_policy = dataclasses.replace(plugin.mixed_precision_policy)  # the user's own rounds inputs
+    trainer.train()
     got = int(seen[0]["num_items_in_batch"])
     return rig.expect(got == 259, f"the loss is divided by {got} for 259 tokens")
 

@@ -1,0 +1,146 @@
+"""Gives an operation one dtype where it refuses fp32 beside 16 bits. Every other operation runs as it is.
+
+Unlike autocast, this widens no norm or softmax, and reaches operations such as `lerp` and `index_put`.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fsdp_compat.fsdp.function_modes import called_while_tracing, storage_of
+from fsdp_compat.fsdp.tensors import is_compiling
+
+HALVES = (torch.bfloat16, torch.float16)
+
+
+def _operations(names: str) -> frozenset[Any]:
+    homes = torch, torch.Tensor, nn.functional
+    return frozenset(getattr(home, name) for home in homes for name in names.split() if hasattr(home, name))
+
+
+# These compute in 16 bits, as under autocast or FSDP's own cast. Any other is widened, which loses nothing.
+NARROWED = _operations(
+    "linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addmv addbmm baddbmm einsum tensordot prelu "
+    "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm group_norm "
+    "scaled_dot_product_attention multi_head_attention_forward lstm gru rnn_tanh rnn_relu lstm_cell gru_cell"
+)
+# These write to their statistics, which therefore cannot be cast.
+WITH_STATISTICS = _operations("batch_norm instance_norm")
+# These accept two dtypes, and on some releases their backward pass does not.
+REFUSE_LATER = _operations("mse_loss smooth_l1_loss huber_loss soft_margin_loss")
+# A traced operation cannot be tried, so those that would refuse must be known.
+REFUSE = (
+    WITH_STATISTICS
+    | REFUSE_LATER
+    | _operations(
+        "lerp lerp_ index_put index_put_ __setitem__ index_add index_add_ index_copy index_copy_ scatter scatter_ "
+        "scatter_add scatter_add_ scatter_reduce scatter_reduce_ masked_scatter masked_scatter_ dot cdist cross "
+        "grid_sample binary_cross_entropy nll_loss cross_entropy embedding_bag"
+    )
+)
+_traced = [0]  # how many operations torch.compile has traced under this mode
+
+
+class Mending(torch.overrides.TorchFunctionMode):
+    """For one forward pass, and for what activation checkpointing recomputes of it."""
+
+    def __init__(self, recurrent: list[Any]) -> None:
+        super().__init__()
+        self.recurrent = recurrent  # the model's RNN modules, which check their input's dtype in Python
+        self.inputs: dict[int, Any] = {}  # the pass's inputs that stay in fp32, by storage
+        self.watch: Callable[[Any, list[Any], Any], None] | None = None  # gets each operation, its floats and result
+        self.has_mended = False  # by more than casting one of `inputs`, as FSDP would have
+        self._traced_before = _traced[0]
+
+    @property
+    def was_traced(self) -> bool:
+        return _traced[0] != self._traced_before
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for module in self.recurrent:
+                stack.enter_context(module.register_forward_pre_hook(self._cast_sequence))
+            with self:
+                yield
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_compiling():
+            _count_traced()
+            if function in REFUSE or (function in NARROWED and not torch.is_autocast_enabled()):
+                args, kwargs = _in_one_dtype(function, args, kwargs) or (args, kwargs)
+            return function(*args, **kwargs)
+        mended = _in_one_dtype(function, args, kwargs) if function in REFUSE_LATER else None
+        if not mended:
+            try:
+                result = function(*args, **kwargs)
+            except RuntimeError as error:
+                # Subclasses mean no memory or a lost rank. A collective or custom kernel may fill any argument.
+                is_opaque = str(getattr(function, "__module__", "")).startswith(("torch.distributed", "torch._ops"))
+                if type(error) is RuntimeError and not is_opaque:
+                    mended = _in_one_dtype(function, args, kwargs)
+                if not mended:
+                    raise
+        if mended:
+            self._record(floats_in((*args, *kwargs.values())))
+            result = function(*mended[0], **mended[1])
+        if self.watch:
+            self.watch(function, floats_in((*args, *kwargs.values())), result)
+        return result
+
+    def _record(self, tensors: list[Any]) -> None:
+        if any(tensor.dtype is torch.float32 and storage_of(tensor) not in self.inputs for tensor in tensors):
+            self.has_mended = True
+
+    def _cast_sequence(self, module: Any, args: Any) -> Any:
+        dtype, floats = module.weight_ih_l0.dtype, floats_in(args[:1])
+        if dtype not in HALVES or not floats or floats[0].dtype is not torch.float32:
+            return None
+        self._record(floats)
+        return args[0].to(dtype), *args[1:]
+
+
+def floats_in(values: Iterable[Any]) -> list[Any]:
+    flat = [item for value in values for item in (value if isinstance(value, (list, tuple)) else (value,))]
+    return [item for item in flat if isinstance(item, torch.Tensor) and item.dtype in (torch.float32, *HALVES)]
+
+
+@called_while_tracing
+def _count_traced() -> bool:
+    _traced[0] += 1
+    return True
+
+
+def _in_one_dtype(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    """The arguments anew, or None if they hold no fp32 tensor beside a 16-bit one."""
+    floats = floats_in((*args, *kwargs.values()))
+    halves = [tensor.dtype for tensor in floats if tensor.dtype in HALVES]
+    if not halves or len(halves) == len(floats):
+        return None
+    spared = 0
+    if function in WITH_STATISTICS:
+        at = 3 if function in (torch.batch_norm, torch.instance_norm) else 1
+        dtype = floats_in((kwargs.get("running_mean"), *args[at : at + 1], *floats[1:]))[0].dtype
+        spared = 1 if dtype is torch.float32 else 0  # they accept a 16-bit input beside fp32 vectors
+    elif isinstance(kwargs.get("out"), torch.Tensor):
+        dtype = kwargs["out"].dtype
+    elif function in NARROWED:
+        dtype = halves[0]
+    else:
+        dtype = floats[0].dtype if _is_in_place(function) else torch.float32
+    return (*args[:spared], *_cast(args[spared:], dtype)), {name: _cast(value, dtype) for name, value in kwargs.items()}
+
+
+def _is_in_place(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+def _cast(value: Any, dtype: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_cast(item, dtype) for item in value])
+    return value.to(dtype) if isinstance(value, torch.Tensor) and floats_in([value]) else value
