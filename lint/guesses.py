@@ -28,12 +28,14 @@ ALLOWED = {
     "fsdp_compat/engine/verified.py": ("source text", "bytecode"),
     "fsdp_compat/fsdp/dynamo.py": ("bytecode",),
     # Waits, which end in an error when their time is up.
-    "fsdp_compat/ranks/agreement.py": ("a clock",),
-    "fsdp_compat/ranks/rendezvous.py": ("a clock",),
+    "fsdp_compat/ranks/": ("a clock",),
     # They parse names that this package or a library has written.
     "fsdp_compat/engine/settings.py": ("a pattern for names",),
     "fsdp_compat/fsdp/units.py": ("a pattern for names",),
     "fsdp_compat/features/checkpoints/": ("a pattern for names",),
+    # They apply the patterns that a model's class declares.
+    "fsdp_compat/features/blank_weights.py": ("a pattern for names",),
+    "fsdp_compat/features/wrapping/fsdp1.py": ("a pattern for names",),
 }
 
 

@@ -103,6 +103,7 @@ def section(found: Results, patch: Patch) -> str:
     facts = {
         "Fixes": patch.fixes + (f" (opt-in: `FSDP_COMPAT_ENABLE={patch.id}`)" if patch.opt_in else ""),
         "Symptom": patch.symptom,
+        "Kind": patch.kind.value,
         "Harm": patch.harm.value,
         "Affects": ", ".join(f"{package} `{affected}`" for package, affected in patch.affects.items()),
         "At the edges": "; ".join(edge_lines(found, patch)),

@@ -39,7 +39,7 @@ def restarted(left, caller):
         with pytest.raises(FsdpCompatError, match="did not join"):
             rendezvous.wait_for_all_ranks("save", "")
     dist.barrier()
-    assert rendezvous.meet("save", lambda waited, _: waited < 30)
+    assert rendezvous.rendezvous("save").meet(lambda waited, _: waited < 30) is rendezvous.Meeting.AGREED
     assert rendezvous.rendezvous("save")._place == place
 
 

@@ -1,6 +1,7 @@
 """Every patch's scenario fails in the expected way without the patch, and is right with it."""
 
 import dataclasses
+import logging
 import re
 
 import pytest
@@ -48,14 +49,23 @@ def test_every_patch_is_proven_on_some_stack(patch_id):
         assert not re.search(case.fails_with, "crash: NameError: x"), f"{case.name} accepts any crash"
 
 
+def logged(patch_id, name):
+    logging.getLogger("fsdp_compat").addHandler(logging.StreamHandler())
+    logging.getLogger("fsdp_compat").setLevel(logging.INFO)
+    case = next(case for case in cases_of(patch_id) if case.name == name)
+    return case.job(*case.args)
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(("patch_id", "case"), {case.values[0]: case for case in reversed(CASES)}.values())
-def test_a_patch_works_with_only_what_it_needs(request, launcher, patch_id, case):
+def test_a_patch_works_with_only_what_it_needs_and_logs_that_it_acts(request, launcher, patch_id, case):
     if case.needs_device:
         request.getfixturevalue("device")
     job = case.patched(patch_id)
-    outcome = launcher.run(dataclasses.replace(job, env={**job.env, "FSDP_COMPAT_ONLY": patch_id}))
+    env = {**job.env, "FSDP_COMPAT_ONLY": patch_id}
+    outcome = launcher.run(dataclasses.replace(job, function=logged, args=(patch_id, case.name), env=env))
     assert outcome.right, f"{outcome}\n{outcome.log}"
+    assert f"fsdp_compat {patch_id}: " in outcome.log
 
 
 def test_what_a_patch_needs_exists():

@@ -115,11 +115,6 @@ def rendezvous(name: str, group: Any = None) -> Rendezvous:
     return _known[mine]
 
 
-def meet(name: str, patience: Patience, group: Any = None) -> bool:
-    """True on every rank once all have come, and False on a rank that has lost patience."""
-    return rendezvous(name, group).meet(patience) is not Meeting.MISSED
-
-
 def wait_for_all_ranks(call: str, way_out: str, group: Any = None, *, often_alone: bool = False) -> None:
     """Return once every rank of the group is here. Otherwise withdraw, so that a later try works, and raise.
 
@@ -139,7 +134,7 @@ def wait_for_all_ranks(call: str, way_out: str, group: Any = None, *, often_alon
         seconds, present = waited, count
         return waited < (lone_limit if often_alone and count == 1 and dist.get_rank(group) == 0 else limit)
 
-    if not meet(call, patience, group):
+    if rendezvous(call, group).meet(patience) is Meeting.MISSED:
         raise FsdpCompatError(
             f"{call} was called on {present} of {size} ranks, and the others did not join within {seconds:.0f} s. "
             f"The model is sharded, so the call did nothing. {way_out} "

@@ -10,6 +10,7 @@ from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import outside
 from fsdp_compat.features.trainer_sharding import uses_fsdp
+from fsdp_compat.fsdp.tensor_table import SWAPS
 from fsdp_compat.fsdp.units import is_sharded
 
 TRAINER = "sentence_transformers.base.trainer"
@@ -65,5 +66,6 @@ PATCH = Patch(
         Wrap(TRAINER, "BaseTrainer._load_from_checkpoint", load_checkpoint),
         Wrap(TRAINER, "BaseTrainer._load_best_model", load_best_model),
         Wrap(TRAINER, "BaseTrainer.get_optimizer_cls_and_kwargs", optimizer_settings),
+        SWAPS,
     ),
 )

@@ -6,7 +6,7 @@ is not sharded yet, as one process would, and leaves a sharded one alone. Delete
 
 from typing import Any
 
-from fsdp_compat.engine.messages import warn_once
+from fsdp_compat.engine.messages import note, warn_once
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.saving_trainers import trains_with_fsdp
@@ -21,6 +21,7 @@ def evaluation_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any)
         return original(trainer, *args, **kwargs)
     import torch
 
+    note(PATCH.id, f"{option} casts no shard")
     dtype = getattr(torch, _DTYPES[option])
     if not is_sharded(trainer.model):
         trainer.model.to(dtype)

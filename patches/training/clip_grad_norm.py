@@ -19,6 +19,7 @@ from fsdp_compat.features import replaced
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState, device_of, fsdp_version
 from fsdp_compat.fsdp.targets import FSDP2_INIT, HAS_FSDP2
+from fsdp_compat.fsdp.tensor_table import SWAPS
 from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, replicated
 
 _roots: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
@@ -127,6 +128,7 @@ PATCH = Patch(
         Wrap("torch.nn.utils.clip_grad", "clip_grad_norm_", clip_in_torch),
         Wrap("accelerate.accelerator", "Accelerator.clip_grad_norm_", clip_in_accelerate, when={"accelerate": Range()}),
         *events.first_use(first_use),
+        SWAPS,
         Wrap(FSDP2_INIT, "_get_managed_states", get_managed_states, when=HAS_FSDP2),
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_model, when={"accelerate": Range("1.6")}),
     ),

@@ -7,6 +7,7 @@ transformers resizes a sharded model, or refuses to.
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import bare, is_managed
 
@@ -24,6 +25,7 @@ def resize(
         rows, multiple = getattr(bare(embedding), "num_embeddings", 0), pad_to_multiple_of or 1
         if -(-(new_num_tokens or rows) // multiple) * multiple == rows:
             return embedding
+        note(PATCH.id, "a resize of a sharded model is refused")
         raise FsdpCompatError(
             "resize_token_embeddings cannot change a sharded model, whose units have a fixed layout, so nothing was "
             "changed. Call it before FSDP, accelerator.prepare or trainer.train shards the model."

@@ -10,10 +10,10 @@ import weakref
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.features.uneven_ranks.meetings import agree
 from fsdp_compat.fsdp.param_groups import has_shards, is_gathered
 from fsdp_compat.fsdp.peers import Peers, peers_of
 from fsdp_compat.fsdp.states import UnitState, groups_under, keeps_all_gathered
+from fsdp_compat.ranks.meetings import agree
 
 ID = "uneven-validation"
 _DONE = -1

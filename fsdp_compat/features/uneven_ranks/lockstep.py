@@ -19,7 +19,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from fsdp_compat.features.uneven_ranks.meetings import agree
 from fsdp_compat.features.uneven_ranks.skipping import Layout, Risk, fingerprint
 from fsdp_compat.features.uneven_ranks.trail import Trail
 from fsdp_compat.fsdp import events
@@ -34,6 +33,7 @@ from fsdp_compat.fsdp.states import (
     shared_by_model,
 )
 from fsdp_compat.fsdp.tensors import is_in_backward, map_tensors
+from fsdp_compat.ranks.meetings import agree
 
 WATCHED_PASSES = 3
 _DONE = -1

@@ -3,8 +3,8 @@
 import zlib
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.features.uneven_ranks.meetings import agree
 from fsdp_compat.fsdp.peers import Peers
+from fsdp_compat.ranks.meetings import agree
 
 
 class Trail:

@@ -13,9 +13,9 @@ import secrets
 import zlib
 from typing import Any, NamedTuple
 
-from fsdp_compat.features.uneven_ranks.meetings import agree
 from fsdp_compat.fsdp.peers import Peers
 from fsdp_compat.fsdp.tensors import default_store
+from fsdp_compat.ranks.meetings import agree
 from fsdp_compat.ranks.rendezvous import Headcount
 
 _LEDGERS = "_fsdp_compat_ledgers"

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdp_compat.engine.errors import error_like
+from fsdp_compat.engine.messages import note
 from fsdp_compat.features.wrapping.module_tree import Slot
 from fsdp_compat.fsdp.param_groups import shard_behind
 from fsdp_compat.fsdp.units import is_of_unit_class, plain_name
@@ -53,6 +54,7 @@ def refuse_splits(root: nn.Module, way_out: str) -> None:
             _splits.remove(split)
             continue
         names = [plain_name(f"{paths[held()]}.{name}".lstrip(".")) for held, name in split]
+        note("split-tie-error", f"the tie of {names[0]} is split")
         raise error_like(
             ValueError,  # as newer torch raises
             f"{names[0]} and {names[1]} are one trainable parameter, and this wrap puts them in different FSDP "
