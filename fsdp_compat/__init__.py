@@ -15,7 +15,7 @@ from fsdp_compat.features import upkeep
 from fsdp_compat.fsdp import dynamo
 from fsdp_compat.tools import switches
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "FsdpCompatError",
     "FsdpCompatWarning",
