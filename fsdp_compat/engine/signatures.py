@@ -70,4 +70,6 @@ def posing_as(original: Original, function: Any) -> Original:
     A plain function, since wrapt's proxies cannot be deep-copied or pickled, and `method.__func__` skips them.
     """
     namespace = getattr(original, "__globals__", function.__globals__)
-    return functools.wraps(original)(FunctionType(function.__code__, namespace, closure=function.__closure__))
+    posed: Any = functools.wraps(original)(FunctionType(function.__code__, namespace, closure=function.__closure__))
+    posed.__wrapped__ = getattr(original, "__wrapped__", original)  # scripts take it to get past a decorator
+    return posed

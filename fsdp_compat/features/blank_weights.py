@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.features.unread_weights import MappedFiles, untouched_zeros
 from fsdp_compat.fsdp.tensors import edits_of
 
@@ -96,9 +96,10 @@ def _convert(module: Any, inputs: Any) -> None:
         if parameter.data[rows].any():  # the user has given it values
             continue
         if source is None:
-            raise FsdpCompatError(
-                f"The model runs without being sharded, and RAM-efficient loading has left {name} empty on this rank. "
-                "Pass the model to accelerator.prepare first, or turn cpu_ram_efficient_loading off."
+            warn_once(  # it may be a new head, or the pass may only be after shapes
+                "a model runs without being sharded, and RAM-efficient loading has left some of its weights empty on "
+                "this rank. If its results count, prepare it first or turn cpu_ram_efficient_loading off"
             )
+            continue
         blank.files.check()
         parameter.data[rows] = source[rows]

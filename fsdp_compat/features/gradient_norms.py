@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.fsdp.devices import serves_host
-from fsdp_compat.fsdp.param_groups import flat_shards, has_shards, shards_of
+from fsdp_compat.fsdp.param_groups import flat_shards, has_shards, has_whole_gradient, shards_of
 from fsdp_compat.fsdp.peers import fsdp1_peers
 from fsdp_compat.fsdp.states import UnitState, groups_under, param_groups, stage_of, states_under
 from fsdp_compat.fsdp.tensors import is_dtensor, norms_of, scale_all
@@ -22,7 +22,7 @@ def fsdp1_groups(roots: Iterable[UnitState]) -> dict[int, Groups]:
     found: dict[int, Groups] = {}
     for state in (state for root in roots for state in states_under(root)):
         for group in param_groups(state):
-            if has_shards(group) and stage_of(group) != "SUMMON_FULL_PARAMS":
+            if has_shards(group) and stage_of(group) != "SUMMON_FULL_PARAMS" and not has_whole_gradient(group):
                 found.update(dict.fromkeys(map(id, flat_shards(group)), fsdp1_peers(state).groups[:1]))
     return found
 

@@ -30,7 +30,6 @@ class LeftGathered:
         self.patch_id = AFTER_EVAL  # AFTER_STEP from a pass with gradients until its backward pass
         self._versions: dict[ParamGroup, Any] = {}  # of the shards, when they were gathered
         self._others: set[ParamGroup] = set()  # what the user has gathered
-        self._trainable: list[tuple[Any, Any, bool]] = []  # FSDP2's copy, its shard, and their `requires_grad`
 
     @property
     def groups(self) -> list[ParamGroup]:
@@ -47,8 +46,6 @@ class LeftGathered:
             self.patch_id, self._others = patch_id, set()
         left = [group for group in groups_under(self.root) if is_resting(group) and group not in self._others]
         self._versions = {group: self._versions.get(group) or versions_of(group) for group in left}
-        if patch_id == AFTER_EVAL:
-            self._trainable = [(copy, shard, copy.requires_grad) for group in left for copy, shard in copies_of(group)]
         if left:
             _waiting.add(self)
             if not _step_hooks and any(shard.requires_grad for group in left for shard in shards_of(group)):
@@ -59,7 +56,6 @@ class LeftGathered:
 
     def refresh(self) -> None:
         """Ahead of a use of the copies: free them if a shard has been edited."""
-        self._follow_freezing()
         self._versions = {group: self._versions[group] for group in self.groups}
         if self.is_stale():
             if peers := peers_of(self.root):  # a rank that gathered alone would hang
@@ -69,7 +65,6 @@ class LeftGathered:
             self.free(self.groups)
 
     def free(self, groups: list[ParamGroup]) -> None:
-        self._follow_freezing()
         with ordinary_tensors():
             for group in groups:
                 reshard(group)
@@ -77,18 +72,10 @@ class LeftGathered:
 
     def hand_over(self) -> None:
         """To a pass with gradients, to a backward pass or to the user, who will free them."""
-        self.patch_id, self._versions, self._trainable = AFTER_EVAL, {}, []
+        self.patch_id, self._versions = AFTER_EVAL, {}
         _waiting.discard(self)
         if _step_hooks and not _waiting:
             _step_hooks.pop().remove()
-
-    def _follow_freezing(self) -> None:
-        """The user may have set `requires_grad` on the copy or on the shard, and means the one weight."""
-        for copy, shard, before in self._trainable:
-            if copy.requires_grad != shard.requires_grad:
-                announce(AFTER_EVAL, "a weight that is frozen or unfrozen after an evaluation stays so")
-                copy.requires_grad = shard.requires_grad = not before
-        self._trainable = [(copy, shard, copy.requires_grad) for copy, shard, _ in self._trainable]
 
 
 def left_gathered(root: UnitState) -> LeftGathered:

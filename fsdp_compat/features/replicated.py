@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
 from typing import Any
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torch import nn
 
 from fsdp_compat.engine.messages import warn_once
+from fsdp_compat.fsdp.peers import Peers
+from fsdp_compat.ranks.meetings import agree
 
 SPARSE = "nothing averages the sparse gradient of a parameter that FSDP does not shard. All-reduce it yourself"
 
@@ -35,10 +38,19 @@ class Replicated:
     def average_gradients(self) -> None:
         """Averaging again changes nothing, so this is right after every backward of an accumulated step."""
         by_dtype: dict[Any, list[nn.Parameter]] = {}
-        for parameter in (parameter for parameter in self.parameters() if parameter.requires_grad):
+        for parameter in self._maybe_used():
             by_dtype.setdefault(torch.promote_types(parameter.dtype, torch.float32), []).append(parameter)
         for dtype, trained in by_dtype.items():
             self._average(trained, dtype)
+
+    def _maybe_used(self) -> list[nn.Parameter]:
+        """A large part, such as a guide model, may never get a gradient. A meeting then saves sending its zeros."""
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        used = [parameter.grad is not None for parameter in trained]
+        is_large = sum(parameter.numel() for parameter in trained) > 1024
+        if is_large and agree(Peers(tuple(self.groups), self.device), "unsharded", used):
+            return list(itertools.compress(trained, used))
+        return trained
 
     def _average(self, trained: list[nn.Parameter], dtype: Any) -> None:
         sizes = [parameter.numel() for parameter in trained]

@@ -8,14 +8,11 @@ import functools
 import inspect
 import os
 import pkgutil
-import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
 import wrapt
-
-from fsdp_compat.engine import versions
 
 
 def install() -> None:
@@ -27,13 +24,6 @@ def run_eagerly() -> None:
     from torch._dynamo import config
 
     config.disable = True
-
-
-def allow_tracing(tensor_class: type) -> None:
-    """Before torch 2.8, a tensor subclass breaks the graph unless it is listed."""
-    config = sys.modules.get("torch._dynamo.config")
-    if config and versions.matches(torch=versions.Range("2.5", "2.8")):
-        config.traceable_tensor_subclasses.add(tensor_class)
 
 
 def _mark_package(eval_frame: ModuleType) -> None:

@@ -54,9 +54,10 @@ class FlatSlot:
         return self.unit._handle.uses_sharded_strategy or not self.unit._use_orig_params
 
     @property
-    def is_on_several_ranks(self) -> bool:
+    def ranks(self) -> range:
+        """Those that hold a part of it, by their place in the unit's group."""
         size = self.flat._sharded_size.numel()
-        return self.offset % size + math.prod(self.shape) > size
+        return range(self.offset // size, (self.offset + math.prod(self.shape) - 1) // size + 1)
 
     def weight(self) -> FlatPart:
         shard, flat = _shard(self.flat), self.flat.data
@@ -121,7 +122,7 @@ class FlatSlot:
     def _part(self, local: Any, start: int, strides: tuple[int, ...] | None, gathers: bool = True) -> FlatPart:
         handle = self.unit._handle
         group = handle.process_group if gathers and handle.uses_sharded_strategy else None
-        has_owner = math.prod(self.shape) and not self.is_on_several_ranks
+        has_owner = math.prod(self.shape) and len(self.ranks) == 1
         owner = self.offset // self.flat._sharded_size.numel() if has_owner else None
         return FlatPart(local, self.shape, start, strides, group, handle.device, owner)
 

@@ -22,11 +22,3 @@ def is_compiled(module: Any) -> bool:
     """By `torch.compile(module)` or `module.compile()`."""
     call = vars(module).get("_compiled_call_impl")
     return compiled_module(module) is not None or hasattr(call, "_torchdynamo_orig_callable")
-
-
-def storage_of(tensor: Any) -> int:
-    """An address that a tensor shares with its views, or 0 if it has none."""
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except RuntimeError:  # sparse, nested, or a wrapper
-        return 0

@@ -67,7 +67,7 @@ def has_hooks(tensor: Any) -> bool:
 
 
 def is_view(tensor: Any) -> bool:
-    return tensor._base is not None and tensor._base.grad_fn is not None
+    return not tensor.is_nested and tensor._base is not None and tensor._base.grad_fn is not None
 
 
 def remember_pass(handle: ParamGroup) -> None:

@@ -92,7 +92,7 @@ class Layout:
     @property
     def needs_gather(self) -> bool:
         """False if this rank holds every weight whole, so that it may save them alone."""
-        return any(_is_split(weight) for weight in self.weights)
+        return any(is_split(weight) for weight in self.weights)
 
     @property
     def is_extended(self) -> bool:
@@ -160,7 +160,7 @@ class Layout:
         return (group if size and size < dist.get_world_size() else None), device
 
 
-def _is_split(weight: Weight) -> bool:
+def is_split(weight: Weight) -> bool:
     if weight.slot:
         return weight.slot.unit._handle.uses_sharded_strategy and not flat_parameters.is_summoned(weight.slot.unit)
     return is_dtensor(weight.tensor)

@@ -14,6 +14,12 @@ def has_shards(group: ParamGroup) -> bool:
     return not _is_handle(group) or group.uses_sharded_strategy
 
 
+def has_whole_gradient(handle: ParamGroup) -> bool:
+    """As FSDP1's `no_sync` leaves it: this rank's own, and not reduced."""
+    flat = handle.flat_param
+    return flat.grad is not None and flat.grad.shape == flat._unpadded_unsharded_size != flat._sharded_size
+
+
 def is_gathered(group: ParamGroup) -> bool:
     """So that a pass would not gather it. FSDP1's own `needs_unshard` frees storage as it answers."""
     if not _is_handle(group):

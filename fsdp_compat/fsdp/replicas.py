@@ -3,6 +3,7 @@
 from typing import Any
 
 from fsdp_compat.fsdp.flat_usage import spans_in_shard
+from fsdp_compat.fsdp.param_groups import shards_of
 from fsdp_compat.fsdp.peers import Peers, fsdp1_peers, fsdp2_peers
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, fsdp_version
 from fsdp_compat.fsdp.tensors import local_part
@@ -44,6 +45,14 @@ def trained_shards(group: ParamGroup) -> list[Any]:
     params = flat_param._params or [flat_param] * flat_param._num_params
     positions = {position for position, param in enumerate(params) if param.requires_grad}
     return _plain([flat_param._local_shard[span] for span in spans_in_shard(group, positions)])
+
+
+def stepped_values(group: ParamGroup) -> list[Any]:
+    """After a backward pass: the shards, with zeros where the gradient has them."""
+    pairs = [(local_part(shard), local_part(shard.grad)) for shard in shards_of(group) if shard.grad is not None]
+    return [
+        value.where(grad != 0, 0) for shard, grad in pairs if grad.shape == shard.shape for value in _plain([shard])
+    ]
 
 
 def reduce_over_replicas(state: UnitState) -> bool:

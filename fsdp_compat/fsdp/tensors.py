@@ -14,7 +14,11 @@ def local_part(tensor: Any) -> Any:
 
 
 def is_shard(parameter: Any) -> bool:
-    return is_dtensor(parameter) or hasattr(parameter, "_fsdp_flattened")
+    return is_dtensor(parameter) or is_flattened(parameter)
+
+
+def is_flattened(parameter: Any) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
 
 
 def like_shard(values: Any, parameter: Any) -> Any:
@@ -63,6 +67,12 @@ def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
     return _apply_to_tensors(change, value)
 
 
+def tensors_in(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_tensors(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
+    return found
+
+
 def as_plain_tensors() -> Any:
     """A block in which subclasses' `__torch_function__` is not called."""
     import torch
@@ -87,13 +97,6 @@ def is_compiling() -> bool:
     import torch
 
     return hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
-
-
-def is_being_compiled() -> bool:
-    """True also in the real code that torch.compile runs to examine its inputs."""
-    import torch
-
-    return torch._guards.CompileContext.try_get() is not None
 
 
 def is_in_backward() -> bool:

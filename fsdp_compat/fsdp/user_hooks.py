@@ -1,12 +1,13 @@
-"""Finds code of the user's own that takes part in saving or loading. It expects the libraries' way, on every rank."""
+"""Finds the user's own code in a pass, a save or a load. It expects the libraries' way, on every rank."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from torch.nn.modules.module import _WrappedHook
 
-_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "bitsandbytes")
-_SAVING = ("_state_dict_pre_hooks", "_state_dict_hooks"), ("state_dict", "_save_to_state_dict")
+_OURS = tuple(f"fsdp_compat.{layer}." for layer in ("patches", "features", "fsdp", "tools"))
+_LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "bitsandbytes.", *_OURS)
+_SAVING = ("_state_dict_pre_hooks", "_state_dict_hooks"), ("state_dict", "_save_to_state_dict", "get_extra_state")
 _BEFORE_LOADING = ("_load_state_dict_pre_hooks",), ("load_state_dict", "_load_from_state_dict")
 
 
@@ -14,6 +15,15 @@ def home_of(function: Any) -> str:
     """The name of the module that defines a hook or a method."""
     function = function.hook if isinstance(function, _WrappedHook) else function
     return getattr(getattr(function, "func", function), "__module__", None) or ""
+
+
+def watches_pass(module: Any) -> bool:
+    """Does it have a forward hook of the user's?"""
+    return bool(_own(module, ("_forward_pre_hooks", "_forward_hooks"), ()))
+
+
+def watches_passes(model: Any) -> bool:
+    return any(map(watches_pass, model.modules()))
 
 
 def takes_part_in_saving(model: Any) -> bool:
@@ -43,4 +53,6 @@ def before_loading(module: Any, hook: Any) -> Any:
 def _own(owner: Any, tables: tuple[str, ...], methods: tuple[str, ...]) -> list[Any]:
     hooks = [hook for table in tables for hook in vars(owner).get(table, {}).values()]
     found = [*hooks, *(getattr(owner, method) for method in methods)]
-    return [function for function in found if home_of(function).partition(".")[0] not in _LIBRARIES]
+    homes = (f"{home_of(function)}." for function in found)
+    # torch's quantizers resize their buffers as they load.
+    return [f for f, home in zip(found, homes, strict=True) if not home.startswith(_LIBRARIES) or "torch.ao." in home]

@@ -8,18 +8,22 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.tensors import is_dtensor
+
+SHAPE_STATE = ("momentum", "centered", "amsgrad")  # the settings that decide which state there is
 
 
 def get_state(original: Original, model: Any, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
     import torch
 
     added = []
-    for optimizer in optimizers:
+    for optimizer, group in [(each, group) for each in optimizers for group in each.param_groups]:
         starts_at_zero = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
-        example = next(filter(None, optimizer.state.values()), None) if starts_at_zero else None
-        for parameter in held_by(optimizer) if example and not optimizer.defaults.get("dampening") else ():
+        if not starts_at_zero or group.get("dampening"):
+            continue
+        alike = [other for other in optimizer.param_groups if all(other.get(k) == group.get(k) for k in SHAPE_STATE)]
+        example = next(filter(None, (optimizer.state.get(p) for other in alike for p in other["params"])), None)
+        for parameter in group["params"] if example else ():
             if is_dtensor(parameter) and parameter.requires_grad and not optimizer.state.get(parameter):
                 note(PATCH.id, "a parameter that has had no gradient is saved with the state that it would start from")
                 zeros = {key: torch.zeros_like(value if key == "step" else parameter) for key, value in example.items()}  # type: ignore[union-attr]

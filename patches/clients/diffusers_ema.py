@@ -15,7 +15,7 @@ from fsdp_compat.fsdp.tensors import is_dtensor, is_shard
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 MODULE = "diffusers.training_utils"
-_weights: "weakref.WeakKeyDictionary[Any, list[Any]]" = weakref.WeakKeyDictionary()
+_weights: "weakref.WeakKeyDictionary[Any, tuple[list[int], list[Any]]]" = weakref.WeakKeyDictionary()
 
 
 def listed(parameters: Any) -> list[Any]:
@@ -24,17 +24,15 @@ def listed(parameters: Any) -> list[Any]:
 
 def weights_behind(average: Any, parameters: list[Any]) -> list[Any]:
     """For each shard its weight, and None for the others. The last answer serves a call with whole parameters."""
-    known = _weights.get(average, [])
-    if any(map(is_shard, parameters)) and [id(w and w.tensor) for w in known] != [
-        id(p if is_shard(p) else None) for p in parameters
-    ]:
+    asked, known = _weights.get(average, ([], []))
+    if any(map(is_shard, parameters)) and asked != list(map(id, parameters)):
         from fsdp_compat.fsdp.layout import Layout
 
         found: dict[Any, list[Any]] = {}
         for weight in (weight for unit in outermost_units() for weight in Layout(unit).weights):
             found.setdefault(weight.tensor, []).append(weight)
         known = [found[p][0] if is_shard(p) and len(found.get(p, ())) == 1 else None for p in parameters]
-        _weights[average] = known
+        _weights[average] = list(map(id, parameters)), known
     return known
 
 
@@ -48,9 +46,10 @@ def are_shards(parameters: list[Any], weights: list[Any]) -> bool:
 
 
 def is_whole(average: Any, weights: list[Any]) -> bool:
-    """Of the average. Under FSDP1 one rank may hold all of a vector, so no single weight can tell."""
+    """Of the average. Under FSDP1 one rank may hold all of a vector, so vectors alone cannot tell."""
     pairs = [(kept, weight) for kept, weight in zip(average.shadow_params, weights, strict=False) if weight]
-    return all(not is_dtensor(kept) and tuple(kept.shape) == weight.shape for kept, weight in pairs)
+    can_tell = any(not weight.slot or len(weight.shape) != 1 for _, weight in pairs)
+    return can_tell and all(not is_dtensor(kept) and tuple(kept.shape) == weight.shape for kept, weight in pairs)
 
 
 def step(original: Original, average: Any, parameters: Any) -> None:

@@ -66,7 +66,6 @@ PATCH = Patch(
         *events.forward_begun(forward_begun),
         *(Wrap("accelerate.utils.operations", name, collective) for name in COLLECTIVES),
         Wrap("accelerate.state", "PartialState.wait_for_everyone", collective),
-        Wrap("accelerate.accelerator", "Accelerator.save_state", collective),
         Wrap("accelerate.accelerator", "Accelerator.join_uneven_inputs", join),
     ),
 )

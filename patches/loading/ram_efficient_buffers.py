@@ -5,11 +5,13 @@ non-persistent buffer is never sent, so the other ranks keep whatever their empt
 leave the shards on the device under CPU offload. Delete this patch when accelerate broadcasts both kinds of buffer.
 """
 
+import sys
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping.policies import offloads
+from fsdp_compat.fsdp.peers import Peers
 from fsdp_compat.fsdp.units import is_fsdp2, uncompiled
 from fsdp_compat.ranks.agreement import from_every_rank
 
@@ -61,14 +63,26 @@ def load_full_state_dict(
     return model
 
 
+def perhaps_blank(accelerator: Any, model: Any, slots: list[tuple[Any, str]]) -> list[tuple[Any, str]]:
+    """A collective. Those on the meta device or in a transformers model, whose loader skips them; others may differ."""
+    library = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    loaded = {inner for outer in model.modules() if isinstance(outer, library) for inner in outer.modules()}
+    facts = []
+    for module, name in slots:
+        size = -1 if (buffer := module._buffers.get(name)) is None else buffer.numel()
+        facts += [size >= 0 and (buffer.is_meta or module in loaded), size, -size]
+    most = Peers((None,), accelerator.device).largest(facts)
+    return [slot for at, slot in enumerate(slots) if most[3 * at] and most[3 * at + 1] == -most[3 * at + 2]]
+
+
 def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading and not is_fsdp2(uncompiled(model)):
+        slots = [(module, name) for module in model.modules() for name in sorted(module._non_persistent_buffers_set)]
         differs = False
-        for module in model.modules():
-            for name, buffer in module._buffers.items():
-                if buffer is not None and name in module._non_persistent_buffers_set:
-                    module._buffers[name] = sent = from_rank_0(accelerator, buffer, buffer)
-                    differs = differs or buffer.is_meta or not buffer.equal(sent.to(buffer.device))
+        for module, name in perhaps_blank(accelerator, model, slots) if slots else ():
+            buffer = module._buffers[name]
+            module._buffers[name] = sent = from_rank_0(accelerator, buffer, buffer)
+            differs = differs or buffer.is_meta or not buffer.equal(sent.to(buffer.device))
         if any(from_every_rank(differs)):
             announce(PATCH.id, "RAM-efficient loading gives rank 0's unsaved buffers to the other ranks too")
     return original(accelerator, model, *args, **kwargs)
@@ -85,7 +99,7 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range("1.6"), "torch": Range("2.6")},
-    collective="while the model is prepared: one broadcast a buffer, and one exchange of a flag",
+    collective="while the model is prepared: one broadcast a buffer, and two small exchanges",
     upstream="https://github.com/huggingface/accelerate/issues/3898",
     targets=(
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_model),

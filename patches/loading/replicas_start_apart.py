@@ -2,10 +2,12 @@
 
 Replicas that drew different initial weights keep them, and get the same averaged gradients. Where accelerate wraps a
 model that trains, all take the first replica's weights, as under DDP. A script that wraps by hand may mean its replicas
-to differ, so it is stopped only when it first averages the gradients of weights that do. Delete this patch when FSDP
+to differ, so it is stopped only when it first steps such weights by averaged gradients. Delete this patch when FSDP
 sends the weights.
 """
 
+import functools
+import weakref
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
@@ -14,19 +16,24 @@ from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.uneven_ranks.checksums import checksum, replicas_differ
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.fsdp2_gradients import will_reduce
+from fsdp_compat.fsdp.optimizers import held_by
+from fsdp_compat.fsdp.param_groups import shards_of
 from fsdp_compat.fsdp.peers import Peers
 from fsdp_compat.fsdp.replicas import (
     averages_replicas,
     fresh_shards,
     has_own_reduction,
     replicated_over,
+    stepped_values,
     trained_shards,
 )
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, param_groups, shared_by_model, state_of, states_under
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_GROUP, HAS_FSDP2
+from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward
 from fsdp_compat.fsdp.units import is_sharded, units
 
 _HAS_BEGUN, _AT_START = "_fsdp_compat_has_begun", "_fsdp_compat_checksum_at_start"
+_averaged: "weakref.WeakKeyDictionary[ParamGroup, tuple[Peers, int]]" = weakref.WeakKeyDictionary()
 
 
 def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,24 +87,41 @@ def forward_begun(root: UnitState, *_: Any) -> None:
 def reduce_grad(original: Original, state: Any, handle: Any) -> None:
     (own,) = param_groups(state)  # the handle may be a stand-in
     if _AT_START in vars(own) and not has_own_reduction(state):
-        compare(own)
+        await_step(own)
     original(state, handle)
 
 
 def post_backward(original: Original, group: Any, *args: Any) -> None:
     if _AT_START in vars(group) and averages_replicas(group) and will_reduce(group):
-        compare(group)
+        await_step(group)
     original(group, *args)
 
 
-def compare(group: ParamGroup) -> None:
-    peers, at_start = vars(group).pop(_AT_START)
-    if replicas_differ(peers, at_start, checksum(trained_shards(group))):
-        raise FsdpCompatError(
-            "The replicas began with different weights, and FSDP is about to average their gradients as if they were "
-            "one model. Give every rank the same seed until the model is built, or pass FSDP1 sync_module_states=True. "
-            f"If the weights are meant to differ, set FSDP_COMPAT_DISABLE={PATCH.id}."
-        )
+def await_step(group: ParamGroup) -> None:
+    _averaged[group] = vars(group).pop(_AT_START)
+    watch_optimizers()
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+def before_step(optimizer: Any, *_: Any) -> None:
+    """By now a checkpoint may have been loaded. What has no gradient, such as an unused head, may differ."""
+    if is_compiling() or not _averaged or is_in_backward():
+        return
+    held = set(map(id, held_by(optimizer)))
+    for group in [group for group in _averaged if not held.isdisjoint(map(id, shards_of(group)))]:
+        peers, at_start = _averaged.pop(group)
+        if replicas_differ(peers, at_start, checksum(stepped_values(group))):
+            raise FsdpCompatError(
+                "The replicas began with different weights, and FSDP has averaged their gradients as if they were one "
+                "model. Give every rank the same seed until the model is built, or pass FSDP1 sync_module_states=True. "
+                f"If the weights are meant to differ, set FSDP_COMPAT_DISABLE={PATCH.id}."
+            )
 
 
 PATCH = Patch(
@@ -109,7 +133,7 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     collective=(
-        "only with replicas: small all-reduces in accelerate's wrap and before each unit's first reduction, and one "
+        "only with replicas: small all-reduces in accelerate's wrap and for each unit in the first step, and one "
         "broadcast of each shard if they differ in that wrap"
     ),
     targets=(

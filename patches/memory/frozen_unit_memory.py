@@ -1,7 +1,7 @@
 """FSDP1 frees a frozen unit when the gradients of its inputs are complete.
 
 The gradient of an input that many units share, such as an encoder's output, is complete only after the last of them, so
-all stay gathered until then. The patch hands each frozen unit views of its inputs, whose gradients depend on that unit
+all stay gathered until then. The patch hands each frozen unit views of such inputs, whose gradients depend on that unit
 alone. Delete it when FSDP1 is no longer supported.
 """
 
@@ -11,6 +11,9 @@ from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.passes import backward_hook_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
+from fsdp_compat.fsdp.tensor_table import TensorTable
+
+_received = TensorTable()  # the activations that some unit has been given
 
 
 def pre_forward(
@@ -18,11 +21,21 @@ def pre_forward(
 ) -> Any:
     if handle and not handle.flat_param.requires_grad and will_wait_for_inputs(handle):
         views: dict[int, Any] = {}
-        args = own_view(args, views)
-        kwargs = {name: own_view(value, views) for name, value in kwargs.items()}
+        viewed = own_view(args, views), {name: own_view(value, views) for name, value in kwargs.items()}
         if views:
             note(PATCH.id, "each frozen unit is freed after its own backward pass")
+        remember(args, kwargs)
+        args, kwargs = viewed
+    elif handle:
+        remember(args, kwargs)
     return original(state, handle, unshard_fn, module, args, kwargs)
+
+
+def remember(args: Any, kwargs: dict[str, Any]) -> None:
+    for value in (*args, *kwargs.values()):
+        for item in value if type(value) is tuple else (value,):
+            if getattr(item, "grad_fn", None) is not None:
+                _received.setdefault(item, True)
 
 
 def will_wait_for_inputs(handle: Any) -> bool:
@@ -39,7 +52,7 @@ def own_view(value: Any, views: dict[int, Any]) -> Any:
 
     if type(value) is tuple:
         return tuple(own_view(item, views) for item in value)
-    if not isinstance(value, torch.Tensor) or not value.requires_grad:
+    if not _received.get(value):  # the first unit to get it is the last in the backward pass, and may edit it in place
         return value
     if value.layout is not torch.strided or value.is_nested or vars(value):  # a view would lose its attributes
         return value

@@ -78,6 +78,13 @@ def stored_dtype(files: Any) -> Any:
     return dtypes.get(floats[0]) if len(floats) == 1 else None
 
 
+def make_parameter(original: Original, cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """It refuses a subclass of its own."""
+    if HOME in sys.modules and type(data) is sys.modules[HOME].Unread:
+        data = data.detach()
+    return original(cls, data, *args, **kwargs)
+
+
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
     plugin = getattr(accelerator.state, "fsdp_plugin", None)
     if HOME in sys.modules and plugin and plugin.cpu_ram_efficient_loading and not plugin.ignored_modules:
@@ -97,6 +104,7 @@ PATCH = Patch(
     targets=(
         Wrap(LIBRARY, "PreTrainedModel._load_pretrained_model", load),
         Wrap(LIBRARY, "PreTrainedModel._finalize_model_loading", finalize),
+        Wrap("torch.nn.parameter", "Parameter.__new__", make_parameter),
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare),
     ),
 )

@@ -59,8 +59,10 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
     models = [each for each in objects if hasattr(each, "named_modules")]
     own = {parameter for model in models for parameter in model.parameters()}
     groups = [group for one in optimizers for group in one.param_groups] if getattr(accelerator, "is_fsdp2", 0) else []
+    trains_model = any(p in own for group in groups for p in group["params"])  # if not, accelerate's error is right
     taken = [
-        [(at, p) for at, p in enumerate(g["params"]) if models and p not in own and not is_shard(p)] for g in groups
+        [(at, p) for at, p in enumerate(g["params"]) if trains_model and p not in own and not is_shard(p)]
+        for g in groups
     ]
     if any(taken):
         outside.share([parameter for pairs in taken for _, parameter in pairs])

@@ -51,8 +51,8 @@ def check_groups(optimizer: Any) -> None:
     matrices = [weight for held in sliced for weight in held if len(weight.shape) > 1]
     if True in unused and matrices:
         problem = "every parameter group with weight decay is empty, since under FSDP1 all parameters are flat"
-        # A script may spare adapters alone, or tables of biases, by name.
-        if len(matrices) < sum(map(len, sliced)) and any(is_layer(weight.holders[0][0]) for weight in matrices):
+        # A script may spare adapters alone, tables of biases or a head of two layers, by name.
+        if len(matrices) < sum(map(len, sliced)) and sum(is_layer(weight.holders[0][0]) for weight in matrices) > 2:
             raise FsdpCompatError(
                 f"Nothing would be decayed: {problem}. {WAY_OUT}. If no decay is meant, leave out the empty group."
             )

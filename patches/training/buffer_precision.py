@@ -1,9 +1,9 @@
 """accelerate turns `mixed_precision="bf16"` into an FSDP1 policy that casts every buffer as well.
 
-One process leaves buffers alone. Rounded rotary frequencies put far positions off by whole radians. Here a buffer keeps
+One process leaves buffers alone. Rounded rotary frequencies put far positions off by whole radians. Here a vector keeps
 its dtype if the cast would change its values, and an operation that then refuses it beside 16-bit tensors gets one
-dtype. A `buffer_dtype` that the user wrote stands, with a warning if it rounds frequencies. Delete this patch when
-accelerate's default leaves buffers alone.
+dtype. A table, which in fp32 would widen the activations, is still cast. A `buffer_dtype` that the user wrote
+stands, with a warning if it rounds frequencies. Delete this patch when accelerate's default leaves buffers alone.
 """
 
 from typing import Any
@@ -58,18 +58,19 @@ def forward_begun(root: UnitState, *_: Any) -> None:
 def is_constant(module: Any, name: str) -> bool:
     """transformers' own frequencies and scales, which its code casts wherever they meet an activation."""
     is_unsaved = name in module._non_persistent_buffers_set
-    return type(module).__module__.startswith("transformers.") and is_unsaved and module._buffers[name].dim() <= 1
+    return type(module).__module__.startswith("transformers.") and is_unsaved
 
 
 def is_rounded(buffer: Any, dtype: Any) -> bool:
     """Not the zeros or ones that running statistics start from."""
     narrows = dtype is not None and buffer.is_floating_point() and dtype.itemsize < buffer.element_size()
-    return narrows and not buffer.is_meta and not buffer.equal(buffer.to(dtype).to(buffer.dtype))
+    is_vector = buffer.dim() <= 1 and not buffer.is_sparse and not buffer.is_meta
+    return narrows and is_vector and not buffer.equal(buffer.to(dtype).to(buffer.dtype))
 
 
 PATCH = Patch(
     id="buffer-precision",
-    fixes="FSDP1's mixed precision rounds no buffer, such as rotary frequencies or a noise schedule",
+    fixes="FSDP1's mixed precision rounds no vector among the buffers, such as rotary frequencies or a noise schedule",
     symptom="With bf16=True under FSDP1, inv_freq becomes bfloat16 and the loss on long sequences is worse",
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,

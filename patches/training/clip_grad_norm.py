@@ -6,7 +6,6 @@ rank's part on older torch. Delete this patch when neither FSDP1 nor that torch 
 
 import contextvars
 import itertools
-import math
 import operator
 import weakref
 from typing import Any
@@ -20,18 +19,16 @@ from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState, device_of, fsdp_version
 from fsdp_compat.fsdp.targets import FSDP2_INIT, HAS_FSDP2
 from fsdp_compat.fsdp.tensor_table import SWAPS
-from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, replicated
+from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, is_flattened, replicated
 
 _roots: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
-_has_fsdp1: list[bool] = []  # torch.compile cannot look into a weak set
+_NEVER_CLIPS = 1e6  # a bound from here up only measures
 _partial_norms = itertools.count()
 _by_accelerate = contextvars.ContextVar("by_accelerate", default=False)
 
 
 def first_use(root: UnitState) -> None:
     _roots.add(root)
-    if fsdp_version(root) == 1:
-        _has_fsdp1[:] = [True]
 
 
 def clip_in_torch(
@@ -43,7 +40,9 @@ def clip_in_torch(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not (_has_fsdp1 if is_compiling() else _roots):
+    if is_compiling():
+        parameters = [parameters] if hasattr(parameters, "grad") else list(parameters)
+    if not (any(map(is_flattened, parameters)) if is_compiling() else _roots):
         return original(parameters, max_norm, norm_type, error_if_nonfinite, *args, **kwargs)
     from fsdp_compat.features import gradient_norms as norms
     from fsdp_compat.features.whole_norm import WholeNorm
@@ -53,12 +52,17 @@ def clip_in_torch(
     has_fsdp1_shards = any(id(param) in fsdp1 for param in params)
     if fsdp1 and not params:
         has_fsdp1_shards = norms.may_have_picked_none(roots)
-    if has_fsdp1_shards and max_norm == math.inf and not _by_accelerate.get():  # one rank may measure alone
-        warn_once("with max_norm=inf, torch's clip_grad_norm_ returns the norm of this rank's FSDP1 shards only")
+    # One rank may measure alone, and a rank that holds nothing of a tensor may leave out the call for it.
+    if has_fsdp1_shards and not _by_accelerate.get() and (max_norm >= _NEVER_CLIPS or hasattr(parameters, "grad")):
+        warn_once(
+            "for a single tensor, or a max_norm of a million or more, torch's clip_grad_norm_ takes the norm of this "
+            "rank's FSDP1 shards only. For the whole norm, call FSDP's or accelerate's on every rank"
+        )
         has_fsdp1_shards = False
     meshes = {param.device_mesh if is_dtensor(param) else None for param in params if param.grad is not None}
     if not has_fsdp1_shards and len(meshes) < 2 and not any(map(norms.is_out_of_reach, params[:1])):
-        norm = original(params, max_norm, norm_type, error_if_nonfinite, *args, **kwargs)
+        given = params or parameters  # torch warns of a generator that is spent
+        norm = original(given, max_norm, norm_type, error_if_nonfinite, *args, **kwargs)
         whole = replicated(norm) if is_dtensor(norm) else norm
         if whole is not norm and next(_partial_norms) == 0 and norm.item() != whole.item():  # older torch reads a part
             announce(PATCH.id, "clip_grad_norm_ returns the norm over all ranks; remove any all-reduce of your own")

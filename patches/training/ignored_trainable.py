@@ -1,8 +1,8 @@
 """FSDP reduces no gradient of a parameter that it ignores, so each rank trains its own copy on its own batches.
 
-Here a module that accelerate was told to ignore is averaged, if it starts equal on all ranks. One that differs is meant
-to, and so may be one in a script that calls FSDP itself, as experts are: those only get a warning. Delete this patch
-when accelerate reduces them.
+Trainer saves one rank's weights for all, so under Trainer such a module is averaged, if it starts equal on all ranks.
+Elsewhere it may be meant to be each rank's own, as experts and task heads are, and only gets a warning. Delete this
+patch when Trainer reduces them.
 """
 
 from typing import Any
@@ -18,12 +18,18 @@ from fsdp_compat.fsdp.tensors import is_shard
 from fsdp_compat.fsdp.units import is_sharded, plain_name, units
 
 ASKED, AVERAGED = "_fsdp_compat_ignored_by_plugin", "_fsdp_compat_ignored"
+TRAINER = "transformers.trainer"
 Slots = list[tuple[Any, str]]
+
+
+def make_accelerator(original: Original, trainer: Any) -> None:
+    original(trainer)
+    vars(trainer.accelerator)[ASKED] = trainer.is_fsdp_enabled
 
 
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
     result = original(accelerator, *objects, **kwargs)
-    if accelerator.distributed_type == "FSDP" and getattr(accelerator.state.fsdp_plugin, "ignored_modules", None):
+    if vars(accelerator).get(ASKED) and getattr(accelerator.state.fsdp_plugin, "ignored_modules", None):
         for model in filter(is_sharded, result if len(objects) > 1 else [result]):
             for unit in units(model)[:1]:
                 vars(state_of(unit))[ASKED] = accelerator.state.fsdp_plugin
@@ -96,7 +102,7 @@ def after_backward(state: UnitState) -> None:
 
 PATCH = Patch(
     id="ignored-trainable",
-    fixes="a trainable module in accelerate's ignored_modules gets the gradient of the whole batch",
+    fixes="under Trainer, a trainable module in ignored_modules gets the gradient of the whole batch",
     symptom="A module in ignored_modules has other weights on each rank",
     after=("skipped-units", "skipped-units-fsdp1", "unused-parameters", "unused-parameters-fsdp1"),
     kind=Kind.REPAIR,
@@ -105,6 +111,7 @@ PATCH = Patch(
     collective="only with ignored_modules: a comparison in the first pass, and an all-reduce in each reducing backward",
     targets=(
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare, when={"accelerate": Range()}),
+        Wrap(TRAINER, "Trainer.create_accelerator_and_postprocess", make_accelerator, when={"transformers": Range()}),
         *events.forward_begun(forward_begun),
         *events.after_backward(after_backward),
     ),

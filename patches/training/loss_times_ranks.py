@@ -5,11 +5,13 @@ and return a mean, which is then too large by that factor. The patch watches whe
 first loss, and if not, tells Trainer so. Delete it when Trainer no longer guesses.
 """
 
+import contextlib
 import functools
 import inspect
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
+from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.token_counts import has_sharded_model, multiplies_by_ranks, watched
 from fsdp_compat.ranks.agreement import from_every_rank
@@ -18,23 +20,31 @@ _JUDGED, _LOSSES = "_fsdp_compat_judged", "_fsdp_compat_losses"
 
 
 def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """A loss follows. Watch it from outside any override of `compute_loss`, which may read the count too."""
+    """A step follows. Watch it from outside any override, which may read the count too."""
     own = vars(trainer)
     if own.get(_JUDGED) != id(trainer.model) and has_sharded_model(trainer):
         own[_JUDGED] = id(trainer.model)
         if multiplies_by_ranks(trainer) and relies_on_the_model(trainer):
-            own["compute_loss"] = functools.partial(first_loss, trainer, own.get("compute_loss"))
+            stand_in = contextlib.ExitStack()
+            step = functools.partial(first_step, trainer, trainer.training_step, stand_in)
+            stand_in.enter_context(overriding(trainer, {"training_step": step}))
     return original(trainer, *args, **kwargs)
 
 
-def first_loss(trainer: Any, replaced: Any, *args: Any, **kwargs: Any) -> Any:
+def first_step(trainer: Any, step: Any, stand_in: Any, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+    if num_items_in_batch is None:  # there is nothing to watch yet
+        return step(model, inputs, None)
+    stand_in.close()
+    count, reads = watched(num_items_in_batch, trainer.args.device)
+    with stand_in:
+        loss = functools.partial(first_loss, trainer, stand_in, reads)
+        stand_in.enter_context(overriding(trainer, {"compute_loss": loss}))
+        return step(model, inputs, count)
+
+
+def first_loss(trainer: Any, stand_in: Any, reads: list[str], /, *args: Any, **kwargs: Any) -> Any:
     own = vars(trainer)
-    args, kwargs = args[:2], dict(zip(("return_outputs", "num_items_in_batch"), args[2:], strict=False), **kwargs)
-    if kwargs.get("num_items_in_batch") is None:  # there is nothing to watch yet
-        return (replaced or functools.partial(type(trainer).compute_loss, trainer))(*args, **kwargs)
-    del own["compute_loss"]
-    own.update({"compute_loss": replaced} if replaced else {})
-    kwargs["num_items_in_batch"], reads = watched(kwargs["num_items_in_batch"], trainer.args.device)
+    stand_in.close()
     multiplied: list[Any] = own.setdefault(_LOSSES, [])
     try:
         result = trainer.compute_loss(*args, **kwargs)

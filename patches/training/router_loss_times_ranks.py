@@ -29,8 +29,9 @@ def compute_loss(
         "the router loss is not multiplied by the number of ranks; if you have divided router_aux_loss_coef by that "
         "number, remove the division",
     )
-    # A number, since mixed precision would round a tensor.
-    mean_count = float(num_items_in_batch) / trainer.accelerator.num_processes
+    mean_count = num_items_in_batch / trainer.accelerator.num_processes
+    if trainer.accelerator.mixed_precision != "no":  # it would round a tensor
+        mean_count = float(mean_count)
     with overriding(trainer.args, {"average_tokens_across_devices": False}):
         return original(trainer, model, inputs, return_outputs, mean_count)
 

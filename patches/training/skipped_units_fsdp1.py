@@ -20,6 +20,7 @@ from fsdp_compat.features.uneven_ranks.lockstep import (
 )
 from fsdp_compat.features.uneven_ranks.skipping import survey
 from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.replicas import has_own_reduction
 from fsdp_compat.fsdp.shadowing import Fsdp1Shadow, free_idle, has_leftover, reduce_leftover, reset_unfinished
 from fsdp_compat.fsdp.states import UnitState, modules_of, param_groups, reduces_gradients, states_under
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP1_RUNTIME
@@ -56,8 +57,9 @@ def all_gather(original: Original, handle: Any, *args: Any) -> Any:
 
 
 def reduce_grad(original: Original, state: Any, handle: Any) -> None:
-    wait_for_turn(handle, Action.REDUCE)
-    record(handle, Action.REDUCE)
+    if not has_own_reduction(state):  # which may send nothing
+        wait_for_turn(handle, Action.REDUCE)
+        record(handle, Action.REDUCE)
     original(state, handle)
 
 

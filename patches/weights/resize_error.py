@@ -9,7 +9,10 @@ from typing import Any
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp.units import bare, is_managed
+from fsdp_compat.fsdp.owners import states_around
+from fsdp_compat.fsdp.param_groups import holders_of
+from fsdp_compat.fsdp.states import param_groups, state_of
+from fsdp_compat.fsdp.units import bare, is_managed, units
 
 
 def resize(
@@ -20,7 +23,7 @@ def resize(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if is_managed(model) and (new_num_tokens or pad_to_multiple_of):
+    if is_managed(model) and (new_num_tokens or pad_to_multiple_of) and has_sharded_embeddings(model):
         embedding = model.get_input_embeddings()
         rows, multiple = getattr(bare(embedding), "num_embeddings", 0), pad_to_multiple_of or 1
         if -(-(new_num_tokens or rows) // multiple) * multiple == rows:
@@ -31,6 +34,13 @@ def resize(
             "changed. Call it before FSDP, accelerator.prepare or trainer.train shards the model."
         )
     return original(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+
+
+def has_sharded_embeddings(model: Any) -> bool:
+    layers = {bare(layer) for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer}
+    states = [*states_around(model), *map(state_of, units(model))]
+    held = {module for state in states for group in param_groups(state) for module, _ in holders_of(group)}
+    return any(not held.isdisjoint(layer.modules()) for layer in layers)
 
 
 PATCH = Patch(

@@ -1,16 +1,18 @@
 """Two hand-made units that hold one parameter each shard a copy of it, so the tie is lost and the copies train apart.
 
-The units exist already and cannot be corrected, so the first pass with gradients stops with an error. Delete this
+The units exist already and cannot be corrected, so the first pass that may train stops with an error. Delete this
 patch when FSDP1 and FSDP2 refuse such a wrap and name both parameters.
 """
 
 from typing import Any
 
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.optimizers import pairing
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import holders_of
 from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups
 from fsdp_compat.fsdp.targets import FSDP1_INIT, FSDP2_GROUP, HAS_FSDP2
+from fsdp_compat.fsdp.units import inner
 
 CHECKED = "_fsdp_compat_ties_checked"
 WAYS_OUT = {1: "pass an auto_wrap_policy instead", 2: "pass their modules to one fully_shard call as a list"}
@@ -42,7 +44,7 @@ def get_param_module_infos(original: Original, params: Any, *args: Any, **kwargs
 def before_forward(state: UnitState, module: Any, *_: Any) -> None:
     import torch
 
-    if CHECKED not in vars(state) and torch.is_grad_enabled():
+    if CHECKED not in vars(state) and torch.is_grad_enabled() and (inner(module).training or pairing.live_optimizers()):
         from fsdp_compat.features.wrapping import claims
 
         claims.refuse_splits(module, WAYS_OUT[fsdp_version(state)])
@@ -65,5 +67,6 @@ PATCH = Patch(
         Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_fsdp1_unit),
         Wrap(FSDP2_GROUP, "_get_param_module_infos", get_param_module_infos, when=HAS_FSDP2),
         *events.before_forward(before_forward),
+        pairing.when_paired(lambda optimizer: None)[0],
     ),
 )

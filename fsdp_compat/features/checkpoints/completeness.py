@@ -8,7 +8,7 @@ from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import warn_once
-from fsdp_compat.features.checkpoints.files import MODEL, OPTIMIZER, Place, has_per_rank_files
+from fsdp_compat.features.checkpoints.files import OPTIMIZER, Place, has_per_rank_files
 from fsdp_compat.features.checkpoints.folders import MARKER, is_unfinished
 from fsdp_compat.features.checkpoints.reading import WAY_OUT, ShardedSource, as_rank_0_sees
 from fsdp_compat.features.saving_trainers import STATE_FILE, is_overridden
@@ -34,7 +34,7 @@ def check_trainer_files(trainer: Any, folder: Path) -> None:
     _require([folder / STATE_FILE])
     if is_overridden(trainer, "_load_optimizer_and_scheduler"):
         return
-    if not as_rank_0_sees(lambda: any(any(folder.glob(f"{stem}*")) for stem in (MODEL, OPTIMIZER, "scheduler"))):
+    if not as_rank_0_sees(lambda: any(any(folder.glob(f"{stem}*")) for stem in (OPTIMIZER, "scheduler"))):
         warn_once(f"{folder} holds only a model, so the optimizer and the learning rate schedule start afresh")
         return
     if not is_overridden(trainer, "_save_optimizer_and_scheduler"):  # it may leave the optimizer out on purpose

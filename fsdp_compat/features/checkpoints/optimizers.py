@@ -84,6 +84,7 @@ class OptimizerState:
                 w.name: _describe(w, state) for w, state in held.items() if state and (not w.slot or w.slot.is_here())
             }
             fits = all(getattr(value, "fits", True) for state in mine.values() for value in state.values())
+            fits = fits and not any(map(_is_nested, held.values()))
             if on_any_rank(not fits or not all(map(torch.is_tensor, self.optimizer.state))):  # or of no parameter
                 return False
             described = merged(mine)
@@ -103,7 +104,7 @@ class OptimizerState:
         source = place.open(self.layout.device)
         if source is None:
             raise place.missing("optimizer")
-        if not all(isinstance(state, dict) for state in source.contents.get("state", {}).values()):
+        if any(not isinstance(state, dict) or _is_nested(state) for state in source.contents.get("state", {}).values()):
             return False
         by_name = {plain_name(str(name)): state for name, state in source.contents.get("state", {}).items() if state}
         settings = self._saved_settings(source)
@@ -236,6 +237,11 @@ class OptimizerState:
 
 def _is_quantized(optimizer: Any) -> bool:
     return kinds.is_bitsandbytes(optimizer) or kinds.is_torchao(optimizer)
+
+
+def _is_nested(state: dict[str, Any]) -> bool:
+    """Such containers may hold shards."""
+    return any(type(value) in (list, tuple, dict) for value in state.values())
 
 
 def _is_odd(weight: Weight, saved: Any) -> bool:

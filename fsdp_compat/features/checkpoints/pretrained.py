@@ -13,7 +13,7 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.features.checkpoints.adapters import is_peft
 from fsdp_compat.features.checkpoints.gather import gather_weights, whole_on_cpu
 from fsdp_compat.features.checkpoints.staging import staged_alone
-from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
+from fsdp_compat.fsdp.layout import Layout, Weight, is_split, outside_autograd
 from fsdp_compat.fsdp.parts import part_of
 from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.fsdp.units import FLAT_PARAMETER, plain_name
@@ -48,7 +48,7 @@ def save_unsharded(
         # An empty dict is what gathering leaves on the other ranks.
         writes = is_main and (bool(state) or layout.is_leader)
         return _write(original, layout, options, _values(layout, state), state) if writes else None
-    if given is None and not layout.needs_gather:
+    if given is None and not any(map(is_split, weights)):
         if not layout.is_summoned and hasattr(layout.model, "should_save_on_this_rank"):
             is_main = layout.model.should_save_on_this_rank(is_main)
         has_data = not any(weight.part().local.is_meta for weight in weights)
@@ -93,7 +93,8 @@ def _checked(layout: Layout, given: Mapping[str, Any]) -> State:
 
 
 def _is_short(vector: Any, weight: Weight) -> bool:
-    return len(weight.shape) != 1 or len(vector) < weight.shape[0]
+    """A vector may also have been cut on purpose, as for a smaller vocabulary."""
+    return len(weight.shape) != 1 or weight.part().local.numel() == len(vector) < weight.shape[0]
 
 
 def _values(layout: Layout, state: State) -> dict[Weight, Any]:
@@ -109,7 +110,9 @@ def _write(
 ) -> Any:
     model, state = ready_to_save(layout, values, state)
     options = options | {"state_dict": state}
-    if options.get("push_to_hub") or has_own_saver(*_configs(model)):  # to push, the folder names the repository
+    has_own_writer = not home_of(options.get("save_function", torch.save)).startswith(("torch.", "accelerate."))
+    # To push, the folder names the repository.
+    if has_own_writer or options.get("push_to_hub") or has_own_saver(*_configs(model)):
         return original(model, **options)
     with staged_alone(Path(options["save_directory"])) as folder:
         return original(model, **options | {"save_directory": str(folder)})

@@ -89,7 +89,7 @@ class Weights:
                 unexpected.append(key)
         if self.is_peft:  # stock FSDP1 writes a compiled model's frozen root as flat shards; the base model has them
             found = {weight: stored for weight, stored in found.items() if not _is_frozen_shard(weight, stored)}
-        self._check(source, found, unexpected)
+        self._check(source, found, unexpected, self._wanted(place))
         with outside_autograd():
             self.layout.prepare_to_load()
             parts = [(found[weight], weight.part()) for weight in self.layout.weights if weight in found]
@@ -149,8 +149,7 @@ class Weights:
         exported = [folder / name for name in (_ADAPTER_FILES if self.is_peft else _MODEL_FILES)]
         if source is None:
             # A folder with an optimizer has lost its weights; one without was saved with save_only_model.
-            optimizer = Place(place.folder, OPTIMIZER, place.index, place.sharded)
-            if not place.index and not as_rank_0_sees(lambda: any(path.exists() for path in optimizer.paths)):
+            if not place.index and not _has_optimizer(place):
                 source = open_first(exported, device)
             if source is None:
                 raise place.missing("weights")
@@ -159,8 +158,13 @@ class Weights:
             return adapter
         return source
 
-    def _check(self, source: Source, found: dict[Weight, Any], unexpected: list[str]) -> None:
+    def _wanted(self, place: Place) -> list[Weight]:
+        """A resumed run needs all that it trains. An adapter with no optimizer may start a run that trains more."""
         wanted = dict.fromkeys(w for w in self._by_key.values() if w.trainable or not self.is_peft)
+        is_adapter_alone = self.is_peft and not _has_optimizer(place)
+        return [w for w in adapter_keys(self.layout).values() if w in wanted] if is_adapter_alone else list(wanted)
+
+    def _check(self, source: Source, found: dict[Weight, Any], unexpected: list[str], wanted: list[Weight]) -> None:
         if missing := [weight.name for weight in wanted if weight not in found]:
             extra = f" It has {listed(unexpected, 3)}, which the model lacks." if unexpected else ""
             raise FsdpCompatError(
@@ -177,6 +181,11 @@ class Weights:
             if not self.is_peft and source.path.suffix == ".bin":  # as strict as accelerate is
                 raise FsdpCompatError(f"{message}. Nothing was loaded. Build the model as it was when saved.")
             warn_once(message)
+
+
+def _has_optimizer(place: Place) -> bool:
+    optimizer = Place(place.folder, OPTIMIZER, 0, place.sharded)
+    return as_rank_0_sees(lambda: any(path.exists() for path in optimizer.paths))
 
 
 def _scales_among(others: dict[str, Any], by_key: dict[str, Weight]) -> dict[Weight, dict[str, str]]:

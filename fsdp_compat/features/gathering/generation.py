@@ -9,10 +9,11 @@ from fsdp_compat.engine import running
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.overriding import ordinary_tensors, overriding
+from fsdp_compat.engine.versions import Range, matches
 from fsdp_compat.fsdp.owners import units_around
-from fsdp_compat.fsdp.states import device_of, runs_on_copy, state_of
+from fsdp_compat.fsdp.states import device_of, runs_on_copy, stage_of, state_of
 from fsdp_compat.fsdp.tensors import edits_of
-from fsdp_compat.fsdp.units import is_fsdp1, is_sharded, is_unit
+from fsdp_compat.fsdp.units import is_fsdp1, is_managed, is_sharded, is_unit
 
 MAY_STAY = "_fsdp_compat_may_stay_gathered"  # on a unit, for the whole of a call
 
@@ -37,6 +38,8 @@ def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
 
 def _may_run_apart(model: Any, options: dict[str, Any]) -> bool:
     """An explicit `synced_gpus` wins, except in the searches whose results a finished rank's extra steps change."""
+    from fsdp_compat.fsdp.user_hooks import watches_passes
+
     synced = options.get("synced_gpus")
     searches = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "penalty_alpha")
     if synced and any(_setting(model, options, name) not in (None, 0) for name in searches):
@@ -44,7 +47,8 @@ def _may_run_apart(model: Any, options: dict[str, Any]) -> bool:
             "synced_gpus=True corrupts assisted and contrastive search; finished ranks serve their shards instead"
         )
         return True
-    return synced is None
+    # A hook may hold collectives, and transformers keeps the ranks in step for it.
+    return synced is None and not (is_managed(model) and watches_passes(model) and matches(transformers=Range("4.46")))
 
 
 @contextlib.contextmanager
@@ -57,7 +61,9 @@ def generating(model: Any, options: dict[str, Any]) -> Iterator[Any]:
 
     models = [found for found in (model, options.get("assistant_model")) if isinstance(found, torch.nn.Module)]
     found_units, apart = units_of(*models), _may_run_apart(model, options)
-    gathering = Gathering(found_units, apart)
+    # Stock computes with summoned weights in their own precision, unless a call goes through a wrapper.
+    is_summoned_whole = len(found_units) == 1 and stage_of(state_of(found_units[0])) == "SUMMON_FULL_PARAMS"
+    gathering = Gathering(found_units, apart, mixed_precision=not is_summoned_whole)
     gathering.wait_for_peers(
         "generate", "Call it on every rank, or inside fsdp_compat.gathered(model), which all enter."
     )

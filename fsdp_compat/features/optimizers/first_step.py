@@ -42,8 +42,7 @@ class Watch:
         weights = {} if is_in_backward() else weights_of(self.optimizer)
         shards = {p: held[0] for p, held in weights.items() if _is_split(held[0])}
         peers = _peers(next(iter(shards.values()))) if shards else None
-        # With an optimizer for each parameter, a rank may step only those of which it holds a part.
-        if len(shards) < 2 or not peers or not peers.can_talk():
+        if not peers or not peers.can_talk() or not _is_alike_on_all_ranks(list(shards.values())):
             self.is_done = True
             return step(*args, **kwargs)
         shards = {p: weight for p, weight in shards.items() if _peers(weight) == peers}
@@ -132,6 +131,14 @@ def _is_split(weight: Weight) -> bool:
     if not (slot := weight.slot):
         return is_dtensor(weight.tensor)
     return slot.is_flattened and not is_summoned(slot.unit)
+
+
+def _is_alike_on_all_ranks(weights: list[Weight]) -> bool:
+    """A script may give a rank's optimizer only the slices that hold something there, or one optimizer to each."""
+    if len(weights) < 2 or not all(weight.slot for weight in weights):
+        return len(weights) > 1
+    spans = [weight.slot.ranks for weight in weights if weight.slot]
+    return max(span.start for span in spans) >= min(span.stop for span in spans)  # no rank holds a part of all
 
 
 def _differ(checksums: list[int | None], peers: Peers) -> bool:

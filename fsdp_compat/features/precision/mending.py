@@ -4,38 +4,38 @@ Unlike autocast, this widens no norm or softmax, and reaches operations such as 
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from fsdp_compat.fsdp.function_modes import called_while_tracing, storage_of
+from fsdp_compat.fsdp.function_modes import called_while_tracing
 from fsdp_compat.fsdp.tensors import is_compiling
 
 HALVES = (torch.bfloat16, torch.float16)
 
 
-def _operations(names: str) -> frozenset[Any]:
+def operations(names: str) -> frozenset[Any]:
     homes = torch, torch.Tensor, nn.functional
     return frozenset(getattr(home, name) for home in homes for name in names.split() if hasattr(home, name))
 
 
 # These compute in 16 bits, as under autocast or FSDP's own cast. Any other is widened, which loses nothing.
-NARROWED = _operations(
+NARROWED = operations(
     "linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addmv addbmm baddbmm einsum tensordot prelu "
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm group_norm "
     "scaled_dot_product_attention multi_head_attention_forward lstm gru rnn_tanh rnn_relu lstm_cell gru_cell"
 )
 # These write to their statistics, which therefore cannot be cast.
-WITH_STATISTICS = _operations("batch_norm instance_norm")
+WITH_STATISTICS = operations("batch_norm instance_norm")
 # These accept two dtypes, and on some releases their backward pass does not.
-REFUSE_LATER = _operations("mse_loss smooth_l1_loss huber_loss soft_margin_loss")
+REFUSE_LATER = operations("mse_loss smooth_l1_loss huber_loss soft_margin_loss")
 # A traced operation cannot be tried, so those that would refuse must be known.
 REFUSE = (
     WITH_STATISTICS
     | REFUSE_LATER
-    | _operations(
+    | operations(
         "lerp lerp_ index_put index_put_ __setitem__ index_add index_add_ index_copy index_copy_ scatter scatter_ "
         "scatter_add scatter_add_ scatter_reduce scatter_reduce_ masked_scatter masked_scatter_ dot cdist cross "
         "grid_sample binary_cross_entropy nll_loss cross_entropy embedding_bag"
@@ -50,9 +50,7 @@ class Mending(torch.overrides.TorchFunctionMode):
     def __init__(self, recurrent: list[Any]) -> None:
         super().__init__()
         self.recurrent = recurrent  # the model's RNN modules, which check their input's dtype in Python
-        self.inputs: dict[int, Any] = {}  # the pass's inputs that stay in fp32, by storage
-        self.watch: Callable[[Any, list[Any], Any], None] | None = None  # gets each operation, its floats and result
-        self.has_mended = False  # by more than casting one of `inputs`, as FSDP would have
+        self.has_mended = False
         self._traced_before = _traced[0]
 
     @property
@@ -86,21 +84,15 @@ class Mending(torch.overrides.TorchFunctionMode):
                 if not mended:
                     raise
         if mended:
-            self._record(floats_in((*args, *kwargs.values())))
-            result = function(*mended[0], **mended[1])
-        if self.watch:
-            self.watch(function, floats_in((*args, *kwargs.values())), result)
-        return result
-
-    def _record(self, tensors: list[Any]) -> None:
-        if any(tensor.dtype is torch.float32 and storage_of(tensor) not in self.inputs for tensor in tensors):
             self.has_mended = True
+            result = function(*mended[0], **mended[1])
+        return result
 
     def _cast_sequence(self, module: Any, args: Any) -> Any:
         dtype, floats = module.weight_ih_l0.dtype, floats_in(args[:1])
         if dtype not in HALVES or not floats or floats[0].dtype is not torch.float32:
             return None
-        self._record(floats)
+        self.has_mended = True
         return args[0].to(dtype), *args[1:]
 
 

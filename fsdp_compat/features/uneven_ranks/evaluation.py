@@ -9,7 +9,8 @@ import dataclasses
 import weakref
 from typing import Any
 
-from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.messages import announce
 from fsdp_compat.fsdp.param_groups import has_shards, is_gathered
 from fsdp_compat.fsdp.peers import Peers, peers_of
 from fsdp_compat.fsdp.states import UnitState, groups_under, keeps_all_gathered
@@ -70,8 +71,17 @@ def _wanted(loop: _Loop, wish: int) -> int:
     """The number of the model that some rank is about to run."""
     if agree(loop.peers, "evaluation", wish, _IF_ABSENT):
         return wish
-    note(ID, "a rank that has run out of batches repeats its last pass for the others")
-    return loop.peers.largest([wish])[0]
+    from fsdp_compat.fsdp.user_hooks import watches_passes
+
+    is_watched = any(watches_passes(model) for module, *_ in loop.passes.values() if (model := module()) is not None)
+    wanted, has_hooks = loop.peers.largest([wish, is_watched])
+    if has_hooks:
+        raise FsdpCompatError(
+            "The ranks have different numbers of batches, and a repeated pass would reach the model's forward hooks. "
+            "Run the loop inside fsdp_compat.gathered(model), or with even_batches=True."
+        )
+    announce(ID, "a rank that has run out of batches repeats its last pass for the others")
+    return wanted
 
 
 def _evaluates(module: Any) -> bool:

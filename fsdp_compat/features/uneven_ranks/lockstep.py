@@ -90,6 +90,7 @@ class Lockstep:
         self.contested: set[int] = set()  # the units of this pass that not all ranks wanted at once
         self.serving = False
         self.trail = Trail()
+        self.is_split = any(map(has_shards, self.units))
 
     @property
     def ever_contested(self) -> bool:
@@ -109,40 +110,41 @@ class Lockstep:
         gathered, keeps = list(map(is_gathered, self.units)), keeps_all_gathered(self.root)
         self.quiet = keeps and self.may_be_quiet and (all(gathered) or (self.warm and any(gathered)))
         # Outside training, one rank alone may run a model whose weights are whole.
-        may_gather = any(map(has_shards, self.units)) if keeps else not all(gathered)
-        if not self.quiet and (self.training or may_gather):
+        may_gather = self.is_split if keeps else not all(gathered)
+        if self.is_split and not self.quiet and (self.training or may_gather):
             self._open()
 
     def end_forward(self, output: Any) -> Any:
         if is_in_backward() or self.phase != "forward":
             return output
         is_last = not self.awaits_reduction or not _trains(self.units)  # no reduction will end this step
+        if self.opened and self.watch.passes:
+            self._negotiate(_DONE)
+            is_last = not self.watch.peers.largest([not is_last])[0]  # gradients may be on in only some ranks
         self._finish(counts=is_last)
-        if is_last and self.opened and self.trail.gathers and not keeps_all_gathered(self.root):
-            self.trail.compare(self.replica.peers)
-        if not self.awaits_reduction and self.opened:  # no backward pass will even out which units are gathered
+        if is_last and self.opened:  # no backward pass will even out which units are gathered
             for index in self.contested:
                 self.shadow.release(self.units[index])
-        is_unsure = self.layout.risk is Risk.BY_INPUT and (self.quiet or self.replica is not self.everyone)
-        differs = (self.watch.passes and self.watch.inputs_differed) or (self.training and is_unsure)
-        return _in_the_graph(output, self.units) if differs else output
+        return _in_the_graph(output, self.units) if self.contested else output
 
     def begin_backward(self, reduces: bool, across_replicas: bool) -> None:
         self._begin("backward")
         self.trail.reductions_of_pass = 0
         follows_quiet = self.may_be_quiet and keeps_all_gathered(self.root)
         self.quiet = follows_quiet and not reduces
-        self.opened = not self.quiet
+        self.opened = not self.quiet and self.is_split  # without shards, only a reduction shows that all are here
         # The last pass decides the order of the reductions, and the others which units have one.
         self.current = zlib.crc32(repr((sorted({*self.inputs}), self.inputs[-1:])).encode())
         self.current = self.current if self.layout.risk is Risk.BY_INPUT else None
-        if follows_quiet and reduces and (self.watch.passes or self.current is not None):
+        if self.opened and follows_quiet and (self.watch.passes or self.current is not None):
             self._negotiate(_DONE, self.current)
         if across_replicas and self.replica is not self.everyone:
             self.watch = self.everyone
             self._open()
 
     def end_backward(self, reduced: bool) -> None:
+        if self.opened and self.watch.passes:
+            self._negotiate(_DONE)
         self._finish(counts=reduced)
         self.awaits_reduction = not reduced
         if reduced:
@@ -185,7 +187,6 @@ class Lockstep:
     def _finish(self, counts: bool) -> None:
         if self.opened:
             if self.watch.passes:
-                self._negotiate(_DONE)
                 self.watch.passes -= counts and not self.contested
             self.may_be_quiet &= not self.ever_contested
         self.phase, self.warm = None, True

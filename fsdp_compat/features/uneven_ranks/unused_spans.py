@@ -7,6 +7,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.fsdp.flat_usage import Usage
+from fsdp_compat.fsdp.optimizers import around_closure
 
 
 @dataclasses.dataclass
@@ -30,11 +31,23 @@ def leave_unchanged(usage: Usage, spans: list[slice]) -> None:
 def _watch_optimizers() -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-    register_optimizer_step_pre_hook(_save)
+    register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_restore)
 
 
-def _save(optimizer: Any, args: Any, kwargs: Any) -> None:
+def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    def around(closure: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Its backward pass decides the spans."""
+        _restore()
+        loss = closure(*args, **kwargs)
+        _save(optimizer)
+        return loss
+
+    _save(optimizer)
+    return around_closure(around, args, kwargs)
+
+
+def _save(optimizer: Any) -> None:
     _saved.clear()
     by_param = {id(usage.flat_param): spans for usage, spans in _spans.items()}
     for param in (param for group in optimizer.param_groups for param in group["params"]):
@@ -57,7 +70,7 @@ def _warn_of_step_count(state: dict[str, Any], before: list[slice], now: list[sl
         )
 
 
-def _restore(optimizer: Any, args: Any, kwargs: Any) -> None:
+def _restore(*_: Any) -> None:
     for view, before, edited in _saved:
         view.copy_(view.where(edited.to(view.device), before))
     _saved.clear()

@@ -11,6 +11,7 @@ from fsdp_compat.features.wrapping import policies
 from fsdp_compat.features.wrapping.forward_uses import find_uses
 from fsdp_compat.features.wrapping.module_tree import CONTAINERS, ModuleTree, has_forward
 from fsdp_compat.fsdp.units import bare
+from fsdp_compat.fsdp.user_hooks import watches_pass
 
 
 def block_classes(model: nn.Module) -> list[type[nn.Module]]:
@@ -37,6 +38,8 @@ def _would_show_shards(tree: ModuleTree) -> set[type[nn.Module]]:
     for runner, weight in uses.reads - uses.sure_reads:  # a block would keep such a weight
         outside = (module for holder, _ in weight.holders for module in tree.around(holder) - tree.around(runner))
         unfit.update(module for module in outside if module._modules)
+    if watches_pass(tree.root):  # such a hook may read any weight
+        unfit.update(tree.names)
     if policies.offloads():
         on_host = find_uses(tree, offloaded=True)
         for runner, weight in (on_host.reads | on_host.listed_now) - uses.reads:

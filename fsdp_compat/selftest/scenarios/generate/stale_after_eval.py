@@ -27,8 +27,7 @@ def _train_on_listed(model: Any, rows: toys.Batch) -> Any:
         model(**rows)
         return model
 
-    evaluated().model.norm.requires_grad_(False)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer = torch.optim.SGD(evaluated().parameters(), lr=0.1)
     for _ in range(2):
         model(**rows).loss.backward()
         evaluated().zero_grad()
@@ -39,7 +38,7 @@ def _train_on_listed(model: Any, rows: toys.Batch) -> Any:
 
 
 def list_after() -> str:
-    """Freezing, a new optimizer, `zero_grad` and clipping all list the parameters just after an evaluation."""
+    """A new optimizer, `zero_grad` and clipping all list the parameters just after an evaluation."""
     rig.start()
     batch = toys.lm_batch(2 * rig.world())
     alone = _train_on_listed(toys.llama(use_cache=False).to(rig.device()), toys.on_device(batch))

@@ -24,10 +24,10 @@ def rotary_frequencies() -> str:
 class Scaled(nn.Sequential):
     def __init__(self) -> None:
         super().__init__(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
-        self.register_buffer("sigmas", torch.full((2, 4), 1.001))
+        self.register_buffer("sigmas", torch.full((4,), 1.001))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return (super().forward(x) @ self.sigmas.T).sum()
+        return (super().forward(x) @ self.sigmas).sum()
 
 
 def saved_buffer_and_batch_norm() -> str:
