@@ -25,11 +25,11 @@ def counting(owner, name):
 def votes_for_tokens(fsdp):
     rig.start()
     model, votes, counts = jobs.shard(fsdp, toys.llama(layers=6)).eval(), counting(torch.distributed, "all_reduce"), []
-    for length in (3, 8):
+    for length in (2, 3, 8):  # the first call also gathers FSDP2's root, which then stays
         votes.clear()
         model.generate(toys.tokens(1).to(rig.device()), max_new_tokens=length, eos_token_id=None)
         counts.append(len(votes))
-    return counts[1] - counts[0]
+    return counts[2] - counts[1]
 
 
 @pytest.mark.parametrize("fsdp", [1, 2])

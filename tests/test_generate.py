@@ -143,7 +143,9 @@ def users_generate(fsdp):
     alone, ids = Sampler(), toys.tokens(1, 3)
     model = jobs.shard(fsdp, copy.deepcopy(alone), tricky.Block)
     assert rig.rank() or model.generate(ids, 0).equal(ids)  # it runs no layer, so one rank may call it alone
-    assert model.generate(ids, 2 + 3 * rig.rank()).equal(alone.generate(ids, 2 + 3 * rig.rank()))
+    assert model.generate(ids, 3).equal(alone.generate(ids, 3))
+    with fsdp_compat.gathered(model):
+        assert model.generate(ids, 2 + 3 * rig.rank()).equal(alone.generate(ids, 2 + 3 * rig.rank()))
     for each in (model, alone):
         each.generate(ids, 2, scores=True).backward()
         torch.optim.SGD(each.parameters(), lr=0.1).step()

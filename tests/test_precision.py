@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_compat import FsdpCompatError
+from fsdp_compat import FsdpCompatError, FsdpCompatWarning
 from fsdp_compat.engine.messages import is_announced
 from fsdp_compat.selftest import rig
 from fsdp_compat.selftest.scenarios import jobs, toys
@@ -67,14 +67,12 @@ def batch():
     return torch.randn(2, 4, 8).to(rig.device()), (900 + 64 * torch.rand(2, 4, 8)).to(rig.device())
 
 
-def exact_inputs(fsdp, compiled):
+def exact_inputs(fsdp):
     jobs.launch(fsdp)
-    for body in ("target", "recomputed") if compiled else ("target", "into_activation", "recomputed", "reentered"):
+    for body in ("target", "into_activation", "recomputed", "reentered"):
         net = Net(body).to(rig.device())
         want = copy.deepcopy(net)(*batch()).item()
         model = jobs.prepare(net, mixed_precision="bf16")[1]
-        if compiled:
-            setattr(net, body, torch.compile(getattr(net, body), backend="aot_eager", fullgraph=body == "target"))
         for _ in range(2):
             (loss := model(*batch())).backward()
             assert loss.item() == pytest.approx(want, abs=0.01), body
@@ -84,9 +82,22 @@ def exact_inputs(fsdp, compiled):
 
 
 @BOTH
-@pytest.mark.parametrize(("fsdp", "compiled"), [(1, False), (2, False), (2, True)])
-def test_inputs_stay_exact_whatever_they_meet(on_ranks, fsdp, compiled):
-    on_ranks(exact_inputs, fsdp, compiled)
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_inputs_stay_exact_whatever_they_meet(on_ranks, fsdp):
+    on_ranks(exact_inputs, fsdp)
+
+
+def compiled():
+    jobs.launch(2)
+    model = jobs.prepare(net := Net("target"), mixed_precision="bf16")[1]
+    net.target = torch.compile(net.target, backend="aot_eager", fullgraph=True)
+    with pytest.warns(FsdpCompatWarning, match="rounds float inputs"):
+        model(*batch()).backward()
+
+
+@BOTH
+def test_a_compiled_graph_gets_plain_inputs(on_ranks):
+    on_ranks(compiled)
 
 
 def rounded_anyway(fsdp):

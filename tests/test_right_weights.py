@@ -91,6 +91,7 @@ def full_precision_evaluation(fsdp):
 def collectives_of_evaluation(fsdp):
     """Nothing but a vote on the shards' values would tell these passes from those after an edit through `.data`."""
     model, group = shard(fsdp, llama()), dist.group.WORLD
+    model(**rows()).loss.backward()  # the first step may cost more
     for number in range(3):
         if number == 1:
             before = group._get_sequence_number_for_group()

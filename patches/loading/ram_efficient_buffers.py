@@ -64,13 +64,16 @@ def load_full_state_dict(
 
 
 def perhaps_blank(accelerator: Any, model: Any, slots: list[tuple[Any, str]]) -> list[tuple[Any, str]]:
-    """A collective. Those on the meta device or in a transformers model, whose loader skips them; others may differ."""
+    """A collective. Leaves out a cache that has grown on some ranks, and indices that each rank has set for itself."""
     library = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     loaded = {inner for outer in model.modules() if isinstance(outer, library) for inner in outer.modules()}
-    facts = []
+    facts: list[int] = []
     for module, name in slots:
-        size = -1 if (buffer := module._buffers.get(name)) is None else buffer.numel()
-        facts += [size >= 0 and (buffer.is_meta or module in loaded), size, -size]
+        if (buffer := module._buffers.get(name)) is None:
+            facts += [False, -1, 1]
+            continue
+        is_set = not buffer.is_meta and (accelerator.is_main_process or bool(buffer.any()))
+        facts += [module in loaded or buffer.is_floating_point() or not is_set, buffer.numel(), -buffer.numel()]
     most = Peers((None,), accelerator.device).largest(facts)
     return [slot for at, slot in enumerate(slots) if most[3 * at] and most[3 * at + 1] == -most[3 * at + 2]]
 

@@ -15,7 +15,7 @@ from fsdp_compat.fsdp import compiling, events
 from fsdp_compat.fsdp.function_modes import is_compiled
 from fsdp_compat.fsdp.states import UnitState, is_root, precision_of, state_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
-from fsdp_compat.fsdp.tensors import map_tensors, tensors_in
+from fsdp_compat.fsdp.tensors import tensors_in
 from fsdp_compat.fsdp.units import is_fsdp2, uncompiled
 
 BY_ACCELERATE, MIXES = "_fsdp_compat_by_accelerate", "_fsdp_compat_mixes_dtypes"
@@ -34,8 +34,12 @@ def cast_root_input(original: Original, state: Any, module: Any, args: Any, kwar
     result = original(state, module, args, kwargs)
     if BY_ACCELERATE not in vars(precision_of(state)):
         return result
-    given = iter(tensors_in((args, kwargs)))
-    return map_tensors(lambda cast: with_values(cast, next(given)), result)
+    pairs = list(zip(tensors_in(result), tensors_in((args, kwargs)), strict=True))
+    if any(cast is not given for cast, given in pairs):  # autocast leaves out some operations, such as norms on a CPU
+        help_own_tensors(state, module)
+    for cast, given in pairs:
+        with_values(cast, given)
+    return result
 
 
 def with_values(cast: Any, given: Any) -> Any:
