@@ -5,6 +5,7 @@ which gets no gradients, so an optimizer, clipping and `zero_grad` miss the weig
 shard has changed, and hands those three the shard. Delete it when torch notices a change under a gathered copy.
 """
 
+import functools
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
@@ -94,6 +95,10 @@ def clip(original: Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     return original(parameters, *args, **kwargs)
 
 
+def clip_in_accelerate(original: Original, accelerator: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    return clip(functools.partial(original, accelerator), parameters, *args, **kwargs)
+
+
 def zero_grad(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
     import torch
 
@@ -128,6 +133,7 @@ PATCH = Patch(
         Wrap("torch.optim.optimizer", "Optimizer.add_param_group", add_param_group, when=HAS_FSDP2),
         Wrap("torch.nn.modules.module", "Module.zero_grad", zero_grad, when=HAS_FSDP2),
         *(Wrap("torch.nn.utils.clip_grad", f"clip_grad_{by}_", clip, when=HAS_FSDP2) for by in ("norm", "value")),
+        Wrap("accelerate.accelerator", "Accelerator.clip_grad_norm_", clip_in_accelerate, when={"accelerate": Range()}),
         *(
             Wrap("diffusers.training_utils", f"EMAModel.{name}", swap_average, when={"diffusers": Range()})
             for name in ("copy_to", "restore")

@@ -19,10 +19,10 @@ COLLECTIVES = ("gather", "gather_object", "reduce", "pad_across_processes", "bro
 _may_be_uneven = False  # the script has said so, on every rank
 
 
-def configure(original: Original, accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
+def configure(original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     global _may_be_uneven
-    result = original(accelerator, *args, **kwargs)
-    _may_be_uneven |= not accelerator.even_batches
+    result = original(owner, *args, **kwargs)
+    _may_be_uneven |= not owner.even_batches
     return result
 
 
@@ -61,7 +61,7 @@ PATCH = Patch(
     collective="only with even_batches=False: a meeting in the store before each evaluated batch that gathers",
     targets=(
         Wrap("accelerate.accelerator", "Accelerator.__init__", configure),
-        Wrap("accelerate.accelerator", "Accelerator.prepare_data_loader", configure),
+        Wrap("accelerate.data_loader", "BatchSamplerShard.__init__", configure),
         *events.before_forward(before_forward),
         *events.forward_begun(forward_begun),
         *(Wrap("accelerate.utils.operations", name, collective) for name in COLLECTIVES),

@@ -8,7 +8,7 @@ when transformers passes on the keys that it knows and rejects the others.
 import os
 from typing import Any
 
-from fsdp_compat.engine.messages import announce, warn_once
+from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping.policies import MAKE_NEW_UNITS_SAFE
 
@@ -60,6 +60,7 @@ def apply(arguments: Any, config: dict[str, Any], words: list[str], launched: bo
             "from_pretrained loads the weights on every rank unless you set ACCELERATE_USE_FSDP=true"
         )
     for name, advice in reading.advice.items():
+        note(PATCH.id, "a key that has no effect is reported")
         warn_once(f'"{name}" in fsdp_config has no effect: {advice}')
 
 

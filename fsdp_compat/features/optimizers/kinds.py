@@ -30,16 +30,21 @@ def is_torchao(optimizer: Any) -> bool:
     return any(is_instance(optimizer, home, "_AdamBase") for home in homes)
 
 
-def declared(optimizer: Any) -> bool | None:
+def declared(optimizer: Any) -> bool | str | None:
     return inspect.getattr_static(optimizer, DECLARATION, None)  # a constructor may be too early for `__getattr__`
 
 
 def needs_whole_parameters(optimizer: Any) -> bool:
     if (answer := declared(optimizer)) is not None:
-        return answer
+        return bool(answer)
     if is_bitsandbytes(optimizer):
         return getattr(vars(optimizer).get("args"), "max_unorm", 0) > 0  # its LAMB and LARS
     return is_adafactor(optimizer) or is_muon(optimizer)
+
+
+def needs_shapes(optimizer: Any) -> bool:
+    """Of one that needs whole parameters. If not, a flat slice that holds all of a parameter will do."""
+    return declared(optimizer) != "values" and not is_bitsandbytes(optimizer)
 
 
 def updating_class(optimizer: Any) -> type:

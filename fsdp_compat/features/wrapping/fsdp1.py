@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -36,8 +37,10 @@ class Picks:
         def guarded(module: nn.Module, recurse: bool, nonwrapped_numel: int) -> bool:
             if recurse:
                 return policy(module=module, recurse=True, nonwrapped_numel=nonwrapped_numel)
-            size = sum(weight.numel for weight in self.plan.split(module)[0])
-            return policy(module=module, recurse=False, nonwrapped_numel=size)
+            free, left = self.plan.split(module)
+            if left and getattr(policy, "keywords", {}).get("min_num_params", math.inf) <= nonwrapped_numel:
+                self.plan.note_left(module, left[0])
+            return policy(module=module, recurse=False, nonwrapped_numel=sum(weight.numel for weight in free))
 
         return guarded
 
@@ -94,10 +97,10 @@ class Picks:
             return weight.dtype, self._cast_would_corrupt(weight)
 
         may_mix = self.defaults.get("use_orig_params")
-        # Beside an adapter, frozen weights would get gradients and, under mixed precision, an fp32 copy.
-        has_base = hasattr(self.plan.tree.root, "peft_config") or any(
-            w.is_packed for w in self.plan.tree.weights.values()
-        )
+        weights = self.plan.tree.weights.values()
+        # Under mixed precision accelerate makes an fp32 copy of a 16-bit base that shares a unit with an adapter.
+        is_narrow = self.defaults.get("mixed_precision") and any(weight.dtype.itemsize < 4 for weight in weights)
+        has_base = (is_narrow and hasattr(self.plan.tree.root, "peft_config")) or any(w.is_packed for w in weights)
         if not may_mix or has_base:
             try:
                 return uniform_units(self.plan, lambda w: (dtype(w), w.requires_grad), last_resort=not may_mix)

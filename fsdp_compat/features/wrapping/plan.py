@@ -121,12 +121,15 @@ class WrapPlan:
             return False
         free, left = self.split(module)
         if left:
-            self.changes[module] = f"it holds {self._barred[module][left[0]]}, {left[0].name}"
+            self.note_left(module, left[0])
             # A block is worth a unit for whatever it can take; anything else, only for the larger part.
             if not free or (numel(free) < numel(left) and not self.tree.is_member(module)):
                 return False
         self.take(module, free)
         return True
+
+    def note_left(self, module: nn.Module, weight: Weight) -> None:
+        self.changes[module] = f"it holds {self._barred[module][weight]}, {weight.name}"
 
     def offer_together(self, modules: Sequence[nn.Module]) -> list[nn.Module]:
         """Make one FSDP2 unit of those of the modules that can take all their parameters between them."""

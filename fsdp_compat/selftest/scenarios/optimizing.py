@@ -18,7 +18,7 @@ class Lamb(torch.optim.Optimizer):
     def __init__(self, params: Any, lr: float, clips: bool = False) -> None:
         super().__init__(params, {"lr": lr, "count": 0})
         self.clips = clips
-        self.needs_whole_parameters = None if clips else True
+        self.needs_whole_parameters = None if clips else "values"
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:
