@@ -84,12 +84,12 @@ def test_an_optimizer_that_logs_or_reduces_its_norms_is_left_alone(on_ranks, fsd
 
 
 def wrong_steps(fsdp):
-    """Under FSDP1 the last rank holds nothing of what is trained. The first step has no learning rate."""
+    """Under FSDP1 each rank holds nothing of one of the two parameters. The first step has no learning rate."""
     rig.start()
     for scale in (lambda gradient: math.sqrt(float(gradient.square().sum())), torch.norm)[: 3 - fsdp]:
         model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 7))
         model = FSDP(model, use_orig_params=True, device_id=rig.device()) if fsdp == 1 else shard(2, model)
-        optimizer = Own(list(model.parameters())[:2], scale)
+        optimizer = Own(list(model.parameters())[::3], scale)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, float)
         with pytest.raises(fsdp_compat.FsdpCompatError, match="needs_whole_parameters = True"):
             for _ in range(3):

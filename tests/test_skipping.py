@@ -57,10 +57,10 @@ def stopped(fsdp, how):
     """Under `hybrid` the ranks of each replica agree with one another."""
     rig.start()
     model = jobs.shard(fsdp, Chain(), uneven_use.Expert, **uneven_use.options(fsdp, (how,)))
-    for number in range(6):
+    for number in range(7):
         batch = toys.on_device(late_drop(number, rig.rank() // 2 if how == "hybrid" else rig.rank()))
         try:
-            with torch.set_grad_enabled(how != "evaluation"):
+            with torch.set_grad_enabled((how, number) != ("evaluation", 5)):
                 loss = model(**batch)["loss"]
             if loss.requires_grad:
                 loss.backward()
@@ -72,7 +72,7 @@ def stopped(fsdp, how):
 @pytest.mark.parametrize(("fsdp", "how"), [(1, "plain"), (2, "hybrid"), (2, "evaluation")])
 def test_a_first_skip_late_in_the_run_stops_every_rank(on_ranks, fsdp, how):
     ranks = 4 if how == "hybrid" else 2
-    assert on_ranks(stopped, fsdp, how, ranks=ranks) == [[5, True]] * ranks
+    assert on_ranks(stopped, fsdp, how, ranks=ranks) == [[5 + (how == "evaluation"), True]] * ranks
 
 
 def declared(fsdp):

@@ -46,7 +46,7 @@ def clip_whole_gradients():
     alone(**batch).loss.backward()
     norm = functools.partial(nn.utils.clip_grad_norm_, max_norm=1e9)
     with pytest.raises(FsdpCompatError, match="norm_type=0"):
-        norm(model.parameters(), norm_type=0)
+        norm(model.parameters(), max_norm=1, norm_type=0)
     with FSDP.summon_full_params(model, with_grads=True):
         if rig.rank() == 0:  # a collective would hang here
             assert norm(model.parameters()).item() == pytest.approx(norm(alone.parameters()).item())

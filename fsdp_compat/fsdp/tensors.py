@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+NORM_OF_EACH = "_foreach_norm"
+
 
 def is_dtensor(value: Any) -> bool:
     return hasattr(type(value), "device_mesh") and hasattr(type(value), "placements")

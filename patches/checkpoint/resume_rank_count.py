@@ -43,7 +43,9 @@ def save_checkpoint(original: Original, trainer: Any, *args: Any, **kwargs: Any)
 def load_state(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(accelerator, *args, **kwargs)
     if holds_fsdp_state(accelerator):
-        accelerator.step = from_every_rank(accelerator.step)[0]
+        accelerator.step, *others = from_every_rank(accelerator.step)
+        if set(others) - {accelerator.step}:
+            announce(PATCH.id, "ranks that are new to the run take up its count of accumulated batches")
     return result
 
 

@@ -19,12 +19,12 @@ from fsdp_compat.fsdp.flat_parameters import is_summoned
 from fsdp_compat.fsdp.layout import Weight
 from fsdp_compat.fsdp.optimizers import around_closure
 from fsdp_compat.fsdp.peers import Peers, fsdp1_peers
-from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, is_in_backward, local_part
+from fsdp_compat.fsdp.tensors import NORM_OF_EACH, is_compiling, is_dtensor, is_in_backward, local_part
 
 _REDUCTIONS = {
     getattr(home, name)
     for home in (torch, torch.Tensor, torch.linalg)
-    for name in ("norm", "vector_norm", "_foreach_norm", "sum", "mean", "std", "var", "dot")
+    for name in ("norm", "vector_norm", NORM_OF_EACH, "sum", "mean", "std", "var", "dot")
     if hasattr(home, name)
 }
 _ABSENT = -(2**40)  # below every checksum and its negative
