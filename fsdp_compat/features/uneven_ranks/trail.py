@@ -30,7 +30,7 @@ class Trail:
         self.gathers = self.reductions = 0
         if not alike:
             raise FsdpCompatError(
-                "The ranks ran different units since their last step, for the first time and with arguments of one structure, "
+                "The ranks ran different units in this step, for the first time and with arguments of one structure, "
                 "so FSDP mixed those units' weights and gradients. Do not step on them. Set "
                 "`model.fsdp_skips_units = True` before the first forward pass, and the ranks will join the "
                 "collectives of the units that they skip."
