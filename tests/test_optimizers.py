@@ -229,14 +229,14 @@ def test_a_remembered_parameter_can_be_swapped(on_ranks):
 
 
 def ignored_tables():
-    from accelerate import FullyShardedDataParallelPlugin
-
     jobs.launch(2, auto_wrap_policy="NO_WRAP")
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Embedding(4, 4, sparse=True), *(torch.nn.Linear(4, 4) for _ in range(3)))
     model[2].weight.data += rig.rank()  # its bias is equal on all ranks, and yet the rank's own
     alone, ids = copy.deepcopy(model), torch.tensor([rig.rank()])
-    jobs.prepare(model, fsdp_plugin=FullyShardedDataParallelPlugin(ignored_modules=list(model[:3])))
+    accelerator = jobs.trainer(model, {"input": ids}).accelerator
+    accelerator.state.fsdp_plugin.ignored_modules = list(model[:3])
+    accelerator.prepare(model, sgd(model.parameters()))
     for each in (model, alone):
         each(ids).square().sum().backward()
     dist.all_reduce(alone[1].weight.grad.div_(rig.world()))

@@ -9,7 +9,7 @@ import functools
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Supply, Wrap
 from fsdp_compat.features.left_gathered import (
     AFTER_EVAL,
     free_copies,
@@ -99,14 +99,16 @@ def clip_in_accelerate(original: Original, accelerator: Any, parameters: Any, *a
     return clip(functools.partial(original, accelerator), parameters, *args, **kwargs)
 
 
-def zero_grad(original: Original, module: Any, *args: Any, **kwargs: Any) -> None:
+def zero_grad(module: Any, *args: Any, **kwargs: Any) -> None:
+    """FSDP2's class stands ahead of the model's own."""
     import torch
 
-    original(module, *args, **kwargs)
+    home = next(kind for kind in type(module).__mro__ if vars(kind).get("zero_grad") is zero_grad)
+    super(home, module).zero_grad(*args, **kwargs)
     if is_compiling() or not (shards := shards_behind_copies()):
         return
     if missed := [shard for p in module.parameters() if (shard := with_gradient(p, shards)) is not p]:
-        original(torch.nn.ParameterList(missed), *args, **kwargs)
+        torch.nn.ParameterList(missed).zero_grad(*args[:1], **kwargs)
 
 
 def swap_average(original: Original, average: Any, parameters: Any) -> None:
@@ -131,7 +133,7 @@ PATCH = Patch(
         *events.before_summon(before_summon),
         Wrap(FSDP2, "FSDPModule.unshard", fsdp2_unshard, when=HAS_FSDP2),
         Wrap("torch.optim.optimizer", "Optimizer.add_param_group", add_param_group, when=HAS_FSDP2),
-        Wrap("torch.nn.modules.module", "Module.zero_grad", zero_grad, when=HAS_FSDP2),
+        Supply(FSDP2, "FSDPModule.zero_grad", zero_grad, when=HAS_FSDP2),
         *(Wrap("torch.nn.utils.clip_grad", f"clip_grad_{by}_", clip, when=HAS_FSDP2) for by in ("norm", "value")),
         Wrap("accelerate.accelerator", "Accelerator.clip_grad_norm_", clip_in_accelerate, when={"accelerate": Range()}),
         *(

@@ -24,16 +24,11 @@ def prepare_model(original: Original, accelerator: Any, model: Any) -> Any:
     def to(*args: Any, **kwargs: Any) -> Any:
         if args != (torch.float32,) or kwargs:
             return move(*args, **kwargs)
-        announce(PATCH.id, "frozen matrices keep their dtype, and are not cast to fp32")
-        return model._apply(lambda tensor: tensor.float() if is_widened(tensor) else tensor)
+        announce(PATCH.id, "frozen weights keep their dtype, and only those that train are cast to fp32")
+        return model._apply(lambda tensor: tensor.float() if tensor.requires_grad else tensor)
 
     with overriding(model, {"to": to}):
         return original(accelerator, model)
-
-
-def is_widened(tensor: Any) -> bool:
-    """Norms and biases cost nothing in fp32, and scripts unfreeze them."""
-    return tensor.requires_grad or (tensor.dim() == 1 and tensor.is_floating_point())
 
 
 PATCH = Patch(

@@ -13,7 +13,7 @@ from fsdp_compat.features.optimizers import pairing
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.owners import own_modules
-from fsdp_compat.fsdp.states import UnitState, modules_of
+from fsdp_compat.fsdp.states import UnitState
 from fsdp_compat.fsdp.targets import FSDP1, FSDP1_INIT, FSDP2_INIT, HAS_FSDP2
 from fsdp_compat.fsdp.tensor_table import SWAPS
 from fsdp_compat.fsdp.tensors import is_dtensor
@@ -34,6 +34,9 @@ def remember(modules: Any) -> None:
         for optimizer in (each for each in optimizers if each.__hash__):
             _early.setdefault(optimizer, None)
         replaced.remember(modules)
+        for optimizer in [optimizer for optimizer, undecided in _early.items() if not undecided]:
+            if any(replaced.place_of(parameter)[0] for parameter in held_by(optimizer)):
+                _early[optimizer] = following().Undecided(optimizer)  # now, since a closure may run the first pass
 
 
 def init_from_module(original: Original, state: Any, fully_sharded_module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +51,8 @@ def get_managed_states(original: Original, modules: Any, *args: Any, **kwargs: A
 
 def first_use(root: UnitState) -> None:
     if _early:
-        following().await_first_step(modules_of(root)[0])
+        following().release_those_of_shards()
+        following().tidy_up()
 
 
 def before_forward(*_: Any) -> None:

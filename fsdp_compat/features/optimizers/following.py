@@ -51,12 +51,11 @@ class Undecided:
             self.missed_zero_grad = bool(_stale(optimizer, found)) and _has_gradients(found)
 
 
-def await_first_step(model: Any) -> None:
-    for optimizer in [optimizer for optimizer, undecided in early_optimizers.items() if not undecided]:
-        if not optimizer.state and all(map(is_shard, held_by(optimizer))):
-            del early_optimizers[optimizer]
-        elif _weights_behind(optimizer, Layout(model).weights):
-            early_optimizers[optimizer] = Undecided(optimizer)
+def release_those_of_shards() -> None:
+    """FSDP1 with `use_orig_params` keeps the parameter objects, so an optimizer with no state has nothing to follow."""
+    for optimizer, undecided in early_optimizers.items():
+        if undecided and not optimizer.state and all(map(is_shard, held_by(optimizer))):
+            undecided.is_decided = True
 
 
 def tidy_up() -> None:
