@@ -19,6 +19,7 @@ from fsdp_compat.fsdp.states import (
     UnitState,
     fsdp_version,
     is_in_use,
+    modules_of,
     param_groups,
     root_of,
     runs_on_copy,
@@ -118,4 +119,4 @@ def _needs_root(root: Any, nested: list[Any], trains: bool) -> bool:
     """For a part whose weights all lie in units of its own."""
     if fsdp_version(root) == 1:  # only the root ends a backward pass
         return trains and not redirection.is_unused(root)
-    return bool(nested) and not param_groups(root)  # it ends units that are lists of modules
+    return not param_groups(root) and any(len(modules_of(group)) > 1 for group in nested)  # it ends such units

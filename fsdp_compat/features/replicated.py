@@ -13,7 +13,9 @@ from torch import nn
 
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.fsdp.peers import Peers
+from fsdp_compat.fsdp.tensors import when_backward_ends
 from fsdp_compat.ranks.meetings import agree
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 SPARSE = "nothing averages the sparse gradient of a parameter that FSDP does not shard. All-reduce it yourself"
 
@@ -71,6 +73,36 @@ class Replicated:
                     parameter.grad = torch.empty_like(parameter).copy_(gradient.view(parameter.shape))
             elif not parameter.grad.is_sparse:
                 parameter.grad.copy_(gradient.view(parameter.shape))
+
+
+class Averaged(Replicated):
+    """Also after a backward pass that reaches only these parameters. The model's is on every rank in any case."""
+
+    def __init__(self, slots: list[tuple[nn.Module, str]], groups: list[Any], device: Any) -> None:
+        super().__init__(slots, groups, device)
+        self.broadcast()
+        self.is_in_model = self._is_due = False
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        self._hooks = [parameter.register_post_accumulate_grad_hook(self._accumulated) for parameter in trained]
+
+    def after_model(self, averages: bool) -> None:
+        self.is_in_model = self._is_due = False
+        if averages:
+            self.average_gradients()
+
+    def remove_hooks(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _accumulated(self, _: Any) -> None:
+        self._is_due = True
+        when_backward_ends(self._after_own_backward)
+
+    def _after_own_backward(self) -> None:
+        if self._is_due and not self.is_in_model:
+            for group in self.groups:
+                wait_for_all_ranks("A backward pass of unsharded parameters alone", "Run it on all ranks.", group)
+            self.after_model(averages=True)
 
 
 def is_sparse(module: nn.Module) -> bool:

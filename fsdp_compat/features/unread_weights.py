@@ -1,7 +1,9 @@
 """Parameters that get their values from a mapped file only when something asks for them."""
 
+import contextlib
 import mmap
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -69,20 +71,30 @@ def untouched_zeros(shape: Any, dtype: Any) -> Any:
 
 def convert_on_use(parameter: Any, dtype: Any, files: MappedFiles) -> None:
     source, parameter.data = parameter.data, untouched_zeros(parameter.shape, dtype)
-    parameter.__class__, vars(parameter)[_SOURCE] = Unread, (source, files)
+    _mark(parameter, (source, files))
 
 
-def leave_unread(parameters: Any) -> None:
-    """For parameters whose values will come from elsewhere."""
-    for parameter in parameters:
-        if type(parameter) is Unread:
-            parameter.__class__ = torch.nn.Parameter
-            delattr(parameter, _SOURCE)
+@contextlib.contextmanager
+def left_unread(models: list[Any]) -> Iterator[None]:
+    """For FSDP to overwrite. A parameter that it replaces may still be in use elsewhere, and is read on use again."""
+    sources = {p: _forget(p) for model in models for p in model.parameters() if type(p) is Unread}
+    yield
+    for parameter in sources.keys() - {p for model in models for p in model.parameters()}:
+        if type(parameter) is torch.nn.Parameter and parameter.is_cpu:
+            _mark(parameter, sources[parameter])
+
+
+def _mark(parameter: Any, source: Any) -> None:
+    parameter.__class__, vars(parameter)[_SOURCE] = Unread, source
+
+
+def _forget(parameter: Any) -> Any:
+    parameter.__class__ = torch.nn.Parameter
+    return vars(parameter).pop(_SOURCE)
 
 
 def _read(parameter: Any) -> None:
-    source, files = vars(parameter)[_SOURCE]
-    files.check()
-    leave_unread([parameter])
+    vars(parameter)[_SOURCE][1].check()
+    source, _ = _forget(parameter)
     with torch.inference_mode(False):
         parameter.data = source.to(parameter.dtype)

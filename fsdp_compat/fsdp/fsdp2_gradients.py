@@ -32,6 +32,12 @@ def has_partial_sum(group: Any) -> bool:
     return group._partial_reduce_output is not None
 
 
+def has_own_divisor(group: Any) -> bool:
+    """Has the user told FSDP2 to divide by something other than the number of ranks?"""
+    factor = vars(group).get("gradient_divide_factor")
+    return factor not in (None, group.mesh_info.mesh.size()) or vars(group).get("reduce_scatter_reduce_op") is not None
+
+
 def will_reduce(group: Any) -> bool:
     """Would `post_backward` hold a collective, with the gradients as they are?"""
     if not group.reduce_grads:

@@ -101,10 +101,24 @@ def is_compiling() -> bool:
     return hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
 
 
-def is_in_backward() -> bool:
+def backward_pass_id() -> int:
+    """-1 outside one. Reentrant checkpointing runs passes of its own inside another."""
     import torch
 
-    return torch._C._current_graph_task_id() != -1
+    return torch._C._current_graph_task_id()
+
+
+def is_in_backward() -> bool:
+    return backward_pass_id() != -1
+
+
+def is_a_sum(loss: Any) -> bool:
+    """Does its graph end in a sum that nothing divides? Looks past copies, and past one factor."""
+    node, factors = loss.grad_fn, 0
+    while node is not None and node.name().startswith(("Clone", "ToCopy", "View", "Mul")):
+        node, factors = node.next_functions[0][0], factors + node.name().startswith("Mul")
+    is_summed = node is not None and (node.name().startswith("Sum") or getattr(node, "_saved_reduction", 0) == 2)
+    return is_summed and factors <= 1
 
 
 def when_backward_ends(callback: Callable[[], object]) -> None:

@@ -46,14 +46,15 @@ def is_of_unit_class(module: Any) -> bool:
 
 def is_managed(module: Any) -> bool:
     """Is this module a unit, or inside one? torch marks the modules inside."""
-    return is_unit(module) or bool(getattr(module, _MARK, False))
+    return is_unit(module) or bool(vars(module).get(_MARK))
 
 
 def is_sharded(model: Any) -> bool:
     """Does FSDP manage any part of this model? Walks the model, so keep it off paths that run for every layer."""
     if not _is_instance(model, "torch.nn", "Module"):
         return False
-    return is_managed(model) or any(vars(module).get(_MARK) or is_of_unit_class(module) for module in model.modules())
+    found = model.named_modules()  # a model may have an attribute of its own called `modules`
+    return any(vars(module).get(_MARK) or is_of_unit_class(module) for _, module in found)
 
 
 def units(model: Any) -> list[Any]:

@@ -26,6 +26,11 @@ def watches_passes(model: Any) -> bool:
     return any(map(watches_pass, model.modules()))
 
 
+def takes_part_in_passes(model: Any) -> bool:
+    """Through a hook, or a module with a `forward` of the user's."""
+    return watches_passes(model) or any(_own(kind, (), ("forward",)) for kind in set(map(type, model.modules())))
+
+
 def takes_part_in_saving(model: Any) -> bool:
     return any(_own(module, *_SAVING) for module in model.modules())
 

@@ -27,6 +27,9 @@ class Watched(torch.Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.inner.__reduce_ex__(protocol)
+
     def tolist(self) -> Any:
         return self.add(0).tolist()
 

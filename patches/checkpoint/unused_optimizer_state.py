@@ -10,23 +10,16 @@ from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.tensors import is_dtensor
 
-SHAPE_STATE = ("momentum", "centered", "amsgrad")  # the settings that decide which state there is
-
 
 def get_state(original: Original, model: Any, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
-    import torch
+    from fsdp_compat.features.optimizers.first_state import state_before_first_step
 
     added = []
-    for optimizer, group in [(each, group) for each in optimizers for group in each.param_groups]:
-        starts_at_zero = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD)
-        if not starts_at_zero or group.get("dampening"):
-            continue
-        alike = [other for other in optimizer.param_groups if all(other.get(k) == group.get(k) for k in SHAPE_STATE)]
-        example = next(filter(None, (optimizer.state.get(p) for other in alike for p in other["params"])), None)
-        for parameter in group["params"] if example else ():
-            if is_dtensor(parameter) and parameter.requires_grad and not optimizer.state.get(parameter):
+    for optimizer, group in [(each, group) for each in optimizers if each.state for group in each.param_groups]:
+        for parameter in group["params"]:
+            is_unused = is_dtensor(parameter) and parameter.requires_grad and not optimizer.state.get(parameter)
+            if is_unused and (zeros := state_before_first_step(optimizer, group, parameter)):
                 note(PATCH.id, "a parameter that has had no gradient is saved with the state that it would start from")
-                zeros = {key: torch.zeros_like(value if key == "step" else parameter) for key, value in example.items()}  # type: ignore[union-attr]
                 optimizer.state[parameter] = zeros
                 added.append((optimizer, parameter))
     try:

@@ -34,7 +34,8 @@ def get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any,
         return original(accelerator, model, *args, **kwargs)
     note(PATCH.id, "the state dict is gathered one tensor at a time, with its ties and plain names")
     each_node = accelerator.project_configuration.save_on_each_node
-    keep = layout.is_leader or (each_node and accelerator.is_local_main_process)
+    is_local = not layout.needs_gather and FILES not in vars(accelerator)  # then stock gives every rank its own
+    keep = layout.is_leader or is_local or (each_node and accelerator.is_local_main_process)
     return gather_state_dict(layout, keep, *vars(accelerator).get(FILES, ()))
 
 

@@ -44,7 +44,9 @@ def _trains_safely(unit: Any) -> bool:
     def is_harmless(found: UnitState, handle: ParamGroup) -> bool:
         # Under mixed precision torch would keep the summoned copy, and a later save would read it.
         at_risk = vars(found).get(WRITES_BACK, True) or computes_in_lower_precision(handle)
-        return keeps_original_parameters(handle) and not (has_shards(handle) and at_risk)
+        if not has_shards(handle):
+            return keeps_original_parameters(handle) or not at_risk
+        return keeps_original_parameters(handle) and not at_risk
 
     fsdp1 = filter(is_fsdp1, units(unit))
     return torch.is_grad_enabled() and all(is_harmless(one, handle) for one in fsdp1 for handle in param_groups(one))

@@ -103,7 +103,7 @@ def zero_grad(module: Any, *args: Any, **kwargs: Any) -> None:
     """FSDP2's class stands ahead of the model's own."""
     import torch
 
-    home = next(kind for kind in type(module).__mro__ if vars(kind).get("zero_grad") is zero_grad)
+    home: Any = next(kind for kind in type(module).__mro__ if vars(kind).get("zero_grad") is zero_grad)
     super(home, module).zero_grad(*args, **kwargs)
     if is_compiling() or not (shards := shards_behind_copies()):
         return

@@ -26,9 +26,9 @@ def configure(original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> A
     return result
 
 
-def before_forward(state: UnitState, module: Any, *_: Any) -> None:
+def before_forward(state: UnitState, *_: Any) -> None:
     if _may_be_uneven and not is_in_pass(state) and not runs_on_copy(state) and not is_in_backward():
-        evaluation.before_pass(state, module)
+        evaluation.before_pass(state)
 
 
 def forward_begun(root: UnitState, module: Any, args: Any, kwargs: Any) -> None:

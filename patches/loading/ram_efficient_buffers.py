@@ -69,7 +69,7 @@ def perhaps_blank(accelerator: Any, model: Any, slots: list[tuple[Any, str]]) ->
     loaded = {inner for outer in model.modules() if isinstance(outer, library) for inner in outer.modules()}
     facts: list[int] = []
     for module, name in slots:
-        if (buffer := module._buffers.get(name)) is None:
+        if (buffer := module._buffers.get(name)) is None or buffer.is_sparse:
             facts += [False, -1, 1]
             continue
         is_set = not buffer.is_meta and (accelerator.is_main_process or bool(buffer.any()))

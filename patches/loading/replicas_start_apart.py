@@ -13,11 +13,10 @@ from typing import Any
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.uneven_ranks.checksums import checksum, replicas_differ
+from fsdp_compat.features.uneven_ranks.checksums import checksum, differ_beyond_rounding, replicas_differ
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.fsdp2_gradients import will_reduce
 from fsdp_compat.fsdp.optimizers import held_by
-from fsdp_compat.fsdp.param_groups import shards_of
 from fsdp_compat.fsdp.peers import Peers
 from fsdp_compat.fsdp.replicas import (
     averages_replicas,
@@ -29,7 +28,7 @@ from fsdp_compat.fsdp.replicas import (
 )
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, param_groups, shared_by_model, state_of, states_under
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_GROUP, HAS_FSDP2
-from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward
+from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward, is_shard
 from fsdp_compat.fsdp.units import is_sharded, units
 
 _HAS_BEGUN, _AT_START = "_fsdp_compat_has_begun", "_fsdp_compat_checksum_at_start"
@@ -113,10 +112,9 @@ def before_step(optimizer: Any, *_: Any) -> None:
     """By now a checkpoint may have been loaded. What has no gradient, such as an unused head, may differ."""
     if is_compiling() or not _averaged or is_in_backward():
         return
-    held = set(map(id, held_by(optimizer)))
-    for group in [group for group in _averaged if not held.isdisjoint(map(id, shards_of(group)))]:
+    for group in list(_averaged) if any(map(is_shard, held_by(optimizer))) else ():
         peers, at_start = _averaged.pop(group)
-        if replicas_differ(peers, at_start, checksum(stepped_values(group))):
+        if replicas_differ(peers, at_start) and differ_beyond_rounding(peers, stepped_values(group)):
             raise FsdpCompatError(
                 "The replicas began with different weights, and FSDP has averaged their gradients as if they were one "
                 "model. Give every rank the same seed until the model is built, or pass FSDP1 sync_module_states=True. "

@@ -19,7 +19,9 @@ _received = TensorTable()  # the activations that some unit has been given
 def pre_forward(
     original: Original, state: Any, handle: Any, unshard_fn: Any, module: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    if handle and not handle.flat_param.requires_grad and will_wait_for_inputs(handle):
+    from fsdp_compat.fsdp.user_hooks import watches_pass
+
+    if handle and not handle.flat_param.requires_grad and will_wait_for_inputs(handle) and not watches_pass(module):
         views: dict[int, Any] = {}
         viewed = own_view(args, views), {name: own_view(value, views) for name, value in kwargs.items()}
         if views:

@@ -88,8 +88,8 @@ def make_parameter(original: Original, cls: type, data: Any = None, *args: Any, 
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
     plugin = getattr(accelerator.state, "fsdp_plugin", None)
     if HOME in sys.modules and plugin and plugin.cpu_ram_efficient_loading and not plugin.ignored_modules:
-        for model in (each for each in objects if hasattr(each, "named_modules")):
-            sys.modules[HOME].leave_unread(model.parameters())
+        with sys.modules[HOME].left_unread([each for each in objects if hasattr(each, "named_modules")]):
+            return original(accelerator, *objects, **kwargs)
     return original(accelerator, *objects, **kwargs)
 
 

@@ -11,45 +11,13 @@ from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import outside
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
-from fsdp_compat.fsdp.peers import Peers, fsdp1_peers, fsdp2_peers
+from fsdp_compat.fsdp.peers import fsdp1_peers, fsdp2_peers
 from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups, reduces_gradients, root_of, state_of
 from fsdp_compat.fsdp.tensor_table import SWAPS
-from fsdp_compat.fsdp.tensors import is_shard, when_backward_ends
+from fsdp_compat.fsdp.tensors import is_shard
 from fsdp_compat.fsdp.units import is_sharded, units
-from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 AVERAGED = "_fsdp_compat_outside"
-
-
-class Averaged:
-    """Once for each backward pass. The model's is on every rank, whether or not it reaches these parameters there."""
-
-    def __init__(self, parameters: list[Any], peers: Peers) -> None:
-        import torch
-
-        from fsdp_compat.features.replicated import Replicated
-
-        holder = torch.nn.ParameterList(parameters)
-        slots = [(holder, name) for name, _ in holder.named_parameters()]
-        self.replicated = Replicated(slots, list(peers.groups), peers.device)
-        self.replicated.broadcast()
-        self.is_due = self.is_in_model = False
-        self.hooks = [p.register_post_accumulate_grad_hook(self.accumulated) for p in parameters if p.requires_grad]
-
-    def accumulated(self, _: Any) -> None:
-        self.is_due = True
-        when_backward_ends(self.after_own_backward)
-
-    def after_own_backward(self) -> None:
-        if self.is_due and not self.is_in_model:
-            for group in self.replicated.groups:
-                wait_for_all_ranks("a backward pass of parameters outside the model", "Run it on all ranks.", group)
-            self.average()
-
-    def average(self) -> None:
-        announce(PATCH.id, "parameters that the optimizer holds beside the model's get the gradient of all ranks")
-        self.is_due = False
-        self.replicated.average_gradients()
 
 
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
@@ -59,7 +27,9 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
     models = [each for each in objects if hasattr(each, "named_modules")]
     own = {parameter for model in models for parameter in model.parameters()}
     groups = [group for one in optimizers for group in one.param_groups] if getattr(accelerator, "is_fsdp2", 0) else []
-    trains_model = any(p in own for group in groups for p in group["params"])  # if not, accelerate's error is right
+    held = {p for group in groups for p in group["params"]}
+    # Otherwise these may be what the model held before a layer was replaced, and accelerate's error is right.
+    trains_model = bool(own) and all(p in held for p in own if p.requires_grad)
     taken = [
         [(at, p) for at, p in enumerate(g["params"]) if trains_model and p not in own and not is_shard(p)]
         for g in groups
@@ -85,13 +55,19 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
 
 def share_among_ranks(parameters: list[Any], states: list[UnitState]) -> None:
     if earlier := vars(states[0]).get(AVERAGED):
-        parameters = list(dict.fromkeys([*earlier.replicated.parameters(), *parameters]))
-        for hook in earlier.hooks:
-            hook.remove()
+        parameters = list(dict.fromkeys([*earlier.parameters(), *parameters]))
+        earlier.remove_hooks()
     groups = (group for state in states for group in param_groups(state))
     peers = fsdp1_peers(states[0]) if fsdp_version(states[0]) == 1 else fsdp2_peers(next(groups))
     if peers:
-        vars(states[0])[AVERAGED] = Averaged(parameters, peers)
+        from torch import nn
+
+        from fsdp_compat.features.replicated import Averaged
+
+        announce(PATCH.id, "parameters that the optimizer holds beside the model's get the gradient of all ranks")
+        holder = nn.ParameterList(parameters)
+        slots = [(holder, name) for name, _ in holder.named_parameters()]
+        vars(states[0])[AVERAGED] = Averaged(slots, list(peers.groups), peers.device)
 
 
 def backward_begun(state: UnitState) -> None:
@@ -101,9 +77,7 @@ def backward_begun(state: UnitState) -> None:
 
 def after_backward(root: UnitState) -> None:
     if averaged := vars(root).get(AVERAGED):
-        averaged.is_in_model = averaged.is_due = False
-        if any(reduces_gradients(root)):
-            averaged.average()
+        averaged.after_model(averages=any(reduces_gradients(root)))
 
 
 PATCH = Patch(

@@ -29,14 +29,14 @@ def set_mixed_precision(original: Original, plugin: Any, *args: Any, **kwargs: A
 def buffers_and_dtypes(original: Original, state: Any, root_module: Any) -> Any:
     buffers, dtypes = original(state, root_module)
     rounded = {id(buffer) for buffer, dtype in zip(buffers, dtypes, strict=True) if is_rounded(buffer, dtype)}
-    if not rounded:
-        return buffers, dtypes
     kept = [
         (module, name, buffer)
-        for module in root_module.modules()
+        for module in (root_module.modules() if rounded else ())
         for name, buffer in module._buffers.items()
-        if id(buffer) in rounded
+        if id(buffer) in rounded and not is_statistic(module, name)
     ]
+    if not (rounded := {id(buffer) for *_, buffer in kept}):
+        return buffers, dtypes
     if not getattr(state.mixed_precision, _IMPLIED, False):
         if found := next((name for module, name, buffer in kept if buffer.dim() and is_constant(module, name)), None):
             warn_once(
@@ -59,6 +59,13 @@ def is_constant(module: Any, name: str) -> bool:
     """transformers' own frequencies and scales, which its code casts wherever they meet an activation."""
     is_unsaved = name in module._non_persistent_buffers_set
     return type(module).__module__.startswith("transformers.") and is_unsaved
+
+
+def is_statistic(module: Any, name: str) -> bool:
+    """What the libraries' norms save. In fp32 it would widen the activations."""
+    is_of_library = type(module).__module__.startswith(("torch.", "torchvision.", "transformers.", "timm."))
+    is_norm_like = len(module._buffers) > 1 and not module._modules
+    return is_of_library and is_norm_like and name not in module._non_persistent_buffers_set
 
 
 def is_rounded(buffer: Any, dtype: Any) -> bool:

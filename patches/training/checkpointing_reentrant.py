@@ -13,7 +13,7 @@ from typing import Any
 from fsdp_compat.engine.messages import note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.param_groups import holders_of
+from fsdp_compat.fsdp.param_groups import has_shards, holders_of, keeps_original_parameters
 from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups, states_under
 from fsdp_compat.fsdp.units import inner
 
@@ -78,7 +78,8 @@ def _layers(holder: Any) -> list[Any]:
 def _uses_outer_unit(layers: list[Any], root: UnitState) -> bool:
     units: dict[Any, set[Any]] = {}  # of each module that holds parameters
     for state in states_under(root):
-        for module, _ in (holder for group in param_groups(state) for holder in holders_of(group)):
+        freed = [group for group in param_groups(state) if has_shards(group) or not keeps_original_parameters(group)]
+        for module, _ in (holder for group in freed for holder in holders_of(group)):
             units.setdefault(module, set()).add(inner(state))
     insides = (set(layer.modules()) for layer in layers)
     return any(not units[module] <= inside for inside in insides for module in inside if module in units)

@@ -1,6 +1,6 @@
 """accelerate's mixed precision has FSDP round every float input, where one process relies on autocast.
 
-Timesteps and regression targets so lose all but three digits. Here an input is still cast, and gets its own values back
+Timesteps and regression targets so lose all but three digits. Such an input is still cast, and gets its values back
 where the model computes with it in fp32. Under FSDP2 accelerate also leaves autocast out, so an operation that refuses
 the model's own fp32 tensor gets one dtype. Delete this patch when accelerate casts no input and gives FSDP2 autocast.
 """
@@ -45,9 +45,9 @@ def cast_root_input(original: Original, state: Any, module: Any, args: Any, kwar
 def with_values(cast: Any, given: Any) -> Any:
     import torch
 
-    from fsdp_compat.features.precision.inputs import remembering
+    from fsdp_compat.features.precision.inputs import is_narrow, remembering
 
-    if cast is given or given.dtype is not torch.float32 or cast.element_size() != 2:
+    if cast is given or given.dtype is not torch.float32 or not is_narrow(cast):
         return cast
     if compiling.has_been_asked():  # a tensor subclass would break its graphs
         warn_once("with torch.compile, mixed precision rounds float inputs. Pass timesteps and targets as integers")

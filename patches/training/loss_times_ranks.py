@@ -14,6 +14,7 @@ from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.token_counts import has_sharded_model, multiplies_by_ranks, watched
+from fsdp_compat.fsdp.tensors import is_a_sum
 from fsdp_compat.ranks.agreement import from_every_rank
 
 _JUDGED, _LOSSES = "_fsdp_compat_judged", "_fsdp_compat_losses"
@@ -52,7 +53,7 @@ def first_loss(trainer: Any, stand_in: Any, reads: list[str], /, *args: Any, **k
         del own[_LOSSES]
     loss, *rest = result if isinstance(result, tuple) else (result,)
     ranks = trainer.args.world_size
-    is_read = bool(reads) or not multiplied
+    is_read = bool(reads) or all(map(is_a_sum, multiplied))  # a sum needs the factor too
     # An override that returns Trainer's loss over the number of ranks has taken the factor out itself.
     is_undone = not is_read and bool(((loss * ranks - sum(multiplied)).abs() <= 1e-6 * loss.abs() * ranks).all())
     votes = from_every_rank((is_read, is_undone))

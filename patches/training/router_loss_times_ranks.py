@@ -41,6 +41,8 @@ def adds_router_loss(trainer: Any, inputs: Any) -> bool:
         return False
     config = getattr(trainer.model, "config", None)
     configs = (config, getattr(config, "text_config", None))
+    if any(getattr(each, "router_aux_loss_coef", None) == 0 for each in configs):
+        return False
     asked = inputs.get("output_router_logits")
     return any(getattr(each, "output_router_logits", False) for each in configs) if asked is None else bool(asked)
 

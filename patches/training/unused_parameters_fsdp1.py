@@ -10,16 +10,20 @@ from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.optimizers.pairing import unwrapped
 from fsdp_compat.features.uneven_ranks.unused_parameters import ledger_for, ledgers
 from fsdp_compat.features.uneven_ranks.unused_spans import leave_unchanged
+from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.flat_usage import drop_gradient, number_of, spans_in_shard, usage_of
 from fsdp_compat.fsdp.offload import is_offloaded
 from fsdp_compat.fsdp.param_groups import flat_shards, keeps_original_parameters, shards_of
 from fsdp_compat.fsdp.peers import fsdp1_peers
-from fsdp_compat.fsdp.states import groups_under, param_groups, reduces_gradients, shared_by_model, stage_of
+from fsdp_compat.fsdp.states import UnitState, groups_under, param_groups, reduces_gradients, shared_by_model, stage_of
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP1_OPTIM, FSDP1_RUNTIME
+from fsdp_compat.fsdp.tensors import backward_pass_id
 from fsdp_compat.fsdp.units import is_fsdp1, units
 
+_OUTER_PASS = "_fsdp_compat_outer_pass"
 _CHANGE = "a parameter that no rank used gets no gradient, so no weight decay or momentum moves it"
 
 
@@ -29,12 +33,18 @@ def use_unsharded_views(original: Original, handle: Any, as_params: bool) -> Non
         usage_of(handle).watch_views()
 
 
+def backward_begun(root: UnitState) -> None:
+    shared_by_model(root).setdefault(_OUTER_PASS, backward_pass_id())
+
+
 def reduce_grad(original: Original, state: Any, handle: Any) -> None:
     (own,) = param_groups(state)  # a rank that skipped the unit reduces zeros, through a stand-in for its handle
     usage = usage_of(own)
     if usage.dropped:
         leave_unchanged(usage, [])
     idle, empty = usage.take(shadow=handle is not own)
+    if handle is own and backward_pass_id() != shared_by_model(state).get(_OUTER_PASS):
+        idle, empty = set(), set()  # reentrant checkpointing, whose later passes may reach the other weights
     ledger = ledger_for(shared_by_model(state), fsdp1_peers(state))
     ledger.record(own, number_of(own), len(usage.pieces), idle, empty)
     original(state, handle)
@@ -45,6 +55,7 @@ def end_backward(original: Original, state: Any, module: Any) -> None:
     empty = [handle for handle in offloaded if not usage_of(handle).has_gradient()]  # torch will hand out an old one
     original(state, module)
     known = ledgers(shared_by_model(state)).values()
+    shared_by_model(state).pop(_OUTER_PASS, None)
     for handle in empty:
         if not any(id(handle) in ledger.entries for ledger in known):
             for param in flat_shards(handle):
@@ -69,20 +80,19 @@ def drop_gradients(handle: Any, positions: set[int]) -> None:
 
 def optim_state_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
     """On stock the zeros gave such a parameter Adam's state, and torch's loaders want some. It starts at zero."""
-    import torch
+    from fsdp_compat.features.optimizers.first_state import state_before_first_step
 
     call = inspect.signature(original).bind(*args, **kwargs)
     optimizer, saved = call.arguments["optim"], call.arguments["optim_state_dict"]
-    is_adam = type(getattr(optimizer, "optimizer", optimizer)) in (torch.optim.Adam, torch.optim.AdamW)
-    if call.arguments.get("use_orig_params") and is_adam:
+    if call.arguments.get("use_orig_params"):
         handles = [handle for unit in filter(is_fsdp1, units(call.arguments["model"])) for handle in param_groups(unit)]
         dropped = {id(shards_of(handle)[position]) for handle in handles for position in usage_of(handle).ever_dropped}
         state = dict(saved["state"])
         for group, keys in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-            moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.get("amsgrad"))]
             for param, key in zip(group["params"], keys["params"], strict=True):
-                if id(param) in dropped and param.numel() and not state.get(key):
-                    state[key] = {"step": torch.tensor(0.0)} | {name: torch.zeros_like(param) for name in moments}
+                is_unused = id(param) in dropped and param.numel() and not state.get(key)
+                if is_unused and (zeros := state_before_first_step(unwrapped(optimizer), group, param)):
+                    state[key] = zeros
         call.arguments["optim_state_dict"] = saved | {"state": state}
     return original(*call.args, **call.kwargs)
 
@@ -110,6 +120,7 @@ PATCH = Patch(
     ),
     targets=(
         Wrap(FSDP1_HANDLE, "FlatParamHandle._use_unsharded_views", use_unsharded_views),
+        *events.backward_begun(backward_begun, only=1),
         Wrap(FSDP1_RUNTIME, "_reduce_grad", reduce_grad),
         Wrap(FSDP1_RUNTIME, "_reduce_grad_no_shard", reduce_grad),
         Wrap(FSDP1_RUNTIME, "_post_backward_final_callback", end_backward),

@@ -4,10 +4,11 @@ Any other policy gives one unit, and so does one of those two that carries its o
 size crashes. Before 1.8 the imitations are broken too. Delete this patch when accelerate calls the policy.
 """
 
+import inspect
 from typing import Any
 
 from fsdp_compat.engine import versions
-from fsdp_compat.engine.messages import announce, note
+from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping import policies
 from fsdp_compat.fsdp import wrap_policies
@@ -19,9 +20,14 @@ def prepare_policy(original: Original, fsdp2_plugin: Any, *args: Any, **kwargs: 
         return original(fsdp2_plugin, *args, **kwargs)
     from fsdp_compat.fsdp.units import bare
 
+    picks = wrap_policies.as_function(policy, kwargs["model"] if "model" in kwargs else args[-1])
+    try:
+        inspect.signature(picks).bind(module=None, recurse=False, nonwrapped_numel=0)
+    except TypeError:
+        warn_once("auto_wrap_policy is not called, since it does not take module, recurse and nonwrapped_numel")
+        return original(fsdp2_plugin, *args, **kwargs)
     say = note if is_imitated(fsdp2_plugin) or hasattr(policy, "is_default") else announce
     say(PATCH.id, "the plugin's own wrap policy picks the FSDP2 units; accelerate would ignore it")
-    picks = wrap_policies.as_function(policy, kwargs["model"] if "model" in kwargs else args[-1])
     return lambda module: picks(
         module=bare(module), recurse=False, nonwrapped_numel=sum(p.numel() for p in module.parameters())
     )

@@ -8,12 +8,14 @@ import weakref
 from types import SimpleNamespace
 from typing import Any
 
+from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.scalars import kept_whole
 from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.fsdp2_gradients import has_own_divisor
 from fsdp_compat.fsdp.peers import data_parallel_groups
-from fsdp_compat.fsdp.states import UnitState, device_of, modules_of, shared_by_model
+from fsdp_compat.fsdp.states import UnitState, device_of, groups_under, modules_of, shared_by_model
 from fsdp_compat.fsdp.targets import FSDP2_INIT
 from fsdp_compat.fsdp.tensors import is_dtensor
 
@@ -40,16 +42,25 @@ def get_managed_states(original: Original, modules: Any, *args: Any, **kwargs: A
 def first_use(root: UnitState) -> None:
     slots = [(module, name) for module in modules_of(root)[0].modules() for name in kept_whole.get(module, ())]
     if slots:
-        from fsdp_compat.features.replicated import Replicated
+        from fsdp_compat.features.replicated import Averaged
 
-        shared_by_model(root)[AVERAGED] = scalars = Replicated(slots, data_parallel_groups(root), device_of(root))
-        scalars.broadcast()
+        shared_by_model(root)[AVERAGED] = Averaged(slots, data_parallel_groups(root), device_of(root))
         _models.add(root)
 
 
 def after_backward(state: UnitState) -> None:
     if scalars := shared_by_model(state).get(AVERAGED):
-        scalars.average_gradients()
+        if any(map(has_own_divisor, groups_under(state))):
+            raise FsdpCompatError(
+                "A scalar parameter's gradient is averaged, and this model sets its own gradient divide factor. Give "
+                "the parameter the shape (1,), so that FSDP2 reduces it like the others."
+            )
+        scalars.after_model(averages=True)
+
+
+def backward_begun(state: UnitState) -> None:
+    if scalars := shared_by_model(state).get(AVERAGED):
+        scalars.is_in_model = True
 
 
 def unscale(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -85,6 +96,7 @@ PATCH = Patch(
         Wrap(FSDP2_INIT, "_get_managed_states", get_managed_states),
         Wrap("torch.amp.grad_scaler", "GradScaler._unscale_grads_", unscale),
         *events.first_use(first_use, only=2),
+        *events.backward_begun(backward_begun, only=2),
         *events.after_backward(after_backward, only=2),
     ),
 )

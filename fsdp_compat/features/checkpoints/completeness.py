@@ -66,7 +66,7 @@ def _check_optimizer(plugin: Any, folder: Path, index: int) -> None:
         raise place.missing(
             "optimizer",
             " To go on with these weights and a new optimizer, load them with from_pretrained or accelerate's "
-            "load_fsdp_model, and do not resume.",
+            "load_fsdp_model. Trainer also resumes without one if scheduler.pt is deleted too.",
         )
     if path == place.sharded_folder:
         ShardedSource.check(path)

@@ -12,6 +12,7 @@ from fsdp_compat.engine.versions import Range
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Call, Place
 from fsdp_compat.features.checkpoints.reading import WAY_OUT, Request, Source, Stored, listed
 from fsdp_compat.features.optimizers import kinds, outside, quantized, whole_step
+from fsdp_compat.features.optimizers.first_state import state_before_first_step
 from fsdp_compat.features.optimizers.pairing import Weights, unwrapped, weights_of
 from fsdp_compat.fsdp import dcp
 from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
@@ -160,8 +161,7 @@ class OptimizerState:
         """Stock FSDP2 loading wants state for every parameter. Adam's is zero before its first step."""
         if type(self.optimizer) not in _ADAM or not weight.trainable:
             return {}
-        moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(self.optimizer.defaults["amsgrad"])
-        return {"step": torch.tensor(0.0)} | {moment: torch.zeros_like(weight.tensor) for moment in moments}
+        return state_before_first_step(self.optimizer, self.optimizer.defaults, weight.tensor)
 
     def _saved_settings(self, source: Source) -> list[dict[str, Any]]:
         """The saved learning rate and so on for each of the optimizer's groups, matched by their parameters."""

@@ -38,7 +38,7 @@ def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
 
 def _may_run_apart(model: Any, options: dict[str, Any]) -> bool:
     """An explicit `synced_gpus` wins, except in the searches whose results a finished rank's extra steps change."""
-    from fsdp_compat.fsdp.user_hooks import watches_passes
+    from fsdp_compat.fsdp.user_hooks import takes_part_in_passes
 
     synced = options.get("synced_gpus")
     searches = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "penalty_alpha")
@@ -47,8 +47,10 @@ def _may_run_apart(model: Any, options: dict[str, Any]) -> bool:
             "synced_gpus=True corrupts assisted and contrastive search; finished ranks serve their shards instead"
         )
         return True
-    # A hook may hold collectives, and transformers keeps the ranks in step for it.
-    return synced is None and not (is_managed(model) and watches_passes(model) and matches(transformers=Range("4.46")))
+    # The user's code may hold collectives, and transformers keeps the ranks in step for it.
+    return synced is None and not (
+        is_managed(model) and takes_part_in_passes(model) and matches(transformers=Range("4.46"))
+    )
 
 
 @contextlib.contextmanager

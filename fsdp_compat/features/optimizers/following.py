@@ -7,12 +7,13 @@ import torch
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.features import replaced
+from fsdp_compat.features.optimizers.kinds import has_own_step
 from fsdp_compat.features.optimizers.pairing import early_optimizers
 from fsdp_compat.fsdp.flat_parameters import is_summoned
 from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
 from fsdp_compat.fsdp.optimizers import around_closure, held_by, run_first
 from fsdp_compat.fsdp.owners import outermost_units
-from fsdp_compat.fsdp.tensors import is_dtensor, is_shard
+from fsdp_compat.fsdp.tensors import edits_of, is_dtensor, is_shard
 
 ID = "early-optimizer"
 
@@ -22,8 +23,12 @@ class Undecided:
 
     def __init__(self, optimizer: Any) -> None:
         self.is_decided = self.missed_zero_grad = False
+        self.edits: list[int] | None = None  # of its parameters, ahead of a `step` of the user's own
         # A step cannot remove its own hook.
-        self.hook = run_first(optimizer.register_step_pre_hook(torch.compiler.disable(self.before_step)))
+        self.hooks = (
+            run_first(optimizer.register_step_pre_hook(torch.compiler.disable(self.before_step))),
+            optimizer.register_step_post_hook(torch.compiler.disable(self.after_step)),
+        )
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         def decide_after(closure: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -31,8 +36,21 @@ class Undecided:
             self.decide(optimizer)
             return loss
 
+        # Such a step may fetch the shards' gradients itself.
+        if has_own_step(optimizer) and not self.is_decided and not all(map(is_shard, held_by(optimizer))):
+            self.edits = list(map(edits_of, held_by(optimizer)))
+            return None
         self.decide(optimizer)
         return None if self.is_decided else around_closure(decide_after, args, kwargs)
+
+    def after_step(self, optimizer: Any, *_: Any) -> None:
+        if self.edits is None or self.is_decided:
+            return
+        self.is_decided, found = True, _weights_behind(optimizer, _all_weights())
+        stale = _stale(optimizer, found)
+        is_idle = self.edits == list(map(edits_of, held_by(optimizer))) and all(p.grad is None for p in stale)
+        if stale and is_idle and _has_gradients(found):
+            _refuse("its step has changed nothing", "Make it after the sharding")
 
     def decide(self, optimizer: Any) -> None:
         if self.is_decided:
@@ -68,7 +86,8 @@ def tidy_up() -> None:
                 for weight in found.values():
                     weight.tensor.grad = None
         if undecided and undecided.is_decided:
-            undecided.hook.remove()
+            for hook in undecided.hooks:
+                hook.remove()
             del early_optimizers[optimizer]
 
 

@@ -9,10 +9,10 @@ import torch
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.features.precision.mending import HALVES, operations
-from fsdp_compat.fsdp.tensors import as_plain_tensors, edits_of, is_compiling, map_tensors, tensors_in
+from fsdp_compat.fsdp.tensors import as_plain_tensors, is_compiling, map_tensors, tensors_in
 
 ID = "float-inputs"
-_LARGEST_CARRIED = 4096  # elements, for a result that keeps its fp32 values too: timesteps do, and images do not
+_WIDEST_ROW = 32  # timesteps and targets are that narrow; images and features, which lose little, are not
 _MOVES = operations(
     "__getitem__ view view_as reshape flatten squeeze unsqueeze expand expand_as broadcast_to permute transpose "
     "contiguous detach clone repeat repeat_interleave"
@@ -27,7 +27,6 @@ _ARITHMETIC = operations(
 
 class Rounded(torch.Tensor):
     exact: Any
-    edits: int  # an edit in place ends the likeness of the two
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -38,46 +37,45 @@ class Rounded(torch.Tensor):
             result = function(*args, **kwargs)
             if is_compiling() or type(result) is not torch.Tensor or "out" in kwargs:
                 return result
-            if function in _MOVES or (function in _CASTS and result.dtype in HALVES):
-                if not _is_intact(args[0]):
-                    return result
-                exact = args[0].exact
-                moved = exact.to(result.device) if function in _CASTS else function(exact, *args[1:], **kwargs)
-                return remembering(result, moved) if result.dtype in HALVES else result
-            if function in _CASTS and _is_intact(args[0]):
-                return _widened(args[0]).to(result)
-            return _computed(function, args, kwargs, result) if function in _ARITHMETIC else result
+            if function in _ARITHMETIC:
+                return _computed(function, args, kwargs, result)
+            if not args or type(args[0]) is not Rounded:
+                return result
+            if function in _CASTS:
+                return remembering(result, args[0].exact) if result.dtype in HALVES else _widened(args[0]).to(result)
+            if function in _MOVES and is_narrow(result) and not tensors_in(args[1:]):  # a mask would stall the host
+                return remembering(result, function(args[0].exact, *args[1:], **kwargs))
+            return result
+
+
+def is_narrow(tensor: Any) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.dtype in HALVES and tensor.shape[1:].numel() <= _WIDEST_ROW
 
 
 def remembering(rounded: Any, exact: Any) -> Any:
-    if (
-        type(rounded) is not torch.Tensor
-        or rounded.layout != torch.strided
-        or rounded.is_nested
-        or rounded.is_inference()
-    ):
-        return rounded
-    rounded.__class__, rounded.exact, rounded.edits = Rounded, exact.detach(), edits_of(rounded)
+    if type(rounded) is torch.Tensor and is_narrow(rounded):
+        alike = torch.empty_like(rounded, dtype=torch.float32).copy_(exact.detach())  # it must allow the same views
+        rounded.__class__, rounded.exact = Rounded, alike
     return rounded
 
 
-def _is_intact(value: Any) -> bool:
-    return type(value) is Rounded and value.edits == edits_of(value)
-
-
 def _widened(tensor: Any) -> Any:
+    """An element that has been edited since, in whatever way, keeps its new value."""
+    if type(tensor) is not Rounded or tensor.shape != tensor.exact.shape:
+        return tensor
     announce(ID, "where the model computes with an input in fp32, mixed precision has not rounded it")
     wide = tensor.float()
-    wide.data.copy_(tensor.exact)
-    return wide
+    lost = (tensor.exact - wide.detach()).nan_to_num(0, 0, 0)
+    return wide + lost * (tensor.exact.to(tensor.dtype) == tensor)
 
 
 def _computed(function: Any, args: Any, kwargs: Any, result: Any) -> Any:
-    """In fp32 if the result is, or if it is small and comes from such inputs alone."""
+    """In fp32 if the result is, or if it is narrow and comes from such inputs alone."""
     floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
-    is_carried = result.dtype in HALVES and result.numel() <= _LARGEST_CARRIED and all(map(_is_intact, floats))
+    is_carried = is_narrow(result) and all(type(tensor) is Rounded for tensor in floats)
     if not is_carried and result.dtype is not torch.float32:
         return result
-    args, kwargs = map_tensors(lambda tensor: _widened(tensor) if _is_intact(tensor) else tensor, (args, kwargs))
+    args, kwargs = map_tensors(_widened, (args, kwargs))
     exact = function(*args, **kwargs)
     return remembering(exact.to(result.dtype), exact) if is_carried and exact.dtype is torch.float32 else exact

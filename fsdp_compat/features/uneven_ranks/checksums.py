@@ -1,5 +1,6 @@
 """Compares the shards of replicas by a checksum of every bit, computed where they lie."""
 
+import math
 from typing import Any
 
 from fsdp_compat.fsdp.peers import Peers
@@ -25,9 +26,16 @@ def checksum(tensors: list[Any]) -> int:
     return total.item() % (1 << 62)
 
 
-def replicas_differ(peers: Peers, *checksums: int) -> bool:
-    """Do the replicas of some shard differ in each of these? A collective, with one answer for all peers."""
-    replicas = peers._replace(groups=peers.groups[-1:])
-    extremes = replicas.largest([sign * one for one in checksums for sign in (1, -1)])
-    differ = all(highest != -lowest for highest, lowest in zip(extremes[::2], extremes[1::2], strict=True))
+def replicas_differ(peers: Peers, number: int, tolerance: int = 0) -> bool:
+    """Do the replicas of some shard differ in this number? A collective, with one answer for all peers."""
+    highest, lowest = peers._replace(groups=peers.groups[-1:]).largest([number, -number])
+    differ = highest + lowest > tolerance
     return bool(peers.within_replica().largest([differ])[0]) if len(peers.groups) > 1 else differ
+
+
+def differ_beyond_rounding(peers: Peers, tensors: list[Any]) -> bool:
+    """By the sum of their magnitudes. Noise that a script adds and takes off again leaves a trace in the last bits."""
+    import torch
+
+    total = sum(float(torch.linalg.vector_norm(tensor, 1, dtype=torch.float64)) for tensor in tensors)
+    return replicas_differ(peers, round(1e7 * math.log1p(total)) if math.isfinite(total) else 0, tolerance=2)

@@ -7,6 +7,7 @@ would hang, and those that came for the collective first join the pass.
 
 import dataclasses
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
@@ -35,16 +36,22 @@ _loops: dict[tuple[int, ...], _Loop] = {}  # by the ranks that gather together
 
 
 def remember_pass(root: UnitState, module: Any, args: Any, kwargs: Any) -> None:
-    if _evaluates(module) and _gathers(root) and (peers := peers_of(root)) and peers.can_talk():
+    if (
+        _evaluates()
+        and _are_plain((args, kwargs))
+        and _gathers(root)
+        and (peers := peers_of(root))
+        and peers.can_talk()
+    ):
         peers = peers.within_replica()
         loop = _loops.setdefault(peers.shard_ranks(), _Loop(peers, {}))
         loop.passes[weakref.ref(root)] = weakref.ref(module), args, kwargs
 
 
-def before_pass(root: UnitState, module: Any) -> None:
+def before_pass(root: UnitState) -> None:
     for ranks, loop in list(_loops.items()):
         if weakref.ref(root) in loop.passes and not loop.is_repeating and _gathers(root):
-            if _evaluates(module):
+            if _evaluates():
                 _wanted(loop, list(loop.passes).index(weakref.ref(root)))
             else:
                 del _loops[ranks]
@@ -84,10 +91,17 @@ def _wanted(loop: _Loop, wish: int) -> int:
     return wanted
 
 
-def _evaluates(module: Any) -> bool:
+def _evaluates() -> bool:
     import torch
 
-    return not (torch.is_grad_enabled() and module.training)
+    return not torch.is_grad_enabled()
+
+
+def _are_plain(inputs: Any) -> bool:
+    """Not a cache, which a repeated pass would change and which should not be kept alive."""
+    if isinstance(inputs, Mapping | list | tuple):
+        return all(map(_are_plain, inputs.values() if isinstance(inputs, Mapping) else inputs))
+    return isinstance(inputs, str | int | float | None) or hasattr(inputs, "requires_grad")
 
 
 def _gathers(root: UnitState) -> bool:

@@ -186,8 +186,8 @@ class Lockstep:
 
     def _finish(self, counts: bool) -> None:
         if self.opened:
-            if self.watch.passes:
-                self.watch.passes -= counts and not self.contested
+            if not self.contested:  # other passes count a little, since no reduction may ever come
+                self.watch.passes = max(self.watch.passes - (1 if counts else 1 / 8), 0)
             self.may_be_quiet &= not self.ever_contested
         self.phase, self.warm = None, True
 

@@ -109,5 +109,5 @@ def _given(value: Any, path: str) -> Iterator[str]:
             yield from _given(item, path)
     elif isinstance(value, bool):
         yield f"{path}={value}"
-    elif value is not None and 0 not in getattr(value, "shape", ()):
+    elif value is not None and (not hasattr(value, "requires_grad") or value.numel()):
         yield path

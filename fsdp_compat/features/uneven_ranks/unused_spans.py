@@ -7,7 +7,7 @@ from typing import Any
 
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.fsdp.flat_usage import Usage
-from fsdp_compat.fsdp.optimizers import around_closure
+from fsdp_compat.fsdp.optimizers import around_closure, is_first_claim, run_first
 
 
 @dataclasses.dataclass
@@ -29,10 +29,9 @@ def leave_unchanged(usage: Usage, spans: list[slice]) -> None:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_restore)
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -54,6 +53,8 @@ def _save(optimizer: Any) -> None:
         if (spans := by_param.get(id(param))) and param.grad is not None:
             _warn_of_step_count(optimizer.state.get(param, {}), spans.left_out, spans.now)
             spans.left_out = spans.now
+            if is_first_claim(optimizer, __name__):  # ahead of the user's hooks, which may edit those weights
+                run_first(optimizer.register_step_post_hook(_restore))
             # Quantized state is scaled by block, so a part of it means nothing alone.
             moments = [value for value in optimizer.state.get(param, {}).values() if _is_like(value, param)]
             for span in spans.now:

@@ -137,6 +137,7 @@ class UnitCopy:
         held, self._held, self._buffers, self.weights = self._held, None, [], []
         if held:
             held.close()
+            torch.clear_autocast_cache()  # it keeps each weight that it has cast
 
     def _filled_buffers(self) -> list[torch.Tensor]:
         if not self._buffers:

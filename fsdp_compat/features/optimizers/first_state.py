@@ -1,0 +1,19 @@
+"""The state with which torch's own optimizers take their first step, for loaders that demand some."""
+
+from typing import Any
+
+import torch
+
+
+def state_before_first_step(optimizer: Any, group: dict[str, Any], parameter: Any) -> dict[str, Any]:
+    """Empty if no zeros would give that step."""
+    kind, momentum = type(optimizer), ["momentum_buffer"] * bool(group.get("momentum"))
+    if kind is torch.optim.SGD:
+        return {} if group["dampening"] else {name: torch.zeros_like(parameter) for name in momentum}
+    if kind in (torch.optim.Adam, torch.optim.AdamW):
+        moments = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
+    elif kind is torch.optim.RMSprop:
+        moments = ["square_avg", *momentum, *["grad_avg"] * bool(group["centered"])]
+    else:
+        return {}
+    return {"step": torch.tensor(0.0)} | {name: torch.zeros_like(parameter) for name in moments}
