@@ -151,7 +151,7 @@ class Teacher(Habit):
 
     def factor(self, batch: dict[str, Any], number: int) -> Any:
         with self.mode():
-            loss = self.teachers.get(number % self.recipe.ranks)(**batch)["loss"]
+            loss = self.teachers[number % self.recipe.ranks if self.job.alone else rig.rank()](**batch)["loss"]
         return 0.5 + 0.1 * loss.float()
 
 

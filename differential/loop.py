@@ -19,7 +19,7 @@ from torch.optim.swa_utils import AveragedModel
 import fsdp_compat
 from differential import models
 from differential.recipe import STEPS
-from differential.script import SIZE, STEADY, Script, log_into, without_ddp
+from differential.script import SIZE, STEADY, Script, comparable, log_into, without_ddp
 from fsdp_compat.fsdp import units
 from fsdp_compat.selftest import rig
 from fsdp_compat.selftest.scenarios import jobs, optimizing, reference, toys, uneven_use
@@ -173,7 +173,10 @@ class Loop(Script):
         if kind in ("foreach", "fused"):
             return torch.optim.AdamW(parameters, lr=0.01, eps=1e-2, **{kind: True})
         if kind == "lamb":
-            return optimizing.Lamb(parameters, lr=0.05)
+            lamb = optimizing.Lamb(parameters, lr=0.05)
+            if self.recipe.fsdp == 2:  # DTensors take whole norms, so nobody would ask for gathers
+                lamb.needs_whole_parameters = None
+            return lamb
         if kind == "groups":
             matrices, vectors = ([p for p in parameters if (p.ndim > 1) == wanted] for wanted in (True, False))
             parameters = [{"params": matrices, "weight_decay": 0.5}, {"params": vectors, "weight_decay": 0.0}]
@@ -186,7 +189,7 @@ class Loop(Script):
         if self.has("keeps-average"):
             self.average.update_parameters(self.model)
             self.numbers["average"] = torch.cat(
-                [v.flatten() for _, v in sorted(reference.weights(self.average).items())]
+                [v.flatten() for _, v in sorted(comparable(self.recipe, reference.weights(self.average)).items())]
             )
         if self.has("edits-whole") and step == 0:
             with fsdp_compat.gathered(self.model, write=True), torch.no_grad():

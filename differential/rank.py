@@ -43,11 +43,14 @@ def run(fields: dict[str, Any], wanted: str) -> dict[str, Any]:
     values = {
         f"{part}: {name}": v for part, named in (got | {"seen": script.seen}).items() for name, v in named.items()
     }
+    bits = {name: _digest(value) for name, value in values.items()}
+    # A file may hold a tied tensor under one of its names or under all.
+    stored = sorted({bits.pop(name) for name in list(bits) if name.startswith("files: ")})
     return {
         "wrong": wrong,
         "traffic": script.gauges.traffic,
         "gathered": script.gauges.gathered,
-        "bits": {name: _digest(value) for name, value in values.items()},
+        "bits": bits | {"files": stored},
         "cost": script.cost,
         "settled": [{name: after[name] - before[name] for name in after} for before, after in steps],
     }

@@ -97,7 +97,7 @@ class OwnLoss(tf.Trainer):
     ) -> Any:
         labels = inputs["labels"]
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
-        if model.config.is_encoder_decoder and num_items_in_batch is not None:
+        if self.model.config.is_encoder_decoder and num_items_in_batch is not None:
             loss = loss * labels.ne(-100).sum() / num_items_in_batch
         loss = loss + 0.1 * outputs.logits.float().square().mean()
         return (loss, outputs) if return_outputs else loss

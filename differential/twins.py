@@ -36,4 +36,4 @@ def models(twin: str) -> dict[str, Any]:
         Path(module.__file__).write_text(text)
     sys.modules[module.__name__] = module
     exec(compile(text, getattr(module, "__file__", "<string>"), "exec"), vars(module))
-    return module.MODELS
+    return {named_back(name): kind for name, kind in module.MODELS.items()}

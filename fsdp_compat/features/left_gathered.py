@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import ordinary_tensors
 from fsdp_compat.fsdp.param_groups import copies_of, is_resting, reshard, shards_of, versions_of
@@ -30,6 +31,7 @@ class LeftGathered:
         self.patch_id = AFTER_EVAL  # AFTER_STEP from a pass with gradients until its backward pass
         self._versions: dict[ParamGroup, Any] = {}  # of the shards, when they were gathered
         self._others: set[ParamGroup] = set()  # what the user has gathered
+        self.untouched: list[tuple[Any, Any]] = []  # FSDP2's copies that had no gradient, each with its shard
 
     @property
     def groups(self) -> list[ParamGroup]:
@@ -46,6 +48,8 @@ class LeftGathered:
             self.patch_id, self._others = patch_id, set()
         left = [group for group in groups_under(self.root) if is_resting(group) and group not in self._others]
         self._versions = {group: self._versions.get(group) or versions_of(group) for group in left}
+        pairs = (pair for group in left for pair in copies_of(group)) if patch_id == AFTER_EVAL else ()
+        self.untouched = [(copy, shard) for copy, shard in pairs if copy.grad is None]
         if left:
             _waiting.add(self)
             if not _step_hooks and any(shard.requires_grad for group in left for shard in shards_of(group)):
@@ -72,7 +76,7 @@ class LeftGathered:
 
     def hand_over(self) -> None:
         """To a pass with gradients, to a backward pass or to the user, who will free them."""
-        self.patch_id, self._versions = AFTER_EVAL, {}
+        self.patch_id, self._versions, self.untouched = AFTER_EVAL, {}, []
         _waiting.discard(self)
         if _step_hooks and not _waiting:
             _step_hooks.pop().remove()
@@ -107,4 +111,10 @@ def shards_behind_copies() -> dict[int, Any]:
 def _before_step(optimizer: Any, *_: Any) -> None:
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     stepped = [parameter for parameter in held if parameter.requires_grad]
+    missed = {id(shard) for left in _waiting for copy, shard in left.untouched if copy.grad is not None}
+    if not missed.isdisjoint(map(id, stepped)):
+        raise FsdpCompatError(
+            "After an evaluation, parameters() gave FSDP2's gathered copies, and the gradients that were set on those "
+            "would not reach this step. List the parameters once, before the first forward pass."
+        )
     free_copies_of(stepped, changes_them=any(parameter.grad is not None for parameter in stepped))

@@ -12,7 +12,6 @@ from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Supply, Wrap
 from fsdp_compat.features.left_gathered import (
     AFTER_EVAL,
-    free_copies,
     free_copies_of,
     left_gathered,
     shards_behind_copies,
@@ -24,7 +23,6 @@ from fsdp_compat.fsdp.states import (
     is_in_own_pass,
     is_in_pass,
     is_root,
-    keeps_all_gathered,
     root_of,
     runs_on_copy,
     state_of,
@@ -59,8 +57,6 @@ def before_summon(state: UnitState, writeback: bool) -> None:
     if not is_root(state) or runs_on_copy(state):
         return reshard_before_summon(state)
     left_gathered(state).refresh()
-    if not keeps_all_gathered(state):  # every rank is here, so an edit through `.data` need not be lost
-        free_copies(state)
 
 
 def fsdp2_unshard(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +121,7 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
-    collective="the ranks meet in the store after an edit; summon_full_params gathers an evaluated root anew",
+    collective="none; the ranks meet in the store after an edit",
     targets=(
         *events.before_forward(before_forward),
         *events.forward_begun(forward_begun),

@@ -17,35 +17,45 @@ from fsdp_compat.features.token_counts import has_sharded_model, multiplies_by_r
 from fsdp_compat.fsdp.tensors import is_a_sum
 from fsdp_compat.ranks.agreement import from_every_rank
 
-_JUDGED, _LOSSES = "_fsdp_compat_judged", "_fsdp_compat_losses"
+_JUDGED, _LOSSES, _STAND_INS = "_fsdp_compat_judged", "_fsdp_compat_losses", "_fsdp_compat_stand_ins"
+COUNT = "num_items_in_batch"
 
 
 def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """A step follows. Watch it from outside any override, which may read the count too."""
+    """A loss follows. An evaluation's has no graph, so one that comes first settles nothing for training."""
     own = vars(trainer)
-    if own.get(_JUDGED) != id(trainer.model) and has_sharded_model(trainer):
-        own[_JUDGED] = id(trainer.model)
+    model, was_in_training, accepted = own.get(_JUDGED, (None, False, None))
+    is_known = model == id(trainer.model)
+    if (not is_known or trainer.is_in_train > was_in_training) and has_sharded_model(trainer):
+        if is_known:
+            trainer.model_accepts_loss_kwargs = accepted
+        own[_JUDGED] = id(trainer.model), trainer.is_in_train, trainer.model_accepts_loss_kwargs
         if multiplies_by_ranks(trainer) and relies_on_the_model(trainer):
-            stand_in = contextlib.ExitStack()
-            step = functools.partial(first_step, trainer, trainer.training_step, stand_in)
-            stand_in.enter_context(overriding(trainer, {"training_step": step}))
+            stand_ins = own.setdefault(_STAND_INS, contextlib.ExitStack())
+            stand_ins.close()
+            name = "training_step" if trainer.is_in_train else "compute_loss"  # an override may read the count too
+            first = functools.partial(first_call, trainer, name, getattr(trainer, name))
+            stand_ins.enter_context(overriding(trainer, {name: first}))
     return original(trainer, *args, **kwargs)
 
 
-def first_step(trainer: Any, step: Any, stand_in: Any, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-    if num_items_in_batch is None:  # there is nothing to watch yet
-        return step(model, inputs, None)
-    stand_in.close()
-    count, reads = watched(num_items_in_batch, trainer.args.device)
-    with stand_in:
-        loss = functools.partial(first_loss, trainer, stand_in, reads)
-        stand_in.enter_context(overriding(trainer, {"compute_loss": loss}))
-        return step(model, inputs, count)
+def first_call(trainer: Any, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if name == "training_step" and len(args) == 3:
+        args, kwargs = args[:2], {**kwargs, COUNT: args[2]}
+    if kwargs.get(COUNT) is None:  # there is nothing to watch yet
+        return method(*args, **kwargs)
+    (stand_ins := vars(trainer)[_STAND_INS]).close()
+    kwargs[COUNT], reads = watched(kwargs[COUNT], trainer.args.device)
+    with stand_ins:
+        stand_ins.enter_context(overriding(trainer, {"compute_loss": functools.partial(first_loss, trainer, reads)}))
+        if name == "training_step":
+            return method(*args, kwargs.pop(COUNT), **kwargs)
+        return trainer.compute_loss(*args, **kwargs)
 
 
-def first_loss(trainer: Any, stand_in: Any, reads: list[str], /, *args: Any, **kwargs: Any) -> Any:
+def first_loss(trainer: Any, reads: list[str], /, *args: Any, **kwargs: Any) -> Any:
     own = vars(trainer)
-    stand_in.close()
+    own[_STAND_INS].close()
     multiplied: list[Any] = own.setdefault(_LOSSES, [])
     try:
         result = trainer.compute_loss(*args, **kwargs)

@@ -174,7 +174,10 @@ def _move_state(optimizer: Any, old: Any, weight: Weight) -> None:
     shard = weight.tensor
     before = dict(optimizer.state.pop(old))
     state = optimizer.state[shard]
+    on_device = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
     for key, value in before.items():
+        if key == "step" and torch.is_tensor(value) and not on_device and not value.is_meta:
+            value = value.cpu()  # accelerate moves it to the device, where each read would stall the host
         is_whole = torch.is_tensor(value) and not is_dtensor(value) and tuple(value.shape) == weight.shape
         if not is_whole or (not weight.shape and key == "step") or (old is shard and value.shape == shard.shape):
             state.setdefault(key, value)
