@@ -28,7 +28,8 @@ def auto_wrap_policy(original: Original, model: Any) -> Any:
     from fsdp_compat.features.wrapping.blocks import block_classes
 
     note(PATCH.id, "peft's wrap policy takes the layers from the FSDP settings or the model's structure")
-    adapters, blocks = original(NoLayers()), wrap_policies.by_class(block_classes(model))
+    classes, declared = block_classes(model), getattr(model, "_no_split_modules", None) or ()
+    adapters, blocks = original(NoLayers()), wrap_policies.by_class(classes)
     chosen = users_policy(model)
     by_size = "min_num_params" in getattr(chosen, "keywords", ())
     policy: Any = wrap_policies.any_of(adapters, chosen or blocks)
@@ -37,6 +38,8 @@ def auto_wrap_policy(original: Original, model: Any) -> Any:
         policy.for_checkpointing = wrap_policies.any_of(adapters, blocks)
     if chosen and getattr(chosen, "keywords", None) != getattr(blocks, "keywords", None):
         announce(PATCH.id, "the peft model is wrapped by the layers or the size that you set, which peft would ignore")
+    elif classes and not any(kind.__name__ in declared for kind in classes):
+        announce(PATCH.id, "the peft model's blocks are units, which peft would leave in one")
     policy.is_pefts = True
     return policy
 
