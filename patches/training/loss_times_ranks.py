@@ -41,7 +41,7 @@ def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
 
 def first_call(trainer: Any, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name == "training_step" and len(args) == 3:
-        args, kwargs = args[:2], {**kwargs, COUNT: args[2]}
+        kwargs[COUNT], args = args[-1], args[:-1]
     if kwargs.get(COUNT) is None:  # there is nothing to watch yet
         return method(*args, **kwargs)
     (stand_ins := vars(trainer)[_STAND_INS]).close()
