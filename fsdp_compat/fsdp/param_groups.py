@@ -59,13 +59,6 @@ def copies_of(group: ParamGroup) -> list[tuple[Any, Any]]:
     return [(param._unsharded_param, param.sharded_param) for param in group.fsdp_params] if is_whole else []
 
 
-def stored_shards(group: ParamGroup) -> list[Any]:
-    """The flat tensors that FSDP gathers from, after its first use."""
-    if _is_handle(group):
-        return [group.flat_param._local_shard]
-    return [parameter._sharded_param_data for parameter in group.fsdp_params]
-
-
 def flat_shards(handle: ParamGroup) -> list[Any]:
     """FSDP1's flat parameter, and the original ones that are views of it."""
     return [handle.flat_param, *(handle.flat_param._params or ())]
