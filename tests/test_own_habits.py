@@ -57,7 +57,7 @@ def gradients_on_one_rank():
 
 
 def saliency_on_one_replica():
-    model, features = sharded(1, **WHOLE), []
+    model, features = sharded(1, **WHOLE | {"use_orig_params": False}), []
     tricky.train(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1), steps=1)
     with model.embedding.register_forward_hook(lambda *call: features.append(call[2])):
         if rig.rank() == 0:

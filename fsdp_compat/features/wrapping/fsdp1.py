@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fsdp_compat.features.wrapping.module_tree import Slot, Weight
-from fsdp_compat.features.wrapping.plan import WrapPlan
+from fsdp_compat.features.wrapping.plan import MIXED, WrapPlan
 from fsdp_compat.features.wrapping.uniform_units import MixedUnitError, Units, uniform_units
 
 Options = dict[str, Any]
@@ -60,7 +60,7 @@ class Picks:
         for module in tree.bottom_up[:-1]:
             if module in taken_by:
                 if module not in self.options:
-                    self.plan.changes[module] = "its weights differ in dtype or requires_grad from those around it"
+                    self.plan.changes[module] = MIXED
                 options = next((self.options[m] for m in tree.upwards(module) if m in self.options), self.defaults)
                 if options.get("mixed_precision") and self._asks_for_fp32(module, taken_by[module]):
                     precision = dataclasses.replace(options["mixed_precision"], param_dtype=None)
@@ -98,9 +98,8 @@ class Picks:
 
         may_mix = self.defaults.get("use_orig_params")
         weights = self.plan.tree.weights.values()
-        # Under mixed precision accelerate makes an fp32 copy of a 16-bit base that shares a unit with an adapter.
-        is_narrow = self.defaults.get("mixed_precision") and any(weight.dtype.itemsize < 4 for weight in weights)
-        has_base = (is_narrow and hasattr(self.plan.tree.root, "peft_config")) or any(w.is_packed for w in weights)
+        # Beside an adapter, frozen weights would get gradients and, under mixed precision, an fp32 copy.
+        has_base = hasattr(self.plan.tree.root, "peft_config") or any(weight.is_packed for weight in weights)
         if not may_mix or has_base:
             try:
                 return uniform_units(self.plan, lambda w: (dtype(w), w.requires_grad), last_resort=not may_mix)

@@ -21,6 +21,7 @@ from fsdp_compat.features.wrapping.module_tree import ModuleTree, Weight, has_fo
 TIED = "a tied weight"
 READ = "a weight that is read from outside"
 BYPASSED = "a child that is called from outside"
+MIXED = "its weights differ in dtype or requires_grad from those around it"
 
 
 class WrapPlan:
@@ -181,6 +182,8 @@ class WrapPlan:
             barred = self._barred.get(module, {})
             if reason.startswith("it holds") and any(w.requires_grad and self._is_tied(w) for w in barred):
                 announce(patch_id, f"{change}, so that its holders do not train apart")
+            if reason == MIXED:
+                announce(patch_id, f"{change}: it is a unit of its own")
             is_block = module not in self.units and module._modules and self.tree.is_member(module)
             if is_block and READ in reason and 2 * numel(barred) > numel(self.tree.weights_in(module)):
                 return warn_once(
