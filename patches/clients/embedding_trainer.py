@@ -48,7 +48,9 @@ def optimizer_settings(original: Original, trainer: Any, *args: Any, **kwargs: A
             trainer.loss.values() if isinstance(trainer.loss, dict) else [trainer.loss],
             {*trainer.model.parameters()},
         )
-        outside.share([p for loss in losses for p in loss.parameters() if p.requires_grad and p not in own])
+        if shared := [p for loss in losses for p in loss.parameters() if p.requires_grad and p not in own]:
+            note(PATCH.id, "the loss's own parameters train as one on all ranks")
+            outside.share(shared)
     return original(trainer, *args, **kwargs)
 
 

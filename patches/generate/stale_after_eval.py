@@ -30,6 +30,7 @@ from fsdp_compat.fsdp.states import (
 from fsdp_compat.fsdp.targets import FSDP2, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import is_compiling
 
+EMA = "diffusers.training_utils"
 _IN_PASS, _IS_NESTED = "_fsdp_compat_evaluates", "_fsdp_compat_nested_pass"
 
 
@@ -107,9 +108,13 @@ def zero_grad(module: Any, *args: Any, **kwargs: Any) -> None:
         torch.nn.ParameterList(missed).zero_grad(*args[:1], **kwargs)
 
 
-def swap_average(original: Original, average: Any, parameters: Any) -> None:
-    """diffusers writes through `.data`, which no version counter shows."""
-    free_copies_of(parameters := list(parameters))
+def with_average(writes: bool, original: Original, average: Any, parameters: Any) -> None:
+    """diffusers' `EMAModel` gets the shards. It writes through `.data`, which no version counter shows."""
+    if not hasattr(parameters, "named_modules"):
+        shards = shards_behind_copies()
+        parameters = [shards.get(id(parameter), parameter) for parameter in parameters]
+    if writes:
+        free_copies_of(parameters)
     original(average, parameters)
 
 
@@ -117,7 +122,7 @@ PATCH = Patch(
     id=AFTER_EVAL,
     fixes="an evaluation leaves no gathered copy for a later step or save to read",
     symptom="Training differs when the model is evaluated before optimizer.step(), or its embedding stops learning",
-    after=("clip-grad-norm",),
+    after=("clip-grad-norm", "diffusers-ema"),
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
@@ -133,8 +138,8 @@ PATCH = Patch(
         *(Wrap("torch.nn.utils.clip_grad", f"clip_grad_{by}_", clip, when=HAS_FSDP2) for by in ("norm", "value")),
         Wrap("accelerate.accelerator", "Accelerator.clip_grad_norm_", clip_in_accelerate, when={"accelerate": Range()}),
         *(
-            Wrap("diffusers.training_utils", f"EMAModel.{name}", swap_average, when={"diffusers": Range()})
-            for name in ("copy_to", "restore")
+            Wrap(EMA, f"EMAModel.{name}", functools.partial(with_average, writes), when={"diffusers": Range()})
+            for name, writes in {"step": False, "store": False, "copy_to": True, "restore": True}.items()
         ),
     ),
     upstream="https://github.com/pytorch/pytorch/issues/149029",

@@ -25,6 +25,7 @@ def init_handle(original: Original, handle: Any, params: Any, module: Any, /, *a
         layer for layer in module.modules() if is_packed(layer, "weight") and layer._parameters.get("weight") in own
     ]
     if layers:
+        note(PATCH.id, "quantized weights are sharded as they are stored")
         stored = layers[0].weight.dtype
         would_cast = dtype not in (None, stored)
         if len(layers) < len(own) and (would_cast or not stored.is_floating_point):
@@ -33,7 +34,8 @@ def init_handle(original: Original, handle: Any, params: Any, module: Any, /, *a
                 "which parts them, or set bnb_4bit_quant_storage to the dtype that the model computes in."
             )
         if would_cast:
-            (announce if stored.is_floating_point else note)(PATCH.id, NEVER_CAST)
+            if stored.is_floating_point:
+                announce(PATCH.id, NEVER_CAST)
             dtype = None
         for layer in layers:
             keep_scales(layer, layer.weight)

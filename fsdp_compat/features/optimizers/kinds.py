@@ -42,11 +42,6 @@ def needs_whole_parameters(optimizer: Any) -> bool:
     return is_adafactor(optimizer) or is_muon(optimizer)
 
 
-def needs_shapes(optimizer: Any) -> bool:
-    """Of one that needs whole parameters. If not, a flat slice that holds all of a parameter will do."""
-    return declared(optimizer) != "values" and not is_bitsandbytes(optimizer)
-
-
 def updating_class(optimizer: Any) -> type:
     """The one whose `step` does the update. A subclass of a library's class may put a `step` of its own around that."""
     return type(optimizer) if declared(optimizer) else next(filter(_is_from_library, type(optimizer).__mro__))

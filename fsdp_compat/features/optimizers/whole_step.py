@@ -76,7 +76,7 @@ def _examine(optimizer: Any, layouts: tuple[Layout, ...]) -> dict[Any, Weight]:
             f"{type(optimizer).__name__} needs each parameter's shape or norm, and FSDP1 has given it flat parameters "
             "that each hold many. Set use_orig_params=True."
         )
-    if sliced and not kinds.needs_shapes(optimizer):
+    if sliced and kinds.declared(optimizer) == "values":  # a slice that holds all of a parameter will do
         return {p: weight for p, weight in sliced.items() if weight.slot and len(weight.slot.ranks) > 1}
     if sliced or (kinds.is_muon(optimizer) and not kinds.declared(optimizer)):  # torch's Muon is right on DTensors
         return sliced

@@ -125,7 +125,10 @@ class Lockstep:
         if is_last and self.opened:  # no backward pass will even out which units are gathered
             for index in self.contested:
                 self.shadow.release(self.units[index])
-        return _in_the_graph(output, self.units) if self.contested else output
+        # Where the ranks have not compared, only a transformers model is known never to detach its output.
+        is_unsure = self.layout.risk is Risk.BY_INPUT and (self.quiet or self.replica is not self.everyone)
+        may_have_skipped = self.contested or (is_unsure and self.training and self.layout.is_of_transformers)
+        return _in_the_graph(output, self.units) if may_have_skipped else output
 
     def begin_backward(self, reduces: bool, across_replicas: bool) -> None:
         self._begin("backward")

@@ -21,6 +21,7 @@ class Risk(enum.Enum):
 class Layout(NamedTuple):
     risk: Risk
     side: list[bool]  # for each unit: does it lie off the model's longest chain of blocks?
+    is_of_transformers: bool = False
 
 
 def survey(root: Any, units: list[Any]) -> Layout:
@@ -36,7 +37,7 @@ def survey(root: Any, units: list[Any]) -> Layout:
     if any(map(_says_it_skips, places)):
         return Layout(Risk.DECLARED, side)
     if _is_of_transformers(root, places, mine):
-        return Layout(_risk_by_config(root, len(chains), any(place.is_nested for place in mine)), side)
+        return Layout(_risk_by_config(root, len(chains), any(place.is_nested for place in mine)), side, True)
     is_plain_chain = not any(side) and len(set(chains.get(main, ()))) == 1
     return Layout(Risk.UNKNOWN if is_plain_chain else Risk.BY_INPUT, side)
 
