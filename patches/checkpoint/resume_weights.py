@@ -22,11 +22,11 @@ def load_fsdp_model(original: Original, *args: Any, **kwargs: Any) -> Any:
     weights = Weights.find(call, loading=True)
     if weights is None:
         return original(*args, **kwargs)
+    note(PATCH.id, "checkpoints are checked against the model, and loaded whole or not at all")
     result = weights.load(call.place(MODEL))
     loses_it = {"peft": Range("0.19")} if weights.layout.fsdp1_units else {"accelerate": Range(fixed="1.15")}
     if weights.is_peft and call.adapter_only and versions.matches(**loses_it):
         announce(PATCH.id, "the whole adapter is loaded from the checkpoint, of which accelerate may lose all or part")
-    note(PATCH.id, "checkpoints are checked against the model, and loaded whole or not at all")
     return result
 
 

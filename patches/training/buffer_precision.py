@@ -11,7 +11,7 @@ from typing import Any
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.precision import passes
-from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp import compiling, events
 from fsdp_compat.fsdp.states import UnitState
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
 
@@ -33,7 +33,7 @@ def buffers_and_dtypes(original: Original, state: Any, root_module: Any) -> Any:
         (module, name, buffer)
         for module in (root_module.modules() if rounded else ())
         for name, buffer in module._buffers.items()
-        if id(buffer) in rounded and not is_statistic(module, name)
+        if id(buffer) in rounded and may_stay_wide(module, name)
     ]
     if not (rounded := {id(buffer) for *_, buffer in kept}):
         return buffers, dtypes
@@ -51,7 +51,7 @@ def buffers_and_dtypes(original: Original, state: Any, root_module: Any) -> Any:
 
 
 def forward_begun(root: UnitState, *_: Any) -> None:
-    if vars(root).get(_MIXES):
+    if vars(root).get(_MIXES) and not compiling.has_been_asked():
         passes.mend(root)
 
 
@@ -61,11 +61,13 @@ def is_constant(module: Any, name: str) -> bool:
     return type(module).__module__.startswith("transformers.") and is_unsaved
 
 
-def is_statistic(module: Any, name: str) -> bool:
-    """What the libraries' norms save. In fp32 it would widen the activations."""
+def may_stay_wide(module: Any, name: str) -> bool:
+    """Not the statistics of the libraries' norms, which would widen the activations. Compiled code gets no help."""
+    if name in module._non_persistent_buffers_set:
+        return True
     is_of_library = type(module).__module__.startswith(("torch.", "torchvision.", "transformers.", "timm."))
-    is_norm_like = len(module._buffers) > 1 and not module._modules
-    return is_of_library and is_norm_like and name not in module._non_persistent_buffers_set
+    is_norm = is_of_library and len(module._buffers) > 1 and not module._modules
+    return not is_norm and not compiling.has_been_asked()
 
 
 def is_rounded(buffer: Any, dtype: Any) -> bool:

@@ -12,7 +12,6 @@ from fsdp_compat.engine.messages import note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.precision import passes
 from fsdp_compat.fsdp import compiling, events
-from fsdp_compat.fsdp.function_modes import is_compiled
 from fsdp_compat.fsdp.states import UnitState, is_root, precision_of, state_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import tensors_in
@@ -89,22 +88,22 @@ def help_own_tensors(root: UnitState, module: Any) -> None:
     mixes = vars(root).setdefault(MIXES, {})
     if module.training not in mixes and does_without(module):
         mixes[module.training] = False
-    if not mixes.get(module.training, True):
+    if not mixes.get(module.training, True) or compiling.has_been_asked():  # a mode would break its graphs
         return
     mode, at_end = passes.mend(root)
 
     @at_end.callback
     def learn() -> None:
-        mixes.setdefault(module.training, mode.has_mended or mode.was_traced)
+        mixes.setdefault(module.training, mode.has_mended)
         if mode.has_mended:
             note(PATCH.id, "an operation that refuses the model's own fp32 tensor gets one dtype")
 
 
 def does_without(model: Any) -> bool:
-    """transformers' models cast what they compute in fp32, but not peft's prompts. A graph would be traced anew."""
+    """transformers' models cast what they compute in fp32, but not peft's prompts."""
     library = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     has_prompts = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
-    return any(is_compiled(module) or (isinstance(module, library) and not has_prompts) for module in model.modules())
+    return not has_prompts and any(isinstance(module, library) for module in model.modules())
 
 
 PATCH = Patch(

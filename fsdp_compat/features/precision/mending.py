@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsdp_compat.fsdp.function_modes import called_while_tracing
 from fsdp_compat.fsdp.tensors import is_compiling
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -31,17 +30,6 @@ NARROWED = operations(
 WITH_STATISTICS = operations("batch_norm instance_norm")
 # These accept two dtypes, and on some releases their backward pass does not.
 REFUSE_LATER = operations("mse_loss smooth_l1_loss huber_loss soft_margin_loss")
-# A traced operation cannot be tried, so those that would refuse must be known.
-REFUSE = (
-    WITH_STATISTICS
-    | REFUSE_LATER
-    | operations(
-        "lerp lerp_ index_put index_put_ __setitem__ index_add index_add_ index_copy index_copy_ scatter scatter_ "
-        "scatter_add scatter_add_ scatter_reduce scatter_reduce_ masked_scatter masked_scatter_ dot cdist cross "
-        "grid_sample binary_cross_entropy nll_loss cross_entropy embedding_bag"
-    )
-)
-_traced = [0]  # how many operations torch.compile has traced under this mode
 
 
 class Mending(torch.overrides.TorchFunctionMode):
@@ -51,11 +39,6 @@ class Mending(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.recurrent = recurrent  # the model's RNN modules, which check their input's dtype in Python
         self.has_mended = False
-        self._traced_before = _traced[0]
-
-    @property
-    def was_traced(self) -> bool:
-        return _traced[0] != self._traced_before
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
@@ -67,10 +50,7 @@ class Mending(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_compiling():
-            _count_traced()
-            if function in REFUSE or (function in NARROWED and not torch.is_autocast_enabled()):
-                args, kwargs = _in_one_dtype(function, args, kwargs) or (args, kwargs)
+        if is_compiling():  # a traced operation cannot be tried
             return function(*args, **kwargs)
         mended = _in_one_dtype(function, args, kwargs) if function in REFUSE_LATER else None
         if not mended:
@@ -99,12 +79,6 @@ class Mending(torch.overrides.TorchFunctionMode):
 def floats_in(values: Iterable[Any]) -> list[Any]:
     flat = [item for value in values for item in (value if isinstance(value, (list, tuple)) else (value,))]
     return [item for item in flat if isinstance(item, torch.Tensor) and item.dtype in (torch.float32, *HALVES)]
-
-
-@called_while_tracing
-def _count_traced() -> bool:
-    _traced[0] += 1
-    return True
 
 
 def _in_one_dtype(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:

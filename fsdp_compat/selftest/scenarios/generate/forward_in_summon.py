@@ -49,5 +49,11 @@ CASES = [
     Case(forward_and_edit, ("nested", "fp32"), fails_with=RESHARDED, proven_on=("latest", "v4.57", "oldest")),
     Case(forward_and_edit, ("flat", "fp32"), fails_with=RESHARDED, proven_on=("latest", "v4.44")),
     Case(forward_and_edit, ("nested", "bf16"), fails_with=RESHARDED, proven_on=("latest",), ranks=3),
-    Case(read_only, fails_with="differ from an undisturbed run", proven_on=("latest", "v4.45"), needs=sampling.BF16),
+    Case(
+        read_only,
+        fails_with="differ from an undisturbed run",
+        proven_on=("latest", "v4.45"),
+        needs=sampling.BF16,
+        also_without=("stale-after-eval", "stale-after-step"),
+    ),
 ]
