@@ -28,6 +28,8 @@ def is_truly_contiguous(original: Original, tensor: Any, /) -> bool:
 
 def chunk(original: Original, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """A sharded tensor needs a dimension to shard. `load_state_dict` takes shape (1,) for a scalar."""
+    if not tensor.ndim:
+        note(PATCH.id, "a scalar parameter is saved with one dimension")
     return original(tensor if tensor.ndim else tensor.reshape(1), *args, **kwargs)
 
 
@@ -51,6 +53,7 @@ def flatten_tensor_optim_state(
 
 def with_one_dimension(state: dict[str, Any]) -> dict[str, Any]:
     moments = [name for name, value in state.items() if name not in COUNTERS and getattr(value, "ndim", None) == 0]
+    note(PATCH.id, "a scalar parameter's moments are loaded as such, and not as step counts")
     return state | {name: state[name].reshape(1) for name in moments}
 
 
