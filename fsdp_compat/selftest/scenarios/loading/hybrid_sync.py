@@ -1,5 +1,7 @@
 """Two replicas of two shards: both must start from rank 0's parameters and buffers."""
 
+import dataclasses
+
 import torch
 
 from fsdp_compat.selftest import rig
@@ -21,3 +23,5 @@ CASES = [
     Case(only_rank_zero_is_loaded, ("llama",), fails_with="weights differ", proven_on=("v4.57", "oldest"), ranks=4),
     Case(only_rank_zero_is_loaded, ("tangle",), fails_with="weights differ", proven_on=("v4.44",), ranks=4),
 ]
+# replicas-start-apart would stop the job at its first step.
+CASES = [dataclasses.replace(case, also_without=(*case.also_without, "replicas-start-apart")) for case in CASES]
