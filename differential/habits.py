@@ -142,7 +142,7 @@ class Teacher(Habit):
 
     def prepared(self) -> None:
         teacher = self.make(0)
-        self.teachers = dict.fromkeys(self.job.ranks, teacher if self.job.alone else self.job.shard(teacher))
+        self.teachers = dict.fromkeys(range(self.recipe.ranks), teacher if self.job.alone else self.job.shard(teacher))
 
     def make(self, number: int) -> Any:
         teacher = models.build(self.recipe).requires_grad_(False).eval()
@@ -151,7 +151,7 @@ class Teacher(Habit):
 
     def factor(self, batch: dict[str, Any], number: int) -> Any:
         with self.mode():
-            loss = self.teachers[number % self.recipe.ranks if self.job.alone else rig.rank()](**batch)["loss"]
+            loss = self.teachers[number % self.recipe.ranks](**batch)["loss"]
         return 0.5 + 0.1 * loss.float()
 
 
@@ -161,7 +161,7 @@ class InferenceTeacher(Teacher):
 
 class LocalTeachers(Teacher):
     def prepared(self) -> None:
-        self.teachers = {rank: self.make(rank).to(rig.device()) for rank in self.job.ranks}
+        self.teachers = {rank: self.make(rank).to(rig.device()) for rank in range(self.recipe.ranks)}
 
 
 # Code on one rank
