@@ -42,7 +42,7 @@ fp16 with a gradient scaler, or ranks that start without weights, to each job th
 LEAN_NOTE = """\
 `nox -s lean` runs each job in an accelerate loop on two CPU ranks. It trains, saves and resumes, and is compared with
 one process. A quantized base also merges its adapter, and a rank must hold no more than 55% of its weights. On stock
-libraries a cell shows the first thing that goes wrong. [The refusal](docs/optimizers.md#refused) has its reason."""
+libraries a cell shows the first thing that goes wrong. [The refusal](docs/limits.md#optimizers) has its reason."""
 CLIENTS_NOTE = """\
 `nox -s clients` runs each library's main job with the import on two CPU ranks, and compares it with the same job
 unsharded. [docs/clients.md](docs/clients.md) says what each job does."""

@@ -1,4 +1,7 @@
-"""Errors that no patch cures, for `why`. Where a patch has the same clue, the error has several causes."""
+"""Errors that no patch cures, for `why`. Where a patch has the same clue, the error has several causes.
+
+Every limit, with or without an error to know it by, is in docs/limits.md.
+"""
 
 import re
 from dataclasses import dataclass
