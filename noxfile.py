@@ -7,8 +7,8 @@ from pathlib import Path
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
-from matrix.edges import EDGES
 from stacks import PINS, ROOT
+from tests.matrix.edges import EDGES
 
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["quick"]
@@ -56,7 +56,13 @@ def tests(session: nox.Session, stack: str) -> None:
 def lint(session: nox.Session) -> None:
     """Run ruff on all code and mypy on the source, and check for guesses, the layers and COMPATIBILITY.md."""
     python = environment(session, "lint", LINT_TOOLS)
-    for command in ("ruff check .", "ruff format --check .", "mypy", "lint.guesses", "matrix.render --check"):
+    for command in (
+        "ruff check .",
+        "ruff format --check .",
+        "mypy",
+        "tests.lint.guesses",
+        "tests.matrix.render --check",
+    ):
         session.run(python, "-m", *command.split())
     session.run(str(Path(python).with_name("lint-imports")), "--no-cache")
 
@@ -69,7 +75,7 @@ def matrix(session: nox.Session, stack: str) -> None:
     columns = ["gloo", "sim", "sim --variant offload", "sim --variant fp16", "sim --variant meta"]
     python = stack_python(session, stack)
     for column in columns if stack in MAIN_STACKS else columns[:1]:
-        session.run(python, "-m", "matrix.measure", stack, "--backend", *column.split(), *session.posargs)
+        session.run(python, "-m", "tests.matrix.measure", stack, "--backend", *column.split(), *session.posargs)
 
 
 @nox.session
@@ -77,59 +83,59 @@ def clients(session: nox.Session) -> None:
     """Measure the table of clients, or the rows that have the text after `--`."""
     session.notify("compatibility", [])
     for stack in ("clients", "v4.57"):
-        session.run(stack_python(session, stack), "-m", "matrix.tables", "clients", *session.posargs)
+        session.run(stack_python(session, stack), "-m", "tests.matrix.tables", "clients", *session.posargs)
 
 
 @nox.session
 def lean(session: nox.Session) -> None:
     """Measure the table of quantization and optimizers, or the rows that have the text after `--`."""
     session.notify("compatibility", [])
-    session.run(stack_python(session, "clients"), "-m", "matrix.tables", "lean", *session.posargs)
+    session.run(stack_python(session, "clients"), "-m", "tests.matrix.tables", "lean", *session.posargs)
 
 
 @nox.session
 def gpu(session: nox.Session) -> None:
     """Run the scenarios and benchmarks on NCCL, with the libraries of the `python` on the path. Installs nothing."""
-    session.run("python", "-m", "matrix.gpu", *session.posargs, external=True)
+    session.run("python", "-m", "tests.matrix.gpu", *session.posargs, external=True)
 
 
 @nox.session(name="leave-one-out")
 def leave_one_out(session: nox.Session) -> None:
     """Run each patch's first case with each other patch off, or those of the patch ids after `--`."""
-    session.run(stack_python(session, "latest"), "-m", "matrix.leave_one_out", *session.posargs)
+    session.run(stack_python(session, "latest"), "-m", "tests.matrix.leave_one_out", *session.posargs)
 
 
 @nox.session
 @each_stack
 def fingerprints(session: nox.Session, stack: str) -> None:
     """Record one stack's targets as verified."""
-    session.run(stack_python(session, stack), "-m", "upstream.fingerprints")
+    session.run(stack_python(session, stack), "-m", "tests.upstream.fingerprints")
 
 
 @nox.session
 def drift(session: nox.Session) -> None:
     """Install the newest releases, and name the patches whose targets have changed."""
     newest = ["--upgrade", *(pin.partition("==")[0] for pin in PINS["latest"]), "psutil", "wrapt"]
-    session.run(environment(session, "drift", newest), "-m", "upstream.drift")
+    session.run(environment(session, "drift", newest), "-m", "tests.upstream.drift")
 
 
 @nox.session
 @nox.parametrize("stack", [nox.param(name, id=name) for name in (*MAIN_STACKS, "clients")])
 def differential(session: nox.Session, stack: str) -> None:
     """Look for harm in 500 drawn jobs, or in those of the seeds after `--`."""
-    session.run(stack_python(session, stack), "-m", "differential", *session.posargs)
+    session.run(stack_python(session, stack), "-m", "tests.differential", *session.posargs)
 
 
 @nox.session
 def edges(session: nox.Session) -> None:
-    """Measure the scenarios on the releases of matrix/edges.txt, or those of the patch ids after `--`."""
+    """Measure the scenarios on the releases of tests/matrix/edges.txt, or those of the patch ids after `--`."""
     session.notify("compatibility", [])
     failed = []
     for edge in EDGES:
         if patch_ids := [name for name in edge.patch_ids if name in (session.posargs or edge.patch_ids)]:
             try:
                 python = environment(session, "edge", [*edge.pins, *TEST_TOOLS])
-                session.run(python, "-m", "matrix.measure", edge.name, "--backend", "gloo", *patch_ids)
+                session.run(python, "-m", "tests.matrix.measure", edge.name, "--backend", "gloo", *patch_ids)
             except nox.command.CommandFailed:
                 failed.append(edge.name)
     if failed:
@@ -139,7 +145,7 @@ def edges(session: nox.Session) -> None:
 @nox.session
 def compatibility(session: nox.Session) -> None:
     """Write COMPATIBILITY.md from the patch records and the matrix's results."""
-    session.run(environment(session, "lint", LINT_TOOLS), "-m", "matrix.render")
+    session.run(environment(session, "lint", LINT_TOOLS), "-m", "tests.matrix.render")
 
 
 @nox.session
@@ -149,4 +155,4 @@ def cost(session: nox.Session) -> None:
     names = session.posargs or every
     for stack, chosen in {"v4.54": {"cache"}, "latest": set(names) - {"cache"}}.items():
         if here := [name for name in names if name in chosen]:
-            session.run(stack_python(session, stack), "-m", "benchmarks.cost", *here)
+            session.run(stack_python(session, stack), "-m", "tests.benchmarks.cost", *here)

@@ -9,18 +9,18 @@ from typing import Any
 import wrapt
 
 from fsdp_compat.engine import running, settings
-from fsdp_compat.engine.errors import FsdpCompatError, FsdpCompatWarning
+from fsdp_compat.engine.errors import FsdpCompatError, FsdpCompatWarning, GuardError
 from fsdp_compat.engine.record import Harm, Kind, Patch
 from fsdp_compat.engine.registry import Registry, discover
 from fsdp_compat.engine.states import PatchStatus, State
-from fsdp_compat.features import upkeep
-from fsdp_compat.fsdp import dynamo
+from fsdp_compat.fsdp import dynamo, tracking
 from fsdp_compat.tools import switches
 
 __version__ = "0.2.0"
 __all__ = [
     "FsdpCompatError",
     "FsdpCompatWarning",
+    "GuardError",
     "Harm",
     "Kind",
     "Patch",
@@ -31,8 +31,8 @@ __all__ = [
     "undo",
 ]
 
-_NEED_TORCH = {"explain": "fsdp_compat.tools.explain", "gathered": "fsdp_compat.features.gathering.whole_model"}
-_registry = running.registry = Registry(discover(), upkeep.BASE)
+_NEED_TORCH = {"explain": "fsdp_compat.tools.explain", "gathered": "fsdp_compat.features.generate.whole_model"}
+_registry = running.registry = Registry(discover(), tracking.BASE)
 
 
 def status(*ids: str, load: bool = False) -> list[PatchStatus]:

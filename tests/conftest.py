@@ -4,7 +4,7 @@ import os
 import pytest
 
 import stacks
-from fsdp_compat.selftest.rig.launcher import Job, Launcher, why_unavailable
+from fsdp_compat.rig.launcher import Job, Launcher, why_unavailable
 from fsdp_compat.tools.commands import verify as verify_command
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import fsdp_compat
 import stacks
-from fsdp_compat.selftest.scenarios.case import cases_of, scenario_modules
+from fsdp_compat.scenarios.case import cases_of, scenario_modules
 
 
 def marked_cases(patch_id):

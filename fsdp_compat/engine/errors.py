@@ -7,6 +7,10 @@ class FsdpCompatError(RuntimeError):
     """A job cannot go on correctly. The message names the cause and the way out."""
 
 
+class GuardError(FsdpCompatError):
+    """The ranks disagree, or one is missing. Without the guard the job would hang or go silently wrong."""
+
+
 class FsdpCompatWarning(UserWarning):
     """A patch could not be applied, or a setting was ignored or corrected."""
 

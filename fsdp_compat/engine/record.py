@@ -10,6 +10,8 @@ from fsdp_compat.engine.versions import Range, Ranges
 __all__ = ["Harm", "Kind", "Original", "Patch", "Range", "Supply", "Target", "Wrap"]
 
 Original = Callable[..., Any]
+# The folders of patches/, in the order in which a run meets them.
+JOBS = ("wrapping", "loading", "training", "optimizers", "generate", "weights", "checkpoints", "clients")
 
 
 class Kind(str, enum.Enum):
@@ -79,5 +81,6 @@ class Patch:
     needs: tuple[str, ...] = ()  # the patches that this one leans on
     after: tuple[str, ...] = ()  # on a target that they share, this patch's wrapper goes around theirs
     collective: str | None = None  # the communication that the patch adds, and when
-    cause: str = ""  # filled in from the file's docstring
+    cause: str = ""  # what goes wrong, and when to delete the patch; by default the file's docstring
+    job: str = ""  # filled in from the file's folder
     private_names: Mapping[str, str] = field(default_factory=dict)  # filled in from verified.json

@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import importlib
+import inspect
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -15,22 +16,34 @@ from fsdp_compat.engine import aliases, settings, slots, verified, versions
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.locate import module_exists
 from fsdp_compat.engine.messages import warn_once
-from fsdp_compat.engine.record import Patch, Supply, Target, Wrap
+from fsdp_compat.engine.record import JOBS, Patch, Supply, Target, Wrap
 from fsdp_compat.engine.slots import MovedTarget, Slot
 from fsdp_compat.engine.states import PatchStatus, State
 
 _ON = (State.ACTIVE, State.PENDING)
 
 
-def discover(package: str = "fsdp_compat.patches") -> list[Patch]:
-    """The record of every patch file, in order of group and name."""
-    patches = []
+def records(package: str = "fsdp_compat.patches") -> Iterator[tuple[ModuleType, str, Patch]]:
+    """Each record as it is written, with its file's module and its name there."""
     for found in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
-        if not found.ispkg:
-            module = importlib.import_module(found.name)
-            names = verified.load()["private_names"].get(module.PATCH.id, {})
-            patches.append(dataclasses.replace(module.PATCH, cause=(module.__doc__ or "").strip(), private_names=names))
-    return patches
+        module = importlib.import_module(found.name)
+        for name, value in vars(module).items():
+            if isinstance(value, Patch):
+                yield module, name, value
+
+
+def discover(package: str = "fsdp_compat.patches") -> list[Patch]:
+    """The complete records, in order of job and id."""
+    patches = [
+        dataclasses.replace(
+            patch,
+            job=module.__name__.split(".")[-2],
+            cause=inspect.cleandoc(patch.cause or module.__doc__ or ""),
+            private_names=verified.load()["private_names"].get(patch.id, {}),
+        )
+        for module, _, patch in records(package)
+    ]
+    return sorted(patches, key=lambda patch: (JOBS.index(patch.job), patch.id))
 
 
 @dataclasses.dataclass(eq=False)

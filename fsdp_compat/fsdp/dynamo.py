@@ -37,7 +37,7 @@ def _module_names(folder: str, package: str) -> Iterator[str]:
     for _, name, is_package in pkgutil.iter_modules([folder]):
         if not is_package:
             yield f"{package}.{name}"
-        elif name not in ("scenarios", "selftest"):
+        elif name not in ("scenarios", "rig"):
             yield from _module_names(os.path.join(folder, name), f"{package}.{name}")
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fsdp_compat.fsdp.packed import is_4bit, is_packed
+from fsdp_compat.fsdp.quantized import is_4bit, is_packed
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, param_groups, stage_of, state_of
 from fsdp_compat.fsdp.tensors import local_part
 from fsdp_compat.fsdp.units import is_fsdp1, is_fsdp2, units

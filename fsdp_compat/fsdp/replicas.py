@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fsdp_compat.fsdp.flat_usage import spans_in_shard
 from fsdp_compat.fsdp.param_groups import shards_of
-from fsdp_compat.fsdp.peers import Peers, fsdp1_peers, fsdp2_peers
+from fsdp_compat.fsdp.passes.flat_usage import spans_in_shard
+from fsdp_compat.fsdp.process_groups import Peers, fsdp1_peers, fsdp2_peers
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, fsdp_version
 from fsdp_compat.fsdp.tensors import local_part
 

@@ -3,7 +3,7 @@
 import zlib
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.fsdp.peers import Peers
+from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.ranks.rendezvous import WAIT, Meeting, meet, patient_limit
 from fsdp_compat.ranks.store import store_is_a_server
 

@@ -1,1 +1,1 @@
-"""The released names of what is now fsdp_compat.selftest."""
+"""A scenario for each patch, under its group and name, and the models and jobs that they share."""

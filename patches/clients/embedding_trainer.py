@@ -8,8 +8,8 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.optimizers import outside
-from fsdp_compat.features.trainer_sharding import uses_fsdp
+from fsdp_compat.features.optimizers import extra_parameters
+from fsdp_compat.features.wrapping.trainer_sharding import uses_fsdp
 from fsdp_compat.fsdp.tensor_table import SWAPS
 from fsdp_compat.fsdp.units import is_sharded
 
@@ -50,7 +50,7 @@ def optimizer_settings(original: Original, trainer: Any, *args: Any, **kwargs: A
         )
         if shared := [p for loss in losses for p in loss.parameters() if p.requires_grad and p not in own]:
             note(PATCH.id, "the loss's own parameters train as one on all ranks")
-            outside.share(shared)
+            extra_parameters.share(shared)
     return original(trainer, *args, **kwargs)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.uneven_ranks import evaluation
+from fsdp_compat.features.generate import uneven_evaluation
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState, is_in_pass, runs_on_copy
 from fsdp_compat.fsdp.tensors import is_in_backward
@@ -28,16 +28,16 @@ def configure(original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> A
 
 def before_forward(state: UnitState, *_: Any) -> None:
     if _may_be_uneven and not is_in_pass(state) and not runs_on_copy(state) and not is_in_backward():
-        evaluation.before_pass(state)
+        uneven_evaluation.before_pass(state)
 
 
 def forward_begun(root: UnitState, module: Any, args: Any, kwargs: Any) -> None:
     if _may_be_uneven and not runs_on_copy(root) and not is_in_backward():
-        evaluation.remember_pass(root, module, args, kwargs)
+        uneven_evaluation.remember_pass(root, module, args, kwargs)
 
 
 def collective(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    evaluation.serve_the_others()
+    uneven_evaluation.serve_the_others()
     return original(*args, **kwargs)
 
 
@@ -47,11 +47,11 @@ def join(original: Original, accelerator: Any, joinables: Any, even_batches: boo
     _may_be_uneven |= even_batches is False
     with original(accelerator, joinables, even_batches):
         yield
-    evaluation.serve_the_others()
+    uneven_evaluation.serve_the_others()
 
 
 PATCH = Patch(
-    id=evaluation.ID,
+    id=uneven_evaluation.ID,
     fixes="a validation loop in which some ranks have one more batch finishes",
     symptom="With even_batches=False the job hangs at the end of validation",
     after=("stale-after-eval", "stale-after-step", "skipped-units", "skipped-units-fsdp1"),

@@ -13,11 +13,11 @@ from typing import Any
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.uneven_ranks.checksums import checksum, differ_beyond_rounding, replicas_differ
+from fsdp_compat.features.loading.checksums import checksum, differ_beyond_rounding, replicas_differ
 from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.fsdp2_gradients import will_reduce
 from fsdp_compat.fsdp.optimizers import held_by
-from fsdp_compat.fsdp.peers import Peers
+from fsdp_compat.fsdp.passes.fsdp2_gradients import will_reduce
+from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.fsdp.replicas import (
     averages_replicas,
     fresh_shards,

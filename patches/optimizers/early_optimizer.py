@@ -8,8 +8,7 @@ steps the old parameters as master weights is left alone. Delete this patch when
 from typing import Any
 
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features import replaced
-from fsdp_compat.features.optimizers import pairing
+from fsdp_compat.features.optimizers import old_parameters, pairing
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.owners import own_modules
@@ -23,20 +22,20 @@ DCP, SCALER = "torch.distributed.checkpoint.state_dict", ("torch.amp.grad_scaler
 _early = pairing.early_optimizers
 
 
-def following() -> Any:
-    from fsdp_compat.features.optimizers import following
+def moving() -> Any:
+    from fsdp_compat.features.optimizers import early
 
-    return following
+    return early
 
 
 def remember(modules: Any) -> None:
     if optimizers := pairing.live_optimizers():
         for optimizer in (each for each in optimizers if each.__hash__):
             _early.setdefault(optimizer, None)
-        replaced.remember(modules)
+        old_parameters.remember(modules)
         for optimizer in [optimizer for optimizer, undecided in _early.items() if not undecided]:
-            if any(replaced.place_of(parameter)[0] for parameter in held_by(optimizer)):
-                _early[optimizer] = following().Undecided(optimizer)  # now, since a closure may run the first pass
+            if any(old_parameters.place_of(parameter)[0] for parameter in held_by(optimizer)):
+                _early[optimizer] = moving().Undecided(optimizer)  # now, since a closure may run the first pass
 
 
 def init_from_module(original: Original, state: Any, fully_sharded_module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,19 +50,19 @@ def get_managed_states(original: Original, modules: Any, *args: Any, **kwargs: A
 
 def first_use(root: UnitState) -> None:
     if _early:
-        following().release_those_of_shards()
-        following().tidy_up()
+        moving().release_those_of_shards()
+        moving().tidy_up()
 
 
 def before_forward(*_: Any) -> None:
     if _early:
-        following().tidy_up()
+        moving().tidy_up()
 
 
 def follow(*optimizers: Any) -> None:
     """The script has said that these train the sharded model."""
     for optimizer in filter(pairing.is_early, map(pairing.unwrapped, optimizers)):
-        following().follow(optimizer)
+        moving().follow(optimizer)
 
 
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:

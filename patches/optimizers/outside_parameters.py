@@ -8,10 +8,10 @@ from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.optimizers import outside
+from fsdp_compat.features.optimizers import extra_parameters
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
-from fsdp_compat.fsdp.peers import fsdp1_peers, fsdp2_peers
+from fsdp_compat.fsdp.process_groups import fsdp1_peers, fsdp2_peers
 from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups, reduces_gradients, root_of, state_of
 from fsdp_compat.fsdp.tensor_table import SWAPS
 from fsdp_compat.fsdp.tensors import is_shard
@@ -28,19 +28,26 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
     groups = [group for one in optimizers for group in one.param_groups] if getattr(accelerator, "is_fsdp2", 0) else []
     taken = beside_models(groups, models)
     if any(taken):
-        outside.share([parameter for pairs in taken for _, parameter in pairs])
+        extra_parameters.share([parameter for pairs in taken for _, parameter in pairs])
         stand_in = next(iter(models[0].parameters()))  # accelerate finds a shard for this one
         for group, pairs in zip(groups, taken, strict=True):
             for position, _ in pairs:
                 group["params"][position] = stand_in
-    states = {p: one.state.pop(p) for one in optimizers for p in list(one.state) if any(taken) and outside.is_shared(p)}
+    states = {
+        p: one.state.pop(p)
+        for one in optimizers
+        for p in list(one.state)
+        if any(taken) and extra_parameters.is_shared(p)
+    }
     result = original(accelerator, *objects, **kwargs)
     for (one, group), pairs in zip([(o, g) for o in optimizers for g in o.param_groups], taken, strict=False):
         for position, parameter in pairs:
             group["params"][position] = parameter
             one.state.update({parameter: states[parameter]} if parameter in states else {})
             group.update({kernel: False for kernel in ("foreach", "fused") if kernel in group})  # they take one kind
-    if shared := [parameter for one in optimizers for parameter in held_by(one) if outside.is_shared(parameter)]:
+    if shared := [
+        parameter for one in optimizers for parameter in held_by(one) if extra_parameters.is_shared(parameter)
+    ]:
         for model in list(filter(is_sharded, accelerator._models))[-1:]:
             share_among_ranks(shared, list(map(state_of, units(model))))
     return result
@@ -67,7 +74,7 @@ def share_among_ranks(parameters: list[Any], states: list[UnitState]) -> None:
     if peers:
         from torch import nn
 
-        from fsdp_compat.features.replicated import Averaged
+        from fsdp_compat.features.training.unsharded_parameters import Averaged
 
         announce(PATCH.id, "parameters that the optimizer holds beside the model's get the gradient of all ranks")
         holder = nn.ParameterList(parameters)

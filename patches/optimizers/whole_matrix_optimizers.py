@@ -52,7 +52,7 @@ def make_muon(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> 
 def optim_state_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
     """torch can gather only flat state that all parameters have, so the rest is added afterwards."""
     from fsdp_compat.features.optimizers.whole_step import as_whole, stepped_whole
-    from fsdp_compat.fsdp.layout import Layout
+    from fsdp_compat.fsdp.weights.index import Layout
 
     call = inspect.signature(original).bind(*args, **kwargs)
     optimizer, saved = call.arguments["optim"], call.arguments["optim_state_dict"]

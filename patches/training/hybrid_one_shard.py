@@ -14,7 +14,7 @@ from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import shards_of
-from fsdp_compat.fsdp.peers import fsdp1_peers
+from fsdp_compat.fsdp.process_groups import fsdp1_peers
 from fsdp_compat.fsdp.replicas import divide_reductions, reduce_over_replicas
 from fsdp_compat.fsdp.states import UnitState, groups_under, reduces_gradients, states_under
 from fsdp_compat.fsdp.targets import FSDP1_INIT

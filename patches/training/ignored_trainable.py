@@ -11,11 +11,11 @@ from typing import Any
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import kinds, pairing
-from fsdp_compat.features.scalars import kept_whole
+from fsdp_compat.features.wrapping.scalars import kept_whole
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import take_over_step
 from fsdp_compat.fsdp.param_groups import holders_of
-from fsdp_compat.fsdp.peers import Peers, peers_of
+from fsdp_compat.fsdp.process_groups import Peers, peers_of
 from fsdp_compat.fsdp.states import (
     UnitState,
     fsdp_version,
@@ -86,7 +86,7 @@ def forward_begun(root: UnitState, *_: Any) -> None:
             "to train one copy, give them the same weights and all-reduce the gradient yourself, or let FSDP shard it"
         )
     if slots := [slot for slots in replicas.values() for slot in slots]:
-        from fsdp_compat.features.replicated import Replicated
+        from fsdp_compat.features.training.unsharded_parameters import Replicated
 
         announce(PATCH.id, "the gradients of ignored_modules that start equal on all ranks are averaged over them")
         shared_by_model(root)[AVERAGED] = Replicated(slots, list(peers.groups), peers.device)
@@ -94,7 +94,7 @@ def forward_begun(root: UnitState, *_: Any) -> None:
 
 def find_replicas(ignored: dict[str, Slots], peers: Peers, plugin: Any) -> dict[str, Slots]:
     """A collective."""
-    from fsdp_compat.features.replicated import Replicated, checksum, is_sparse
+    from fsdp_compat.features.training.unsharded_parameters import Replicated, checksum, is_sparse
 
     dense = {path: slots for path, slots in ignored.items() if not any(is_sparse(module) for module, _ in slots)}
     most, fewest = peers.largest([len(dense), -len(dense)])

@@ -9,7 +9,7 @@ from typing import Any
 from fsdp_compat.engine import running
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.part_calls import (
+from fsdp_compat.features.weights.part_calls import (
     ID,
     TAKEN_OFF,
     after_backward,
@@ -18,16 +18,17 @@ from fsdp_compat.features.part_calls import (
     call_part,
     take_off,
 )
-from fsdp_compat.fsdp import events, redirection
+from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.owners import own_modules, states_around
-from fsdp_compat.fsdp.redirection import INTERCEPTOR, Interceptor
+from fsdp_compat.fsdp.passes import unit_calls
+from fsdp_compat.fsdp.passes.unit_calls import INTERCEPTOR, Interceptor
 from fsdp_compat.fsdp.states import UnitState, modules_of
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
 from fsdp_compat.fsdp.units import is_fsdp2
 
 
 def intercepted(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    call = call_part if running.registry.is_on(PATCH.id) else redirection.call_plainly
+    call = call_part if running.registry.is_on(PATCH.id) else unit_calls.call_plainly
     return call(module, *args, **kwargs)
 
 
@@ -45,17 +46,17 @@ def first_use(root: UnitState) -> None:
 
 
 def lazy_init(original: Original, state: Any, /, *args: Any) -> Any:
-    if redirection.is_unused(state):
+    if unit_calls.is_unused(state):
         if len(modules_of(state)) > 1 and (outermost := states_around(modules_of(state)[0])[0]) is not state:
-            redirection.initialize(outermost)  # a list of modules cannot be a root
-        elif redirection.demote_inner_roots(state):
+            unit_calls.initialize(outermost)  # a list of modules cannot be a root
+        elif unit_calls.demote_inner_roots(state):
             note(PATCH.id, "a unit that ran before the whole model is no longer a root")
-        redirection.remember_resharding(state)
+        unit_calls.remember_resharding(state)
     return original(state, *args)
 
 
 def write_back(original: Original, handle: Any) -> Any:
-    redirection.drop_views(handle)
+    unit_calls.drop_views(handle)
     return original(handle)
 
 

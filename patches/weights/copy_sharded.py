@@ -10,7 +10,7 @@ from typing import Any
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Supply, Wrap
-from fsdp_compat.features.left_gathered import free_copies
+from fsdp_compat.features.generate.left_gathered import free_copies
 from fsdp_compat.fsdp.owners import own_modules, states_around, units_around
 from fsdp_compat.fsdp.states import is_in_use, state_of
 from fsdp_compat.fsdp.targets import FSDP1, FSDP2, HAS_FSDP2
@@ -19,8 +19,8 @@ from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 
 def deepcopy(model: Any, memo: dict[int, Any]) -> Any:
-    from fsdp_compat.fsdp.layout import Layout
-    from fsdp_compat.fsdp.sharded_copy import sharded_copy
+    from fsdp_compat.fsdp.weights.index import Layout
+    from fsdp_compat.fsdp.weights.sharded_copy import sharded_copy
 
     around = [module for unit in units_around(model)[1:] for module in own_modules(unit) if not is_unit(module)]
     if any(id(module) in memo and any(inner is model for inner in module.modules()) for module in around):
@@ -39,7 +39,7 @@ def update_parameters(original: Original, average: Any, model: Any) -> None:
         return original(average, model)
     if not is_sharded(average) and all(map(is_like, average.parameters(), model.parameters())):
         return original(average, model)
-    from fsdp_compat.fsdp.layout import Layout
+    from fsdp_compat.fsdp.weights.index import Layout
 
     for unit in (*filter(is_fsdp2, (*units_around(model), *units(model))), *units(average)):
         free_copies(state_of(unit))  # FSDP2 lists them in the shards' place

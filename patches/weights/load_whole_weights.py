@@ -21,7 +21,7 @@ CHANGE = "each rank loads its part of the whole tensors"
 
 def layout_to_load(model: Any) -> Any:
     """None where the load must run as it is: inside a pass or `gathered`, or before any shard has data."""
-    from fsdp_compat.fsdp.layout import Layout
+    from fsdp_compat.fsdp.weights.index import Layout
 
     states = [*states_around(model), *map(state_of, units(model))]
     if not states or any(map(is_in_use, states)):
@@ -42,7 +42,7 @@ def load_state_dict(original: Original, model: Any, state_dict: Any, *args: Any,
         return original(model, state_dict, *args, **kwargs)
     import torch
 
-    from fsdp_compat.features.editing import loading_into
+    from fsdp_compat.features.weights.editing import loading_into
     from fsdp_compat.fsdp.user_hooks import edits_what_is_loaded
 
     weights = {name: weight for weight in layout.weights for name in weight.names}
@@ -77,7 +77,7 @@ def set_peft_state(original: Original, model: Any, peft_model_state_dict: Any, *
         or any(hasattr(v, "local_shards") or hasattr(v, "placements") for v in values)
     ):
         return original(model, peft_model_state_dict, *args, **kwargs)
-    from fsdp_compat.features.editing import loading_into
+    from fsdp_compat.features.weights.editing import loading_into
 
     wait_for_peers(layout)
     announce(PATCH.id, "set_peft_model_state_dict loads the adapter into the shards")

@@ -13,10 +13,10 @@ from typing import Any
 from fsdp_compat.engine import running
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.left_gathered import free_copies
+from fsdp_compat.features.generate.left_gathered import free_copies
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.owners import own_modules, units_around
-from fsdp_compat.fsdp.packed import is_packed
+from fsdp_compat.fsdp.quantized import is_packed
 from fsdp_compat.fsdp.states import UnitState, is_in_use, state_of
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
@@ -48,9 +48,9 @@ def covered(method: Any, name: str) -> Any:
 
 
 def to_merge(layer: Any, root: UnitState, name: str) -> contextlib.AbstractContextManager[Any]:
-    from fsdp_compat.features.editing import edited_whole
-    from fsdp_compat.features.gradient_norms import is_out_of_reach
-    from fsdp_compat.fsdp.layout import Layout
+    from fsdp_compat.features.training.gradient_norms import is_out_of_reach
+    from fsdp_compat.features.weights.editing import edited_whole
+    from fsdp_compat.fsdp.weights.index import Layout
 
     layout = Layout(layer)
     if layout.needs_gather:

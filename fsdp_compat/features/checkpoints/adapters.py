@@ -4,8 +4,8 @@ import sys
 import warnings
 from typing import Any
 
-from fsdp_compat.fsdp.layout import Layout, Weight
-from fsdp_compat.fsdp.unsharded_copy import UnshardedCopy
+from fsdp_compat.fsdp.weights.index import Layout, Weight
+from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 
 
 def is_peft(model: Any) -> bool:

@@ -12,7 +12,7 @@ from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Place, has_per_rank_files
 from fsdp_compat.features.checkpoints.folders import MARKER, is_unfinished
 from fsdp_compat.features.checkpoints.reading import WAY_OUT, ShardedSource, as_rank_0_sees
-from fsdp_compat.features.saving_trainers import STATE_FILE, is_overridden
+from fsdp_compat.features.checkpoints.trainers import STATE_FILE, is_overridden
 from fsdp_compat.ranks.agreement import failing_together, on_any_rank, raise_together
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from fsdp_compat.engine.errors import FsdpCompatError, error_like
 from fsdp_compat.features.checkpoints.reading import WAY_OUT, Source, open_first
 from fsdp_compat.features.checkpoints.writing import write_sharded, write_whole
-from fsdp_compat.fsdp.layout import Layout
 from fsdp_compat.fsdp.units import compiled_module, is_sharded
+from fsdp_compat.fsdp.weights.index import Layout
 
 MODEL, OPTIMIZER = "pytorch_model_fsdp", "optimizer"
 

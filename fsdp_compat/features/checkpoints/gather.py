@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from fsdp_compat.features.checkpoints.spilling import Spill
-from fsdp_compat.fsdp.layout import Layout, Weight, is_split, outside_autograd
-from fsdp_compat.fsdp.parts import Part, on_cpu
-from fsdp_compat.fsdp.unsharded_copy import UnshardedCopy
 from fsdp_compat.fsdp.user_hooks import takes_part_in_saving
+from fsdp_compat.fsdp.weights.index import Layout, Weight, is_split, outside_autograd
+from fsdp_compat.fsdp.weights.parts import Part, on_cpu
+from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 from fsdp_compat.ranks.agreement import from_every_rank, on_any_rank
 
 

@@ -11,16 +11,16 @@ from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Call, Place
 from fsdp_compat.features.checkpoints.reading import WAY_OUT, Request, Source, Stored, listed
-from fsdp_compat.features.optimizers import kinds, outside, quantized, whole_step
+from fsdp_compat.features.optimizers import extra_parameters, kinds, quantized, whole_step
 from fsdp_compat.features.optimizers.first_state import state_before_first_step
 from fsdp_compat.features.optimizers.pairing import Weights, unwrapped, weights_of
 from fsdp_compat.fsdp import dcp
-from fsdp_compat.fsdp.layout import Layout, Weight, outside_autograd
 from fsdp_compat.fsdp.optimizers import held_by
-from fsdp_compat.fsdp.parts import LazyPart, Part
 from fsdp_compat.fsdp.tensors import is_dtensor, local_part
 from fsdp_compat.fsdp.units import plain_name
 from fsdp_compat.fsdp.user_hooks import saves_its_own_way
+from fsdp_compat.fsdp.weights.index import Layout, Weight, outside_autograd
+from fsdp_compat.fsdp.weights.parts import LazyPart, Part
 from fsdp_compat.ranks.agreement import merged, on_any_rank
 
 _QUANTIZING_LIBRARIES = ("bitsandbytes", "torchao")
@@ -69,7 +69,7 @@ class OptimizerState:
             if not layout.fsdp1_units and kinds.is_torchao(optimizer) and call.place(OPTIMIZER).sharded:
                 return None  # torch stores these shards as they are
             weights = weights_of(optimizer, layout)
-            for number, parameter in enumerate(filter(outside.is_shared, held_by(optimizer))):
+            for number, parameter in enumerate(filter(extra_parameters.is_shared, held_by(optimizer))):
                 name = f"outside_the_model.{number}"
                 weights[parameter] = [Weight(parameter, parameter.dtype, names=[name], compiled_name=name)]
             if all(parameter in weights for parameter in held_by(optimizer)):

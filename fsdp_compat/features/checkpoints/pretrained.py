@@ -14,12 +14,12 @@ from fsdp_compat.features.checkpoints.adapters import is_peft
 from fsdp_compat.features.checkpoints.gather import gather_weights, whole_on_cpu
 from fsdp_compat.features.checkpoints.room import retrying
 from fsdp_compat.features.checkpoints.staging import staged_alone
-from fsdp_compat.fsdp.layout import Layout, Weight, is_split, outside_autograd
-from fsdp_compat.fsdp.parts import part_of
 from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.fsdp.units import FLAT_PARAMETER, plain_name
-from fsdp_compat.fsdp.unsharded_copy import UnshardedCopy
 from fsdp_compat.fsdp.user_hooks import home_of
+from fsdp_compat.fsdp.weights.index import Layout, Weight, is_split, outside_autograd
+from fsdp_compat.fsdp.weights.parts import part_of
+from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 from fsdp_compat.ranks.agreement import failing_together, from_every_rank
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 

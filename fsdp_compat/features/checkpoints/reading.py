@@ -18,8 +18,8 @@ from fsdp_compat.engine import versions
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.fsdp import dcp
-from fsdp_compat.fsdp.parts import Box, Part, as_bytes
 from fsdp_compat.fsdp.tensors import is_dtensor
+from fsdp_compat.fsdp.weights.parts import Box, Part, as_bytes
 from fsdp_compat.ranks.agreement import failing_together, raise_together
 
 WAY_OUT = "Resume from an earlier checkpoint."

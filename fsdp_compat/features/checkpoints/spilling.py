@@ -9,7 +9,7 @@ from typing import IO, Any
 import torch
 
 from fsdp_compat.features.checkpoints import host_memory, room
-from fsdp_compat.fsdp.parts import as_bytes
+from fsdp_compat.fsdp.weights.parts import as_bytes
 from fsdp_compat.ranks.agreement import on_any_rank, raise_together
 from fsdp_compat.ranks.heartbeat import beating
 

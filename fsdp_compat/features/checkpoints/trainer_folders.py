@@ -14,7 +14,7 @@ import torch.distributed as dist
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.features.checkpoints import room
 from fsdp_compat.features.checkpoints.staging import flush_everywhere
-from fsdp_compat.features.saving_trainers import STATE_FILE
+from fsdp_compat.features.checkpoints.trainers import STATE_FILE
 from fsdp_compat.ranks.agreement import failing_together, on_any_rank
 
 EARLIER = ".earlier-"

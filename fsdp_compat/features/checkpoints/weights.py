@@ -13,11 +13,11 @@ from fsdp_compat.features.checkpoints.adapters import adapter_keys, is_peft
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Call, Place
 from fsdp_compat.features.checkpoints.gather import parts_to_gather
 from fsdp_compat.features.checkpoints.reading import WAY_OUT, Source, Stored, as_rank_0_sees, listed, open_first
-from fsdp_compat.fsdp import dcp, packed, user_hooks
-from fsdp_compat.fsdp.layout import Layout, Weight, compiled_name, outside_autograd
-from fsdp_compat.fsdp.parts import Part
+from fsdp_compat.fsdp import dcp, quantized, user_hooks
 from fsdp_compat.fsdp.units import bare, plain_name
-from fsdp_compat.fsdp.unsharded_copy import UnshardedCopy
+from fsdp_compat.fsdp.weights.index import Layout, Weight, compiled_name, outside_autograd
+from fsdp_compat.fsdp.weights.parts import Part
+from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 from fsdp_compat.ranks.agreement import on_any_rank
 
 _MODEL_FILES = (
@@ -116,7 +116,7 @@ class Weights:
             source.fill(requests)
         for weight, entries in blanks.items():
             if entries:
-                packed.load_scales(weight.holders[0][0], {name: part.local for name, (_, part) in entries.items()})
+                quantized.load_scales(weight.holders[0][0], {name: part.local for name, (_, part) in entries.items()})
 
     def _all_entries(self) -> dict[str, Weight]:
         if not self.layout.fsdp1_units:
@@ -190,7 +190,7 @@ def _has_optimizer(place: Place) -> bool:
 
 def _scales_among(others: dict[str, Any], by_key: dict[str, Weight]) -> dict[Weight, dict[str, str]]:
     """The keys that a quantized layer adds for its weight, by their names in the layer."""
-    layers = {key.removesuffix("weight"): w for key, w in by_key.items() if packed.is_packed(*w.holders[0])}
+    layers = {key.removesuffix("weight"): w for key, w in by_key.items() if quantized.is_packed(*w.holders[0])}
     scales: dict[Weight, dict[str, str]] = {}
     for key in others:
         if (split := _SCALE.fullmatch(key)) and split[1] in layers:

@@ -20,7 +20,7 @@ from fsdp_compat.features.checkpoints.gather import whole_on_cpu
 from fsdp_compat.features.checkpoints.room import retrying
 from fsdp_compat.features.checkpoints.spilling import Spill
 from fsdp_compat.features.checkpoints.staging import staged_alone
-from fsdp_compat.fsdp.parts import Chunks, LazyPart, Part
+from fsdp_compat.fsdp.weights.parts import Chunks, LazyPart, Part
 from fsdp_compat.ranks.agreement import failing_together, raise_together
 from fsdp_compat.ranks.heartbeat import beating
 

@@ -15,11 +15,11 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.features.optimizers.kinds import DECLARATION
 from fsdp_compat.features.optimizers.pairing import weights_of
 from fsdp_compat.fsdp import compiling
-from fsdp_compat.fsdp.flat_parameters import is_summoned
-from fsdp_compat.fsdp.layout import Weight
 from fsdp_compat.fsdp.optimizers import around_closure
-from fsdp_compat.fsdp.peers import Peers, fsdp1_peers
+from fsdp_compat.fsdp.process_groups import Peers, fsdp1_peers
 from fsdp_compat.fsdp.tensors import NORM_OF_EACH, is_compiling, is_dtensor, is_in_backward, local_part
+from fsdp_compat.fsdp.weights.flat_parameters import is_summoned
+from fsdp_compat.fsdp.weights.index import Weight
 
 _REDUCTIONS = {
     getattr(home, name)

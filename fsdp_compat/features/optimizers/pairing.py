@@ -13,7 +13,7 @@ from fsdp_compat.fsdp.states import UnitState
 from fsdp_compat.fsdp.tensors import is_shard
 
 if TYPE_CHECKING:
-    from fsdp_compat.fsdp.layout import Layout, Weight
+    from fsdp_compat.fsdp.weights.index import Layout, Weight
 
 Weights = dict[Any, list["Weight"]]  # by what the optimizer holds: one flat parameter stands for many
 
@@ -55,7 +55,7 @@ def when_paired(handler: Callable[[Any], object]) -> events.Targets:
 
 def weights_of(optimizer: Any, *layouts: "Layout") -> Weights:
     """In the optimizer's order. By default from every sharded model."""
-    from fsdp_compat.fsdp.layout import Layout
+    from fsdp_compat.fsdp.weights.index import Layout
 
     found: Weights = {}
     for layout in layouts or map(Layout, outermost_units()):

@@ -16,12 +16,12 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.features.optimizers import kinds
 from fsdp_compat.features.optimizers.pairing import weights_of
-from fsdp_compat.fsdp.flat_parameters import is_summoned
-from fsdp_compat.fsdp.layout import Layout, Weight
 from fsdp_compat.fsdp.optimizers import bare_step, held_by, stand_in, take_settings
-from fsdp_compat.fsdp.parts import FlatPart
-from fsdp_compat.fsdp.peers import fsdp1_peers
+from fsdp_compat.fsdp.process_groups import fsdp1_peers
 from fsdp_compat.fsdp.tensors import is_dtensor
+from fsdp_compat.fsdp.weights.flat_parameters import is_summoned
+from fsdp_compat.fsdp.weights.index import Layout, Weight
+from fsdp_compat.fsdp.weights.parts import FlatPart
 from fsdp_compat.ranks.agreement import from_every_rank
 
 ID = "whole-matrix-optimizers"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
-from fsdp_compat.fsdp.packed import is_packed
+from fsdp_compat.fsdp.quantized import is_packed
 from fsdp_compat.fsdp.units import bare
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)

@@ -22,8 +22,8 @@ from fsdp_compat.engine.states import PatchStatus, State
 from fsdp_compat.tools.commands.status import _fill
 
 if TYPE_CHECKING:  # these import torch, which the other commands must not wait for
-    from fsdp_compat.selftest.rig.launcher import Job, Outcome
-    from fsdp_compat.selftest.scenarios.case import Case
+    from fsdp_compat.rig.launcher import Job, Outcome
+    from fsdp_compat.scenarios.case import Case
 
 INTERRUPTED = 130
 
@@ -53,7 +53,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from fsdp_compat.selftest.rig.launcher import Launcher
+    from fsdp_compat.rig.launcher import Launcher
 
     try:
         statuses = fsdp_compat.status(*options.ids)
@@ -90,7 +90,7 @@ def main(options: argparse.Namespace) -> int:
 
 def examine(status: PatchStatus, run: "Callable[[Job], Outcome]", thorough: bool) -> Result:
     """Run the patch's cases until one shows the fault or, if `thorough`, all of them."""
-    from fsdp_compat.selftest.scenarios.case import cases_of
+    from fsdp_compat.scenarios.case import cases_of
 
     unaffected = status.state in (State.NOT_NEEDED, State.ABSENT)
     try:

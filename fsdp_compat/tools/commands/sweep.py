@@ -14,7 +14,7 @@ from fsdp_compat.engine import settings, versions
 from fsdp_compat.engine.versions import Range
 
 if TYPE_CHECKING:
-    from fsdp_compat.selftest.rig.launcher import Launcher
+    from fsdp_compat.rig.launcher import Launcher
 
 SCENARIOS = ("train", "load", "size", "save", "generate")
 ARCHITECTURES = """
@@ -35,8 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from fsdp_compat.selftest.rig.launcher import Job, Launcher
-    from fsdp_compat.selftest.scenarios.case import FSDP2_TRAINER
+    from fsdp_compat.rig.launcher import Job, Launcher
+    from fsdp_compat.scenarios.case import FSDP2_TRAINER
 
     if not versions.matches(torch=Range(), transformers=Range(), accelerate=Range()):
         options.error("the sweep needs torch, transformers and accelerate")
@@ -63,7 +63,7 @@ def main(options: argparse.Namespace) -> int:
 
 
 def architectures(options: argparse.Namespace, launcher: "Launcher") -> list[str]:
-    from fsdp_compat.selftest.rig.launcher import Job
+    from fsdp_compat.rig.launcher import Job
 
     if not (options.names or options.all):
         return ARCHITECTURES

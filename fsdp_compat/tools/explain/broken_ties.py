@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from fsdp_compat.fsdp.summary import Layout, Slot, Weight, with_parents
 from fsdp_compat.fsdp.units import bare
+from fsdp_compat.fsdp.weights.summary import Layout, Slot, Weight, with_parents
 
 _SAMPLE = 4096
 

@@ -2,8 +2,8 @@
 
 import re
 
-from fsdp_compat.fsdp.summary import Layout, Unit
 from fsdp_compat.fsdp.units import class_name, is_checkpoint_wrapper
+from fsdp_compat.fsdp.weights.summary import Layout, Unit
 from fsdp_compat.tools.explain import memory
 from fsdp_compat.tools.explain.findings import findings
 from fsdp_compat.tools.explain.job import Job

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from fsdp_compat.engine import running, settings
-from fsdp_compat.features import replaced
-from fsdp_compat.fsdp.packed import is_packed
-from fsdp_compat.fsdp.summary import Layout, Weight
+from fsdp_compat.features.optimizers import old_parameters
+from fsdp_compat.fsdp.quantized import is_packed
+from fsdp_compat.fsdp.weights.summary import Layout, Weight
 from fsdp_compat.tools.explain.broken_ties import broken_ties, vocabulary_weights
 from fsdp_compat.tools.explain.job import ACCUMULATION_PATCH, Job
 from fsdp_compat.tools.explain.result import Finding, size
@@ -119,7 +119,7 @@ def _stale_optimizer(job: Job, layout: Layout) -> Iterator[Finding]:
     params = [param for group in job.optimizer.param_groups for param in group["params"]] if job.optimizer else []
     current = {id(weight.handed_out) for weight in layout.weights}
     if running.registry.is_on("early-optimizer"):  # it follows at its first step
-        current.update(id(param) for param in params if replaced.place_of(param) in layout.by_slot)
+        current.update(id(param) for param in params if old_parameters.place_of(param) in layout.by_slot)
     if stale := sum(id(param) not in current for param in params):
         problem = f"{stale} of the optimizer's {len(params)} parameters are not the model's, so they do not train it."
         fix = "Create the optimizer after the model is sharded and loaded, or pass both to one accelerator.prepare."

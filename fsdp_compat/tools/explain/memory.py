@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from fsdp_compat.fsdp.summary import Layout, local_bytes, with_parents
 from fsdp_compat.fsdp.tensors import local_part
+from fsdp_compat.fsdp.weights.summary import Layout, local_bytes, with_parents
 from fsdp_compat.tools.explain.result import Bytes
 
 _TWO_MOMENTS = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adadelta")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from fsdp_compat.engine import settings
 from fsdp_compat.engine.locate import module_exists
-from fsdp_compat.selftest.rig.sim.hollow.ledger import Phase
+from fsdp_compat.rig.sim.hollow.ledger import Phase
 from fsdp_compat.tools.fit.plan import Plan
 from fsdp_compat.tools.fit.report import Change, Estimate
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from fsdp_compat.engine import settings, versions
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.locate import module_exists
-from fsdp_compat.selftest.rig.launcher import Job, Launcher
+from fsdp_compat.rig.launcher import Job, Launcher
 from fsdp_compat.tools.fit.advice import Search
 from fsdp_compat.tools.fit.plan import Plan
 from fsdp_compat.tools.fit.report import Estimate, Report

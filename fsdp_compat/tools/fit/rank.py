@@ -12,14 +12,14 @@ from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from huggingface_hub.utils import HFValidationError
 
+from fsdp_compat import rig
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.overriding import intercept
 from fsdp_compat.engine.record import Original
-from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.rig import cpu_for_cuda
-from fsdp_compat.selftest.rig.sim.hollow import libraries
-from fsdp_compat.selftest.rig.sim.hollow.ledger import Phase, Use, ledger
-from fsdp_compat.selftest.rig.sim.hollow.tensors import CARD, block_of
+from fsdp_compat.rig import cpu_for_cuda
+from fsdp_compat.rig.sim.hollow import libraries
+from fsdp_compat.rig.sim.hollow.ledger import Phase, Use, ledger
+from fsdp_compat.rig.sim.hollow.tensors import CARD, block_of
 from fsdp_compat.tools.explain import explain
 from fsdp_compat.tools.fit import script
 from fsdp_compat.tools.fit.plan import Plan

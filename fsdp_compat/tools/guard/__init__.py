@@ -8,9 +8,6 @@ from fsdp_compat.engine.record import Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import modules_of
 from fsdp_compat.tools.guard import collectives, fsdp1, fsdp2, groups, names
-from fsdp_compat.tools.guard.errors import GuardError
-
-__all__ = ["GuardError", "targets"]
 
 
 def targets() -> tuple[Wrap, ...]:

@@ -10,10 +10,11 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from fsdp_compat.engine.errors import GuardError
 from fsdp_compat.engine.messages import logger
 from fsdp_compat.ranks.rendezvous import Meeting, Rendezvous
 from fsdp_compat.ranks.store import count, read
-from fsdp_compat.tools.guard.errors import TIMEOUT_VARIABLE, GuardError, name_ranks
+from fsdp_compat.tools.guard.errors import TIMEOUT_VARIABLE, name_ranks
 from fsdp_compat.tools.guard.names import located
 from fsdp_compat.tools.guard.step import Step
 

@@ -1,15 +1,9 @@
-"""The guard's error, and how its messages name ranks."""
+"""What the guard's messages share."""
 
 from collections.abc import Iterable
 from itertools import groupby
 
-from fsdp_compat.engine.errors import FsdpCompatError
-
 TIMEOUT_VARIABLE = "FSDP_COMPAT_GUARD_TIMEOUT"
-
-
-class GuardError(FsdpCompatError):
-    """The ranks disagree, or one is missing. Without the guard the job would hang or go silently wrong."""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fsdp_compat.engine.record import Original, Wrap
-from fsdp_compat.fsdp.fsdp2_gradients import parameter_name
+from fsdp_compat.fsdp.passes.fsdp2_gradients import parameter_name
 from fsdp_compat.fsdp.states import stage_of
 from fsdp_compat.fsdp.targets import FSDP2_COLLECTIVES, FSDP2_GROUP
 from fsdp_compat.fsdp.units import plain_name

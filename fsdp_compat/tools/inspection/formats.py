@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from fsdp_compat.fsdp import pickled
+from fsdp_compat.fsdp.weights import pickled
 from fsdp_compat.tools.inspection.faults import Fault, Kind, reading
 from fsdp_compat.tools.inspection.stored import Piece, Shape, Stored, of_all_ranks
 from fsdp_compat.tools.inspection.unpickling import Archive, Unpickler

@@ -2,7 +2,7 @@
 
 import re
 
-from fsdp_compat.features.saving_trainers import STATE_FILE
+from fsdp_compat.features.checkpoints.trainers import STATE_FILE
 from fsdp_compat.tools.inspection.checkpoint import Checkpoint
 from fsdp_compat.tools.inspection.configs import ADAPTER_CONFIG, CONFIG
 from fsdp_compat.tools.inspection.faults import Fault, Kind, Role

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fsdp_compat.fsdp.parts import Box, as_bytes
+from fsdp_compat.fsdp.weights.parts import Box, as_bytes
 from fsdp_compat.tools.inspection.faults import Fault, Kind
 
 Shape = tuple[int, ...]

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fsdp_compat.fsdp.pickled import StandIn, View
+from fsdp_compat.fsdp.weights.pickled import StandIn, View
 from fsdp_compat.tools.inspection.faults import Fault, Kind
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from fsdp_compat.fsdp.parts import as_bytes
+from fsdp_compat.fsdp.weights.parts import as_bytes
 from fsdp_compat.tools.inspection.faults import Refusal
 from fsdp_compat.tools.inspection.formats import SAFETENSORS_DTYPES
 from fsdp_compat.tools.inspection.stored import Shape

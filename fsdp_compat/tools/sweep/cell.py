@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers as tf
 
+from fsdp_compat import rig
 from fsdp_compat.fsdp import units
-from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.scenarios import jobs, reference, toys
+from fsdp_compat.scenarios import jobs, reference, toys
 from fsdp_compat.tools.sweep import zoo
 
 STEPS, LR, MIN_NUM_PARAMS = 2, 0.1, 1000

@@ -13,7 +13,7 @@ import psutil
 
 from fsdp_compat.engine import settings
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.selftest.rig.launcher import Job, Launcher
+from fsdp_compat.rig.launcher import Job, Launcher
 from fsdp_compat.tools.verify import attribution, launch_config, seal
 from fsdp_compat.tools.verify.plan import Plan, Seal
 from fsdp_compat.tools.verify.report import Report, percent

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fsdp_compat.selftest.rig.launcher import Job, Launcher, Outcome
+from fsdp_compat.rig.launcher import Job, Launcher, Outcome
 from fsdp_compat.tools.verify import saved_files, seal
 from fsdp_compat.tools.verify.plan import Plan
 from fsdp_compat.tools.verify.records import Measures, Record

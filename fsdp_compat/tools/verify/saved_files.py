@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fsdp_compat.fsdp.parts import Part
 from fsdp_compat.fsdp.units import plain_name
+from fsdp_compat.fsdp.weights.parts import Part
 from fsdp_compat.tools.inspection.faults import Fault, Kind, reading
 from fsdp_compat.tools.inspection.formats import contents_of
 from fsdp_compat.tools.inspection.stored import Stored

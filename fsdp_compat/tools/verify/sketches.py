@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fsdp_compat.fsdp.parts import Part
+from fsdp_compat.fsdp.weights.parts import Part
 
 _WIDTH = 1021  # a prime, so that no column of a weight falls into one sum
 _ROWS_AT_ONCE = 256

@@ -1,4 +1,4 @@
-"""Turns the errors in which the scenarios end without their patches into clues. `matrix.errors` records them."""
+"""Turns the errors in which the scenarios end without their patches into clues. `tests.matrix.errors` records them."""
 
 import json
 import re

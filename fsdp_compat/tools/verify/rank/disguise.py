@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fsdp_compat import rig
 from fsdp_compat.engine.overriding import intercept
 from fsdp_compat.engine.record import Original
 from fsdp_compat.fsdp.targets import LOCAL_PART
-from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.rig.callers import is_called_by_script
+from fsdp_compat.rig.callers import is_called_by_script
 
 passes_for: "weakref.WeakKeyDictionary[Any, type]" = weakref.WeakKeyDictionary()
 

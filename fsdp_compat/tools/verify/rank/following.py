@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fsdp_compat.selftest import rig
+from fsdp_compat import rig
 from fsdp_compat.tools.verify.plan import Plan
 from fsdp_compat.tools.verify.rank.leading import start_file
 from fsdp_compat.tools.verify.rank.replicas import Replicas

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 import transformers as tf
 
+from fsdp_compat import rig
 from fsdp_compat.engine.overriding import intercept
 from fsdp_compat.engine.record import Original
-from fsdp_compat.fsdp.parts import Part
-from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.rig.callers import script_line
+from fsdp_compat.fsdp.weights.parts import Part
+from fsdp_compat.rig.callers import script_line
 from fsdp_compat.tools.verify.rank.watcher import Watcher
 
 _TOKENS_A_STEP = 64

@@ -10,8 +10,8 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
-from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.rig.callers import is_scripts, script_line
+from fsdp_compat import rig
+from fsdp_compat.rig.callers import is_scripts, script_line
 from fsdp_compat.tools.verify.plan import Plan
 from fsdp_compat.tools.verify.rank.watcher import Watcher
 

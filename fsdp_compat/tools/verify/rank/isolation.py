@@ -19,7 +19,7 @@ from transformers.utils import PushToHubMixin
 
 from fsdp_compat.engine.overriding import change_arguments, intercept
 from fsdp_compat.engine.record import Original
-from fsdp_compat.selftest.rig.callers import is_called_by_script
+from fsdp_compat.rig.callers import is_called_by_script
 from fsdp_compat.tools.verify.plan import Plan
 from fsdp_compat.tools.verify.records import Writer
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from fsdp_compat import rig
 from fsdp_compat.engine import running
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.record import Harm, Kind, Patch
 from fsdp_compat.fsdp import events, units
 from fsdp_compat.fsdp.tensors import is_dtensor
-from fsdp_compat.selftest import rig
 from fsdp_compat.tools.explain import explain
 from fsdp_compat.tools.verify.plan import Plan
 from fsdp_compat.tools.verify.rank.watcher import Watcher

@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 import transformers as tf
 
+from fsdp_compat import rig
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import logger
 from fsdp_compat.engine.overriding import intercept
 from fsdp_compat.engine.record import Original
 from fsdp_compat.fsdp import dynamo
-from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.rig import cpu_for_cuda, gpu_ranks
+from fsdp_compat.rig import cpu_for_cuda, gpu_ranks
 from fsdp_compat.tools.script import HOME, run_as_main
 from fsdp_compat.tools.verify.plan import Plan
 from fsdp_compat.tools.verify.rank import (
@@ -42,7 +42,7 @@ from fsdp_compat.tools.verify.rank.leading import Leader
 from fsdp_compat.tools.verify.rank.watcher import Enough, Watcher
 from fsdp_compat.tools.verify.records import Writer
 
-_OWN_CODE = ("fsdp_compat.tools.verify", "fsdp_compat.selftest")
+_OWN_CODE = ("fsdp_compat.tools.verify", "fsdp_compat.rig", "fsdp_compat.scenarios")
 
 
 def run(fields: dict[str, Any]) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import transformers as tf
 
+from fsdp_compat import rig
 from fsdp_compat.engine.overriding import intercept, overriding
 from fsdp_compat.engine.record import Original
-from fsdp_compat.selftest import rig
 from fsdp_compat.tools.verify.rank.watcher import Watcher
 
 _COUNT = "num_items_in_batch"

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fsdp_compat.selftest import rig
+from fsdp_compat import rig
 
 _seeds: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 

@@ -19,13 +19,13 @@ from accelerate.utils import DistributedType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from transformers import modeling_utils
 
+from fsdp_compat import rig
 from fsdp_compat.engine.overriding import intercept
 from fsdp_compat.engine.record import Original
 from fsdp_compat.fsdp.targets import FSDP2
 from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.ranks.agreement import from_every_rank
-from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.rig.callers import is_called_by_script
+from fsdp_compat.rig.callers import is_called_by_script
 from fsdp_compat.tools.verify.rank import disguise
 from fsdp_compat.tools.verify.records import Writer
 

@@ -10,10 +10,10 @@ import transformers as tf
 import wrapt
 from accelerate import Accelerator
 
+from fsdp_compat import rig
 from fsdp_compat.engine.overriding import intercept
 from fsdp_compat.engine.record import Original
-from fsdp_compat.features.saving_trainers import checkpoint_folder
-from fsdp_compat.selftest import rig
+from fsdp_compat.features.checkpoints.trainers import checkpoint_folder
 from fsdp_compat.tools.verify.rank.loops import progress
 from fsdp_compat.tools.verify.rank.watcher import Watcher
 from fsdp_compat.tools.verify.records import Record

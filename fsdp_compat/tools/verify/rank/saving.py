@@ -8,7 +8,7 @@ import torch
 
 from fsdp_compat.engine.overriding import intercept
 from fsdp_compat.engine.record import Original
-from fsdp_compat.selftest.rig.callers import whole_stack
+from fsdp_compat.rig.callers import whole_stack
 from fsdp_compat.tools.verify.rank.watcher import Watcher
 from fsdp_compat.tools.verify.saved_files import identity
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from fsdp_compat.engine.overriding import intercept
 from fsdp_compat.engine.record import Original
-from fsdp_compat.selftest.rig.callers import is_installed, is_training_code
+from fsdp_compat.rig.callers import is_installed, is_training_code
 
 
 def enable(is_sharded: bool, keeps_assertions: bool) -> None:

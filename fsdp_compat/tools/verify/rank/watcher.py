@@ -13,15 +13,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fsdp_compat import rig
 from fsdp_compat.engine.overriding import intercept
 from fsdp_compat.engine.record import Original
 from fsdp_compat.fsdp import units
-from fsdp_compat.fsdp.layout import Layout, Weight
-from fsdp_compat.fsdp.parts import Part, part_of
 from fsdp_compat.fsdp.targets import LOADER_ITERATOR
 from fsdp_compat.fsdp.tensors import is_dtensor
-from fsdp_compat.selftest import rig
-from fsdp_compat.selftest.rig.callers import is_called_by_script, script_line
+from fsdp_compat.fsdp.weights.index import Layout, Weight
+from fsdp_compat.fsdp.weights.parts import Part, part_of
+from fsdp_compat.rig.callers import is_called_by_script, script_line
 from fsdp_compat.tools.verify.plan import Plan
 from fsdp_compat.tools.verify.rank.blank_memory import is_blank
 from fsdp_compat.tools.verify.rank.loops import progress

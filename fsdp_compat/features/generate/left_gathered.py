@@ -1,0 +1,120 @@
+"""Weights that a pass leaves gathered: they serve the next pass, as on stock, until a shard changes under them.
+
+A change shows as an optimizer's step or in a shard's version counter. Neither takes a collective or a read of the
+device, so passes cost what they do on stock, and may be out of step wherever they may there.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.messages import announce
+from fsdp_compat.engine.overriding import ordinary_tensors
+from fsdp_compat.fsdp.param_groups import copies_of, is_resting, reshard, shards_of, versions_of
+from fsdp_compat.fsdp.process_groups import peers_of
+from fsdp_compat.fsdp.states import ParamGroup, UnitState, groups_under, is_in_pass, is_root, runs_on_copy
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+
+AFTER_EVAL, AFTER_STEP = "stale-after-eval", "stale-after-step"
+CHANGE = "weights that a pass left gathered are gathered again after their shards change"
+_COPIES = "_fsdp_compat_copies"
+_waiting: "weakref.WeakSet[LeftGathered]" = weakref.WeakSet()
+_step_hooks: list[Any] = []  # only while a copy waits: a healthy job's step runs as it did
+
+
+class LeftGathered:
+    """What forward passes have left gathered of one model."""
+
+    def __init__(self, root: UnitState) -> None:
+        self.root = root
+        self.patch_id = AFTER_EVAL  # AFTER_STEP from a pass with gradients until its backward pass
+        self._versions: dict[ParamGroup, Any] = {}  # of the shards, when they were gathered
+        self._others: set[ParamGroup] = set()  # what the user has gathered
+        self.untouched: list[tuple[Any, Any]] = []  # FSDP2's copies that had no gradient, each with its shard
+
+    @property
+    def groups(self) -> list[ParamGroup]:
+        return list(filter(is_resting, self._versions))
+
+    def begin_pass(self) -> None:
+        """Of a pass without gradients."""
+        self._others = set(filter(is_resting, groups_under(self.root))) - self._versions.keys()
+
+    def end_pass(self, patch_id: str = AFTER_EVAL) -> None:
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        if patch_id == AFTER_STEP:
+            self.patch_id, self._others = patch_id, set()
+        left = [group for group in groups_under(self.root) if is_resting(group) and group not in self._others]
+        self._versions = {group: self._versions.get(group) or versions_of(group) for group in left}
+        pairs = (pair for group in left for pair in copies_of(group)) if patch_id == AFTER_EVAL else ()
+        self.untouched = [(copy, shard) for copy, shard in pairs if copy.grad is None]
+        if left:
+            _waiting.add(self)
+            if not _step_hooks and any(shard.requires_grad for group in left for shard in shards_of(group)):
+                _step_hooks.append(register_optimizer_step_pre_hook(_before_step))
+
+    def is_stale(self) -> bool:
+        return any(self._versions[group] != versions_of(group) for group in self.groups)
+
+    def refresh(self) -> None:
+        """Ahead of a use of the copies: free them if a shard has been edited."""
+        self._versions = {group: self._versions[group] for group in self.groups}
+        if self.is_stale():
+            if peers := peers_of(self.root):  # a rank that gathered alone would hang
+                way_out = "Make the edit on every rank, also on one whose part of the weight is empty."
+                wait_for_all_ranks("A forward pass after an edit of the weights", way_out, peers.groups[0])
+            announce(self.patch_id, CHANGE)
+            self.free(self.groups)
+
+    def free(self, groups: list[ParamGroup]) -> None:
+        with ordinary_tensors():
+            for group in groups:
+                reshard(group)
+                del self._versions[group]
+
+    def hand_over(self) -> None:
+        """To a pass with gradients, to a backward pass or to the user, who will free them."""
+        self.patch_id, self._versions, self.untouched = AFTER_EVAL, {}, []
+        _waiting.discard(self)
+        if _step_hooks and not _waiting:
+            _step_hooks.pop().remove()
+
+
+def left_gathered(root: UnitState) -> LeftGathered:
+    return vars(root).get(_COPIES) or vars(root).setdefault(_COPIES, LeftGathered(root))
+
+
+def free_copies(root: UnitState) -> None:
+    """Ahead of an edit that every rank makes: free what passes have left gathered, and not what the user has."""
+    if is_root(root) and not runs_on_copy(root) and not is_in_pass(root):
+        left_gathered(root).free(left_gathered(root).groups)
+
+
+def free_copies_of(parameters: Iterable[Any], changes_them: bool = True) -> None:
+    """For a call that edits these shards and reaches every rank, also one that holds no part of them."""
+    edited = set(map(id, parameters))
+    for left in list(_waiting):
+        groups = [group for group in left.groups if not edited.isdisjoint(map(id, shards_of(group)))]
+        if groups and not runs_on_copy(left.root):
+            if changes_them:
+                announce(left.patch_id, CHANGE)
+            left.free(groups)
+
+
+def shards_behind_copies() -> dict[int, Any]:
+    """By the id of each copy that FSDP2 has left on a module in its shard's place."""
+    return {id(copy): shard for left in list(_waiting) for group in left.groups for copy, shard in copies_of(group)}
+
+
+def _before_step(optimizer: Any, *_: Any) -> None:
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    stepped = [parameter for parameter in held if parameter.requires_grad]
+    missed = {id(shard) for left in _waiting for copy, shard in left.untouched if copy.grad is not None}
+    if not missed.isdisjoint(map(id, stepped)):
+        raise FsdpCompatError(
+            "After an evaluation, parameters() gave FSDP2's gathered copies, and the gradients that were set on those "
+            "would not reach this step. List the parameters once, before the first forward pass."
+        )
+    free_copies_of(stepped, changes_them=any(parameter.grad is not None for parameter in stepped))

@@ -1,0 +1,108 @@
+"""Lets a rank that has run out of batches repeat its last pass, so that the ranks with one more get its shards.
+
+Once the ranks have evaluated a model that gathers in every pass, they meet before each further pass of it and before
+accelerate's next collective. All of them must come to either on stock too. If they come for different things, stock
+would hang, and those that came for the collective first join the pass.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.messages import announce
+from fsdp_compat.fsdp.param_groups import has_shards, is_gathered
+from fsdp_compat.fsdp.process_groups import Peers, peers_of
+from fsdp_compat.fsdp.states import UnitState, groups_under, keeps_all_gathered
+from fsdp_compat.ranks.meetings import agree
+
+ID = "uneven-validation"
+_DONE = -1
+_IF_ABSENT = (
+    "They may have fewer batches. After such a loop, call one of accelerate's collectives first, such as "
+    "wait_for_everyone, or run the loop inside fsdp_compat.gathered(model)."
+)
+
+
+@dataclasses.dataclass
+class _Loop:
+    peers: Peers
+    passes: dict[Any, tuple[Any, Any, Any]]  # each model's latest, in the order of their first; models are held weakly
+    is_repeating: bool = False
+
+
+_loops: dict[tuple[int, ...], _Loop] = {}  # by the ranks that gather together
+
+
+def remember_pass(root: UnitState, module: Any, args: Any, kwargs: Any) -> None:
+    if (
+        _evaluates()
+        and _are_plain((args, kwargs))
+        and _gathers(root)
+        and (peers := peers_of(root))
+        and peers.can_talk()
+    ):
+        peers = peers.within_replica()
+        loop = _loops.setdefault(peers.shard_ranks(), _Loop(peers, {}))
+        loop.passes[weakref.ref(root)] = weakref.ref(module), args, kwargs
+
+
+def before_pass(root: UnitState) -> None:
+    for ranks, loop in list(_loops.items()):
+        if weakref.ref(root) in loop.passes and not loop.is_repeating and _gathers(root):
+            if _evaluates():
+                _wanted(loop, list(loop.passes).index(weakref.ref(root)))
+            else:
+                del _loops[ranks]
+
+
+def serve_the_others() -> None:
+    """Ahead of a collective."""
+    import torch
+
+    for ranks, loop in sorted(_loops.items()):
+        if loop.is_repeating:
+            continue
+        loop.is_repeating = True
+        try:
+            while (wanted := _wanted(loop, _DONE)) != _DONE:
+                module, args, kwargs = list(loop.passes.values())[wanted]
+                with torch.no_grad():
+                    module()(*args, **kwargs)
+        finally:
+            del _loops[ranks]
+
+
+def _wanted(loop: _Loop, wish: int) -> int:
+    """The number of the model that some rank is about to run."""
+    if agree(loop.peers, "evaluation", wish, _IF_ABSENT):
+        return wish
+    from fsdp_compat.fsdp.user_hooks import watches_passes
+
+    is_watched = any(watches_passes(model) for module, *_ in loop.passes.values() if (model := module()) is not None)
+    wanted, has_hooks = loop.peers.largest([wish, is_watched])
+    if has_hooks:
+        raise FsdpCompatError(
+            "The ranks have different numbers of batches, and a repeated pass would reach the model's forward hooks. "
+            "Run the loop inside fsdp_compat.gathered(model), or with even_batches=True."
+        )
+    announce(ID, "a rank that has run out of batches repeats its last pass for the others")
+    return wanted
+
+
+def _evaluates() -> bool:
+    import torch
+
+    return not torch.is_grad_enabled()
+
+
+def _are_plain(inputs: Any) -> bool:
+    """Not a cache, which a repeated pass would change and which should not be kept alive."""
+    if isinstance(inputs, Mapping | list | tuple):
+        return all(map(_are_plain, inputs.values() if isinstance(inputs, Mapping) else inputs))
+    return isinstance(inputs, str | int | float | None) or hasattr(inputs, "requires_grad")
+
+
+def _gathers(root: UnitState) -> bool:
+    return not keeps_all_gathered(root) and not all(map(is_gathered, filter(has_shards, groups_under(root))))

@@ -1,0 +1,1 @@
+"""What the patches for loading share."""

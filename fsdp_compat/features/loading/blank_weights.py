@@ -1,0 +1,105 @@
+"""Gives a model the weights that `from_pretrained` has skipped on this rank, from maps of its files."""
+
+import pickle
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from fsdp_compat.engine.messages import warn_once
+from fsdp_compat.features.loading.unread_weights import MappedFiles, untouched_zeros
+from fsdp_compat.fsdp.tensors import edits_of
+
+_BLANK = "_fsdp_compat_blank"
+
+
+class Sources(dict[str, Any]):
+    """Mapped tensors by a parameter's name. None where the files may hold it in another form."""
+
+    def __deepcopy__(self, memo: Any) -> "Sources":
+        return self
+
+
+class Blank:
+    """Waits for a model's first call, or for its wrap."""
+
+    def __init__(self, model: Any, sources: Sources, files: MappedFiles) -> None:
+        self.modules, self.sources, self.files = dict(model.named_modules()), sources, files
+        self.hooks = [module.register_forward_pre_hook(_convert) for module in self.modules.values()]
+        for module in self.modules.values():
+            vars(module)[_BLANK] = self
+
+    def end(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+        for module in self.modules.values():
+            del vars(module)[_BLANK]
+
+
+def fill(model: Any, paths: list[str]) -> None:
+    prefix = f"{model.base_model_prefix}."  # the files may hold the model with or without a head
+    mapped = [entry for path in paths for entry in _mapped(path).items()]
+    stored = {_renamed(model, key).removeprefix(prefix): tensor for key, tensor in mapped}
+    names: dict[Any, list[str]] = {}  # a tied weight has several
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if type(tensor) in (torch.nn.Parameter, torch.Tensor) and not tensor.is_meta:
+            names.setdefault(tensor, []).append(name)
+    has_others = not stored or stored.keys() - {name.removeprefix(prefix) for each in names.values() for name in each}
+    sources = Sources()
+    for tensor, (first, *others) in names.items():
+        found = (stored.get(name.removeprefix(prefix)) for name in (first, *others))
+        source = next((source for source in found if source is not None and source.shape == tensor.shape), None)
+        if source is not None and (source.dtype == tensor.dtype or type(tensor) is torch.Tensor):
+            tensor.data = source.to(tensor.device, tensor.dtype)
+        elif type(tensor) is torch.nn.Parameter and tensor.is_cpu:
+            tensor.data = untouched_zeros(tensor.shape, tensor.dtype)
+            if source is not None or has_others:
+                sources[first] = source
+    if sources:
+        Blank(model, sources, MappedFiles(paths))
+
+
+def leave_blank(modules: Iterable[Any]) -> None:
+    for module in modules:
+        if blank := vars(module).get(_BLANK):
+            blank.end()
+
+
+def _mapped(path: str) -> dict[str, Any]:
+    if path.endswith(".safetensors"):
+        from safetensors.torch import load_file
+
+        return load_file(path)
+    try:
+        return torch.load(path, "cpu", mmap=True, weights_only=True)
+    except (RuntimeError, pickle.UnpicklingError):  # a format that cannot be mapped
+        return {}
+
+
+def _renamed(model: Any, key: str) -> str:
+    """A model may declare the older names of its weights."""
+    for old, new in (getattr(model, "_checkpoint_conversion_mapping", None) or {}).items():
+        key = re.sub(old, new, key)
+    return key
+
+
+def _convert(module: Any, inputs: Any) -> None:
+    (blank := vars(module)[_BLANK]).end()
+    for name, source in blank.sources.items():
+        path, _, leaf = name.rpartition(".")
+        parameter = blank.modules[path]._parameters.get(leaf)
+        if parameter is None or parameter.is_meta or (not parameter.is_inference() and edits_of(parameter)):
+            continue
+        is_resizable = source is not None and source.dim()  # as an embedding is
+        rows = slice(min(len(source), len(parameter))) if is_resizable else ...
+        if parameter.data[rows].any():  # the user has given it values
+            continue
+        if source is None:
+            warn_once(  # it may be a new head, or the pass may only be after shapes
+                "a model runs without being sharded, and RAM-efficient loading has left some of its weights empty on "
+                "this rank. If its results count, prepare it first or turn cpu_ram_efficient_loading off"
+            )
+            continue
+        blank.files.check()
+        parameter.data[rows] = source[rows]

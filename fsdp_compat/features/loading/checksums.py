@@ -1,0 +1,41 @@
+"""Compares the shards of replicas by a checksum of every bit, computed where they lie."""
+
+import math
+from typing import Any
+
+from fsdp_compat.fsdp.process_groups import Peers
+
+_LARGEST_CHUNK = 1 << 20
+_MIXER = 0x2545F4914F6CDD1D
+
+
+def checksum(tensors: list[Any]) -> int:
+    """Each element has an odd weight of its own, so that neither one changed element nor a swap goes unseen."""
+    import torch
+
+    if not (tensors := [tensor for tensor in tensors if tensor.numel() and not tensor.is_meta]):
+        return 0
+    size = min(sum(tensor.numel() for tensor in tensors) // 16 + 256, _LARGEST_CHUNK)
+    weights = torch.arange(1, size + 1, device=tensors[0].device) * _MIXER
+    weights = (weights ^ (weights >> 29)) * _MIXER | 1
+    total = weights.new_zeros(())
+    for tensor in tensors:
+        integers = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
+        for chunk in tensor.contiguous().view(-1).view(integers).split(size):
+            total = total * _MIXER + (chunk.to(weights.device) * weights[: len(chunk)]).sum()
+    return total.item() % (1 << 62)
+
+
+def replicas_differ(peers: Peers, number: int, tolerance: int = 0) -> bool:
+    """Do the replicas of some shard differ in this number? A collective, with one answer for all peers."""
+    highest, lowest = peers._replace(groups=peers.groups[-1:]).largest([number, -number])
+    differ = highest + lowest > tolerance
+    return bool(peers.within_replica().largest([differ])[0]) if len(peers.groups) > 1 else differ
+
+
+def differ_beyond_rounding(peers: Peers, tensors: list[Any]) -> bool:
+    """By the sum of their magnitudes. Noise that a script adds and takes off again leaves a trace in the last bits."""
+    import torch
+
+    total = sum(float(torch.linalg.vector_norm(tensor, 1, dtype=torch.float64)) for tensor in tensors)
+    return replicas_differ(peers, round(1e7 * math.log1p(total)) if math.isfinite(total) else 0, tolerance=2)

@@ -1,0 +1,81 @@
+"""An input as FSDP has rounded it, which gets its own values back where the model widens it again.
+
+Every operation sees and returns the dtypes that it does on stock, and the graph runs through the rounded tensor.
+"""
+
+from typing import Any
+
+import torch
+
+from fsdp_compat.engine.messages import announce
+from fsdp_compat.features.training.precision.mending import HALVES, operations
+from fsdp_compat.fsdp.tensors import as_plain_tensors, is_compiling, map_tensors, tensors_in
+
+ID = "float-inputs"
+_WIDEST_ROW = 32  # timesteps and targets are that narrow; images and features, which lose little, are not
+_MOVES = operations(
+    "__getitem__ view view_as reshape flatten squeeze unsqueeze expand expand_as broadcast_to permute transpose "
+    "contiguous detach clone repeat repeat_interleave"
+)
+_CASTS = operations("to type type_as float double long int")
+_ARITHMETIC = operations(
+    "add sub mul div pow neg remainder __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ "
+    "__mod__ __pow__ __neg__ log exp sqrt sin cos clamp outer einsum matmul __matmul__ where cat stack mse_loss "
+    "l1_loss smooth_l1_loss huber_loss cross_entropy binary_cross_entropy_with_logits kl_div"
+)
+
+
+class Rounded(torch.Tensor):
+    exact: Any
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with as_plain_tensors():
+            if function in (torch.Tensor.__reduce_ex__, torch.Tensor.__deepcopy__):
+                return function(args[0].as_subclass(torch.Tensor), *args[1:])
+            result = function(*args, **kwargs)
+            if is_compiling() or type(result) is not torch.Tensor or "out" in kwargs:
+                return result
+            if function in _ARITHMETIC:
+                return _computed(function, args, kwargs, result)
+            if not args or type(args[0]) is not Rounded:
+                return result
+            if function in _CASTS:
+                return remembering(result, args[0].exact) if result.dtype in HALVES else _widened(args[0]).to(result)
+            if function in _MOVES and is_narrow(result) and not tensors_in(args[1:]):  # a mask would stall the host
+                return remembering(result, function(args[0].exact, *args[1:], **kwargs))
+            return result
+
+
+def is_narrow(tensor: Any) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.dtype in HALVES and tensor.shape[1:].numel() <= _WIDEST_ROW
+
+
+def remembering(rounded: Any, exact: Any) -> Any:
+    if type(rounded) is torch.Tensor and is_narrow(rounded):
+        alike = torch.empty_like(rounded, dtype=torch.float32).copy_(exact.detach())  # it must allow the same views
+        rounded.__class__, rounded.exact = Rounded, alike
+    return rounded
+
+
+def _widened(tensor: Any) -> Any:
+    """An element that has been edited since, in whatever way, keeps its new value."""
+    if type(tensor) is not Rounded or tensor.shape != tensor.exact.shape:
+        return tensor
+    announce(ID, "where the model computes with an input in fp32, mixed precision has not rounded it")
+    wide = tensor.float()
+    lost = (tensor.exact - wide.detach()).nan_to_num(0, 0, 0)
+    return wide + lost * (tensor.exact.to(tensor.dtype) == tensor)
+
+
+def _computed(function: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    """In fp32 if the result is, or if it is narrow and comes from such inputs alone."""
+    floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
+    is_carried = is_narrow(result) and all(type(tensor) is Rounded for tensor in floats)
+    if not is_carried and result.dtype is not torch.float32:
+        return result
+    args, kwargs = map_tensors(_widened, (args, kwargs))
+    exact = function(*args, **kwargs)
+    return remembering(exact.to(result.dtype), exact) if is_carried and exact.dtype is torch.float32 else exact

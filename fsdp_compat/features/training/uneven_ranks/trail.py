@@ -1,0 +1,37 @@
+"""Stops ranks whose collectives paired up different units. Units of one size pass for each other without an error."""
+
+import zlib
+
+from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.fsdp.process_groups import Peers
+from fsdp_compat.ranks.meetings import agree
+
+
+class Trail:
+    """Digests of the order of this rank's collectives since the ranks last compared theirs."""
+
+    def __init__(self) -> None:
+        self.gathers = self.reductions = 0
+        self.reductions_of_pass = 0  # replicas share no others
+
+    def add(self, unit: int, is_gather: bool) -> None:
+        step = b"%d," % unit
+        if is_gather:
+            self.gathers = zlib.crc32(step, self.gathers)
+        else:
+            self.reductions = zlib.crc32(step, self.reductions)
+            self.reductions_of_pass = zlib.crc32(step, self.reductions_of_pass)
+
+    def compare(self, peers: Peers) -> None:
+        """Call on all these peers. Raises on all or on none."""
+        alike = agree(peers.within_replica(), "order", (self.gathers, self.reductions))
+        if len(peers.groups) > 1:
+            alike &= agree(peers.across_replicas(), "order", (self.reductions_of_pass, alike))
+        self.gathers = self.reductions = 0
+        if not alike:
+            raise FsdpCompatError(
+                "The ranks ran different units in this step, for the first time and with arguments of one structure, "
+                "so FSDP mixed those units' weights and gradients. Do not step on them. Set "
+                "`model.fsdp_skips_units = True` before the first forward pass, and the ranks will join the "
+                "collectives of the units that they skip."
+            )

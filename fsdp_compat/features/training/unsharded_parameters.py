@@ -1,0 +1,118 @@
+"""Keeps parameters that FSDP does not shard equal on all the ranks that share the model."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from fsdp_compat.engine.messages import warn_once
+from fsdp_compat.fsdp.process_groups import Peers
+from fsdp_compat.fsdp.tensors import when_backward_ends
+from fsdp_compat.ranks.meetings import agree
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+
+SPARSE = "nothing averages the sparse gradient of a parameter that FSDP does not shard. All-reduce it yourself"
+
+
+class Replicated:
+    def __init__(self, slots: list[tuple[nn.Module, str]], groups: list[Any], device: Any) -> None:
+        self.slots, self.groups, self.device = slots, groups, device
+        self.ranks = math.prod(map(dist.get_world_size, self.groups))
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(dict.fromkeys(module._parameters[name] for module, name in self.slots))
+
+    def broadcast(self) -> None:
+        """A sharded weight has one value even if the ranks drew different ones. So must these."""
+        for parameter in self.parameters():
+            sent = parameter.data.to(self.device).contiguous()
+            for group in self.groups:
+                dist.broadcast(sent, dist.get_global_rank(group, 0), group=group)
+            parameter.data.copy_(sent)
+
+    @torch.no_grad()
+    def average_gradients(self) -> None:
+        """Averaging again changes nothing, so this is right after every backward of an accumulated step."""
+        by_dtype: dict[Any, list[nn.Parameter]] = {}
+        for parameter in self._maybe_used():
+            by_dtype.setdefault(torch.promote_types(parameter.dtype, torch.float32), []).append(parameter)
+        for dtype, trained in by_dtype.items():
+            self._average(trained, dtype)
+
+    def _maybe_used(self) -> list[nn.Parameter]:
+        """A large part, such as a guide model, may never get a gradient. A meeting then saves sending its zeros."""
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        used = [parameter.grad is not None for parameter in trained]
+        is_large = sum(parameter.numel() for parameter in trained) > 1024
+        if is_large and agree(Peers(tuple(self.groups), self.device), "unsharded", used):
+            return list(itertools.compress(trained, used))
+        return trained
+
+    def _average(self, trained: list[nn.Parameter], dtype: Any) -> None:
+        sizes = [parameter.numel() for parameter in trained]
+        table = torch.zeros(sum(sizes) + len(trained), dtype=dtype, device=self.device)
+        *gradients, users = table.split([*sizes, len(trained)])
+        for parameter, gradient, used in zip(trained, gradients, users, strict=True):
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                warn_once(SPARSE)
+            elif parameter.grad is not None:
+                gradient.copy_(parameter.grad.flatten())
+                used.fill_(1)
+        for group in self.groups:
+            dist.all_reduce(table, group=group)
+        table /= self.ranks
+        for parameter, gradient, used in zip(trained, gradients, users, strict=True):
+            if parameter.grad is None:
+                if used:  # waits for the device, but only on a rank that did not use the parameter
+                    parameter.grad = torch.empty_like(parameter).copy_(gradient.view(parameter.shape))
+            elif not parameter.grad.is_sparse:
+                parameter.grad.copy_(gradient.view(parameter.shape))
+
+
+class Averaged(Replicated):
+    """Also after a backward pass that reaches only these parameters. The model's is on every rank in any case."""
+
+    def __init__(self, slots: list[tuple[nn.Module, str]], groups: list[Any], device: Any) -> None:
+        super().__init__(slots, groups, device)
+        self.broadcast()
+        self.is_in_model = self._is_due = False
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        self._hooks = [parameter.register_post_accumulate_grad_hook(self._accumulated) for parameter in trained]
+
+    def after_model(self, averages: bool) -> None:
+        self.is_in_model = self._is_due = False
+        if averages:
+            self.average_gradients()
+
+    def remove_hooks(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _accumulated(self, _: Any) -> None:
+        self._is_due = True
+        when_backward_ends(self._after_own_backward)
+
+    def _after_own_backward(self) -> None:
+        if self._is_due and not self.is_in_model:
+            for group in self.groups:
+                wait_for_all_ranks("A backward pass of unsharded parameters alone", "Run it on all ranks.", group)
+            self.after_model(averages=True)
+
+
+def is_sparse(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+
+
+def checksum(slots: list[tuple[nn.Module, str]]) -> int:
+    """Of these parameters' shapes and bits."""
+    total = 0
+    for parameter in (module._parameters[name].detach() for module, name in slots):
+        total = zlib.crc32(repr(parameter.shape).encode(), total)
+        total = zlib.crc32(parameter.cpu().contiguous().view(-1).view(torch.uint8).numpy(), total)
+    return total

@@ -1,0 +1,1 @@
+"""Calling and editing the parts of a sharded model."""

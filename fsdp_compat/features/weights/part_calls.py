@@ -1,0 +1,122 @@
+"""Decides whether a call of a part of a sharded model needs FSDP, and runs it inside the units that it needs.
+
+A call that finds whole and current weights, or the user's own, runs as it is, so one rank may still make it alone.
+"""
+
+import functools
+from typing import Any
+
+from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.features.generate.left_gathered import left_gathered
+from fsdp_compat.fsdp.owners import states_around, unit_around, units_around
+from fsdp_compat.fsdp.param_groups import has_shards, holders_of, is_gathered, shards_of
+from fsdp_compat.fsdp.passes import late_hooks, unit_calls
+from fsdp_compat.fsdp.passes.unit_calls import INTERCEPTOR
+from fsdp_compat.fsdp.process_groups import fsdp1_peers, fsdp2_peers
+from fsdp_compat.fsdp.states import (
+    NEEDS_NO_GATHER,
+    UnitState,
+    fsdp_version,
+    is_in_use,
+    modules_of,
+    param_groups,
+    root_of,
+    runs_on_copy,
+    stage_of,
+    state_of,
+)
+from fsdp_compat.fsdp.tensors import is_dtensor, is_in_backward
+from fsdp_compat.fsdp.units import class_name, is_unit, units
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+
+ID = "call-a-part"
+AWAITS_BACKWARD = "_fsdp_compat_awaits_backward"
+TAKEN_OFF = "_fsdp_compat_interceptors"  # on a root: each module's attributes, with its interceptor
+
+
+def call_part(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (owner := unit_around(module)) is None or is_in_use(state_of(owner)):  # as all through `generate`
+        return unit_calls.call_plainly(module, *args, **kwargs)
+    import torch
+
+    call = functools.partial(unit_calls.call_plainly, module)
+    around = [unit for unit in units_around(module) if unit is not module]
+    states = list(map(state_of, around))
+    if any(is_in_use(state) or stage_of(state) != "IDLE" for state in states) or is_in_backward():
+        return call(*args, **kwargs)
+    root, inside = states[-1], set(module.modules())
+    owners = [unit for unit in around if _groups_with(unit, inside)]
+    groups = [group for unit in owners for group in _groups_with(unit, inside)]
+    nested = [group for unit in units(module) for group in param_groups(state_of(unit))]
+    trains = torch.is_grad_enabled() and any(s.requires_grad for group in groups + nested for s in shards_of(group))
+    is_whole = all(map(unit_calls.has_whole_weights, groups))
+    if any(map(is_dtensor, args)) or not (groups or _needs_root(root, nested, trains)):
+        return call(*args, **kwargs)
+    if any(unit_calls.holds_other_weights(group, inside, unit_calls.is_unused(root)) for group in groups):
+        return call(*args, **kwargs)
+    if is_whole and (not nested or is_unit(module)) and not (groups and left_gathered(root).is_stale()):
+        if not trains:
+            return call(*args, **kwargs)
+        # FSDP1 reduces only weights that a pass with gradients has hooked.
+        if AWAITS_BACKWARD in vars(root) or (fsdp_version(root) == 2 and not unit_calls.is_unused(root)):
+            output = call(*args, **kwargs)
+            for tensor in late_hooks.tensors_in(output):
+                late_hooks.begin_backward_at(tensor, states_around(around[0]), ID)
+            return output
+    is_local = not unit_calls.is_unused(root) and all(map(is_gathered, groups + nested))
+    if not is_local and (sharded := next(filter(has_shards, groups + nested), None)):
+        peers = fsdp1_peers(root) if fsdp_version(root) == 1 else fsdp2_peers(sharded)
+        if peers:
+            way_out = "Call it on every rank, or inside fsdp_compat.gathered(model), which all enter."
+            wait_for_all_ranks(f"The part {class_name(module)}", way_out, peers.groups[0], often_alone=not trains)
+    note(ID, "a call of a part runs as a pass of the units that hold its weights")
+    for unit in around:
+        if unit in owners or unit is around[-1]:
+            call = functools.partial(unit_calls.call_in, unit, unit is around[-1], call)
+    with overriding(root, {NEEDS_NO_GATHER: is_local}):
+        return call(*args, **kwargs)
+
+
+def take_off(root: UnitState, *_: Any) -> None:
+    """A pass of the whole model runs without the interceptors, so it is no slower and torch.compile never sees them."""
+    for table, interceptor in vars(root).get(TAKEN_OFF, ()):
+        if table.get(INTERCEPTOR) is interceptor:
+            table[INTERCEPTOR] = None
+
+
+def backward_begun(state: UnitState) -> None:
+    root = root_of(state) if fsdp_version(state) == 2 else state
+    if root is not None and vars(root).pop(AWAITS_BACKWARD, False):
+        take_off(root)
+
+
+def after_forward(root: UnitState) -> None:
+    import torch
+
+    if torch.is_grad_enabled() and not runs_on_copy(root):
+        vars(root)[AWAITS_BACKWARD] = True
+    if not is_in_backward():
+        put_on(root)
+
+
+def after_backward(root: UnitState) -> None:
+    vars(root).pop(AWAITS_BACKWARD, None)
+    put_on(root)
+
+
+def put_on(root: UnitState) -> None:
+    for table, interceptor in vars(root).get(TAKEN_OFF, ()):
+        if table.get(INTERCEPTOR) is None:
+            table[INTERCEPTOR] = interceptor
+
+
+def _groups_with(unit: Any, modules: set[Any]) -> list[Any]:
+    return [group for group in param_groups(state_of(unit)) if any(m in modules for m, _ in holders_of(group))]
+
+
+def _needs_root(root: Any, nested: list[Any], trains: bool) -> bool:
+    """For a part whose weights all lie in units of its own."""
+    if fsdp_version(root) == 1:  # only the root ends a backward pass
+        return trains and not unit_calls.is_unused(root)
+    return not param_groups(root) and any(len(modules_of(group)) > 1 for group in nested)  # it ends such units

@@ -1,0 +1,122 @@
+"""Runs any call as a unit's forward pass, and lets a unit that was used first give up being the root."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.fsdp.param_groups import holders_of, is_gathered
+from fsdp_compat.fsdp.passes.unfinished import end_forward, is_in_forward
+from fsdp_compat.fsdp.states import UnitState, fsdp_version, modules_of, param_groups, state_of, states_under
+from fsdp_compat.fsdp.tensors import is_dtensor
+from fsdp_compat.fsdp.units import inner, units
+
+INTERCEPTOR = "_compiled_call_impl"  # nn.Module calls it in place of its hooks and forward
+_RESHARDS, _VIEWS = "_fsdp_compat_reshards", "_fsdp_compat_views"
+
+
+class Interceptor(functools.partial[Any]):
+    """nn.Module leaves it out of copies and pickles. For a class that copies itself, as LSTM does, it becomes None."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def call_plainly(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """With its hooks, and without its interceptor."""
+    return module._call_impl(*args, **kwargs)
+
+
+def call_in(unit: Any, stays: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The hooks of the unit's module do not run. With `stays`, its weights can be read after the call."""
+    state = state_of(unit)
+    try:
+        if fsdp_version(state) == 1:
+            return _call_in_fsdp1(unit, stays and unit._handle is not None, call, args, kwargs)
+        args, kwargs = state._pre_forward(unit, args, kwargs)
+        output = call(*args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            for group in param_groups(state) if stays else ():
+                stack.enter_context(overriding(group, {"post_forward_mesh_info": None}))
+            return state._post_forward(unit, args, output)
+    except Exception:
+        if is_in_forward(state):
+            end_forward(state, unit, args)
+        raise
+
+
+def _call_in_fsdp1(unit: Any, stays: bool, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`module.weight` stays the whole view, while `parameters()` gives the shards again."""
+    views: list[tuple[Any, str, Any]] = []
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        output = call(*args, **kwargs)
+        views.extend((*holder, getattr(*holder)) for holder in (holders_of(unit._handle) if stays else ()))
+        return output
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(overriding(inner(unit), {INTERCEPTOR: run}))
+        if stays:  # under NO_SHARD it frees what the views point to
+            stack.enter_context(overriding(unit._handle, {"post_reshard": lambda: None}))
+        output = type(unit).forward(unit, *args, **kwargs)
+    if stays and unit._use_orig_params and not unit._handle._skipped_use_sharded_views:
+        vars(unit._handle)[_VIEWS] = views
+        for module, name, view in views:
+            vars(module)[name] = view
+    return output
+
+
+def drop_views(handle: Any) -> None:
+    """FSDP1 would take them for parameters that the user has set."""
+    for module, name, view in vars(handle).pop(_VIEWS, ()):
+        if vars(module).get(name) is view:
+            vars(module)[name] = module._parameters[name]
+
+
+def is_unused(state: UnitState) -> bool:
+    return state._is_root is None
+
+
+def has_whole_weights(group: Any) -> bool:
+    """On the modules, now."""
+    if "flat_param" not in vars(group):
+        return group.is_unsharded
+    weights = [getattr(*holder) for holder in holders_of(group)]
+    is_shaped = all(weight.shape == shape for weight, shape in zip(weights, group.flat_param._shapes, strict=False))
+    return is_shaped and is_gathered(group) and all(weight.untyped_storage().nbytes() for weight in weights)
+
+
+def holds_other_weights(group: Any, modules: set[Any], is_first_use: bool) -> bool:
+    """Has the user put tensors in the place of the group's on any of these modules, as `functional_call` does?"""
+    held = [getattr(module, name, None) for module, name in holders_of(group) if module in modules]
+    if "flat_param" in vars(group):
+        flat = group.flat_param
+        own = set(map(id, (*(flat._params or ()), *(flat._shared_params or ()))))
+        return any(id(weight) not in own and getattr(weight, "_base", None) is not flat for weight in held)
+    names = "sharded_param", "_sharded_post_forward_param", "_unsharded_param"
+    own = {id(vars(param).get(name)) for param in group.fsdp_params for name in names}
+    # In its first use FSDP2 adopts the shards that it finds.
+    return any(id(weight) not in own and not (is_first_use and is_dtensor(weight)) for weight in held)
+
+
+def remember_resharding(state: UnitState) -> None:
+    """Ahead of a unit's first use, in which FSDP2 turns it off for a root."""
+    for group in param_groups(state) if fsdp_version(state) == 2 else ():
+        vars(group).setdefault(_RESHARDS, group.post_forward_mesh_info)
+
+
+def demote_inner_roots(state: UnitState) -> bool:
+    """Ahead of this unit's first use. Was any unit in it used before?"""
+    inside = [found for found in map(state_of, units(modules_of(state)[0])) if found is not state]
+    earlier = [used for root in inside if root._is_root for used in states_under(root)]
+    for used in earlier:
+        used._is_root = None
+        for group in param_groups(used) if fsdp_version(used) == 2 else ():
+            group.post_forward_mesh_info = vars(group).get(_RESHARDS, group.post_forward_mesh_info)
+            group._post_forward_indices.clear()
+    return bool(earlier)
+
+
+def initialize(state: UnitState) -> None:
+    state._lazy_init()

@@ -1,0 +1,57 @@
+"""A pass without gradients, at any stage of a step, must leave training as it was."""
+
+from typing import Any
+
+import torch
+
+from fsdp_compat import rig
+from fsdp_compat.scenarios import jobs, reference, sampling, toys
+from fsdp_compat.scenarios.case import FSDP2, Case
+
+
+def evaluate_between(fsdp: int, variant: str) -> str:
+    def evaluate(model: Any) -> None:
+        with torch.no_grad():
+            model(**toys.mine(toys.lm_batch(4)))
+
+    rig.start()
+    options = sampling.bf16(fsdp) if variant == "bf16" else {}
+    if variant == "zero2":
+        options = sampling.kept_after_forward(fsdp)
+    return sampling.expect_training_unchanged(fsdp, evaluate, **options)
+
+
+def _train_on_listed(model: Any, rows: toys.Batch) -> Any:
+    @torch.no_grad()
+    def evaluated() -> Any:
+        model(**rows)
+        return model
+
+    optimizer = torch.optim.SGD(evaluated().parameters(), lr=0.1)
+    for _ in range(2):
+        model(**rows).loss.backward()
+        evaluated().zero_grad()
+        model(**rows).loss.backward()
+        torch.nn.utils.clip_grad_norm_(evaluated().parameters(), 0.1)
+        optimizer.step()
+    return model
+
+
+def list_after() -> str:
+    """A new optimizer, `zero_grad` and clipping all list the parameters just after an evaluation."""
+    rig.start()
+    batch = toys.lm_batch(2 * rig.world())
+    alone = _train_on_listed(toys.llama(use_cache=False).to(rig.device()), toys.on_device(batch))
+    return reference.expect_weights(
+        _train_on_listed(jobs.shard(2, toys.llama(use_cache=False)), toys.mine(batch)), alone
+    )
+
+
+MOVED = "differ from an undisturbed run"
+CASES = [
+    Case(evaluate_between, (1, "fp32"), fails_with=MOVED, proven_on=("latest", "v4.57", "oldest")),
+    Case(evaluate_between, (2, "bf16"), fails_with=MOVED, proven_on=("latest", "v4.57"), needs=FSDP2),
+    Case(evaluate_between, (1, "zero2"), fails_with=MOVED, proven_on=("latest",)),
+    Case(evaluate_between, (2, "zero2"), fails_with=MOVED, proven_on=("latest",), needs=FSDP2),
+    Case(list_after, fails_with="wrong: .*weights", proven_on=("latest", "v4.57"), needs=FSDP2),
+]

@@ -1,0 +1,45 @@
+"""accelerate's mixed precision rounds no frequency or noise schedule under FSDP1, and batch norm still runs."""
+
+import torch
+from torch import nn
+
+from fsdp_compat import rig
+from fsdp_compat.engine.versions import Range
+from fsdp_compat.fsdp.units import plain_name
+from fsdp_compat.scenarios import jobs, toys
+from fsdp_compat.scenarios.case import Case
+
+
+def rotary_frequencies() -> str:
+    jobs.launch(1)
+    model = toys.llama()
+    want = {name: buffer.clone() for name, buffer in model.named_buffers() if "inv_freq" in name}
+    accelerator, model, _ = jobs.prepare(model, mixed_precision="bf16")
+    accelerator.backward(model(**toys.mine(toys.lm_batch(2))).loss)
+    got = {plain_name(name): buffer.cpu() for name, buffer in model.named_buffers()}
+    drift = 4096 * max((got[name] - want[name]).abs().max().item() for name in want)
+    return rig.expect(drift == 0, f"the angles at position 4096 are off by up to {drift:.2f}")
+
+
+class Scaled(nn.Sequential):
+    def __init__(self) -> None:
+        super().__init__(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+        self.register_buffer("sigmas", torch.full((4,), 1.001))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (super().forward(x) @ self.sigmas).sum()
+
+
+def saved_buffer_and_batch_norm() -> str:
+    jobs.launch(1, auto_wrap_policy="NO_WRAP")
+    accelerator, model, _ = jobs.prepare(Scaled(), mixed_precision="bf16")
+    accelerator.backward(model(torch.randn(3, 4, device=rig.device())))
+    drift = (accelerator.get_state_dict(model).get("sigmas", model.sigmas).float() - 1.001).abs().max().item()
+    return rig.expect(drift == 0, f"the buffer is off by {drift:.0e}")
+
+
+BF16 = {"torch": Range("2.2")}  # for gloo
+CASES = [
+    Case(rotary_frequencies, fails_with="angles", proven_on=("latest", "v4.57", "v4.44"), needs=BF16),
+    Case(saved_buffer_and_batch_norm, fails_with="buffer is off", proven_on=("latest",), needs=BF16),
+]

@@ -1,1 +1,0 @@
-"""Small jobs that show each fault, and the rig that runs them on real ranks."""

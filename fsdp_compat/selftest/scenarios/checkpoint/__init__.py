@@ -1,1 +1,0 @@
-"""Scenarios of patches/checkpoint."""

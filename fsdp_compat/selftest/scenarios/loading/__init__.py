@@ -1,1 +1,0 @@
-"""Scenarios for RAM-efficient loading."""

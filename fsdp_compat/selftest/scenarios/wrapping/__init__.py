@@ -1,1 +1,0 @@
-"""Scenarios for how a model is cut into units."""

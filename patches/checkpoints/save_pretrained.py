@@ -1,0 +1,190 @@
+"""Saving a model for `from_pretrained`."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from fsdp_compat.engine import versions
+from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.checkpoints.trainers import is_overridden, trains_with_fsdp
+from fsdp_compat.fsdp.owners import states_around, units_around
+from fsdp_compat.fsdp.states import is_in_use
+from fsdp_compat.fsdp.units import is_fsdp1, is_sharded
+from fsdp_compat.ranks.agreement import failing_together
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+
+
+def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_sharded(model):
+        return original(model, *args, **kwargs)
+    from fsdp_compat.features.checkpoints.pretrained import keyword_arguments, save_unsharded
+    from fsdp_compat.fsdp.weights.index import Layout
+
+    layout, options = Layout(model), keyword_arguments(original, model, args, kwargs)
+    if layout.is_extended or options.get("distributed_checkpoint"):
+        return original(model, *args, **kwargs)
+    note(OF_TRANSFORMERS.id, "save_pretrained gathers the model and writes it as one process would")
+    return save_unsharded(original, layout, options)
+
+
+OF_TRANSFORMERS = Patch(
+    id="save-pretrained",
+    fixes="save_pretrained on every rank writes whole weights, and on one rank says what to call",
+    symptom="from_pretrained finds flat or empty tensors, or saving crashes with 'invalid python storage'",
+    signatures=(r"Size\(\[\d+\]\) from checkpoint, the shape in current model is torch\.Size\(\[\d+, ",),
+    cause="""
+        `PreTrainedModel.save_pretrained` never gathers: it writes one rank's shards as weights, or crashes on
+        DTensors. Here it gathers, and runs on an unsharded copy of the model. A call from only some ranks ends in an
+        error. Delete this patch when `save_pretrained` gathers any FSDP model.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range()},
+    upstream="https://github.com/huggingface/accelerate/issues/3487",
+    targets=(
+        Wrap(
+            "transformers.modeling_utils",
+            "PreTrainedModel.save_pretrained",
+            save_pretrained,
+            arguments=("save_directory",),
+        ),
+    ),
+    collective="one gather for each tensor, and an exchange of errors, when no whole state dict is passed",
+)
+
+
+def save_adapter(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_sharded(model):
+        return original(model, *args, **kwargs)
+    from fsdp_compat.features.checkpoints.adapters import weights_peft_may_save
+    from fsdp_compat.features.checkpoints.pretrained import keyword_arguments, save_unsharded
+    from fsdp_compat.fsdp.weights.index import Layout
+
+    layout, options = Layout(model), keyword_arguments(original, model, args, kwargs)
+    if layout.is_extended:
+        return original(model, *args, **kwargs)
+    note(OF_PEFT.id, "save_pretrained gathers the adapter and writes it as one process would")
+    converts = options.get("path_initial_model_for_weight_conversion") or options.get("convert_pissa_to_lora")
+    return save_unsharded(original, layout, options, None if converts else weights_peft_may_save(layout))
+
+
+def adapter_state(original: Original, model: Any, state_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Inside FSDP1's wrapper, `state_dict` gives the root's slices, and under names that mislead peft."""
+    if state_dict is not None or is_fsdp1(model) or not any(map(is_fsdp1, units_around(model))):
+        return original(model, state_dict, *args, **kwargs)
+    from fsdp_compat.features.checkpoints.adapters import weights_peft_may_save
+    from fsdp_compat.features.checkpoints.gather import gather_weights
+    from fsdp_compat.fsdp.weights.index import Layout
+    from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
+
+    if any(map(is_in_use, states_around(model))) or not (layout := Layout(model)).needs_gather:
+        return original(model, state_dict, *args, **kwargs)
+    wait_for_all_ranks("get_peft_model_state_dict", "Call it on every rank.", layout.group, often_alone=True)
+    unsharded = UnshardedCopy(layout, gather_weights(weights_peft_may_save(layout), True))
+    return original(unsharded.model, None, *args, **kwargs)
+
+
+OF_PEFT = Patch(
+    id="peft-save-pretrained",
+    fixes="a peft model's save_pretrained writes the whole adapter",
+    symptom="adapter_model.safetensors holds flat or empty tensors, or saving hangs or crashes on a DTensor",
+    signatures=(r"LoRA tensor\(s\) have invalid shape",),
+    cause="""
+        `PeftModel.save_pretrained` writes one rank's shards of the adapter, or crashes on DTensors. Given a gathered
+        state dict it still reads the live model: `modules_to_save` starts a gather on the calling rank alone, and
+        wrapper names hide modules from it. Here it runs on an unsharded copy, and frozen base weights are not
+        gathered. Delete this patch when peft saves any FSDP model whole.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"peft": Range()},
+    upstream="https://github.com/huggingface/peft/pull/3251",
+    targets=(
+        Wrap("peft.peft_model", "PeftModel.save_pretrained", save_adapter, arguments=("save_directory",)),
+        Wrap("peft.utils.save_and_load", "get_peft_model_state_dict", adapter_state),
+    ),
+    collective="one gather for each adapter tensor, and an exchange of errors, when no whole state dict is passed",
+)
+
+
+def save_model(original: Original, trainer: Any, output_dir: Any = None, _internal_call: bool = False) -> Any:
+    if not trains_with_fsdp(trainer):
+        return original(trainer, output_dir, _internal_call)
+    is_full = "FULL" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+    # A sharded checkpoint is meant to need no gather. The internal call without a folder is push_to_hub's.
+    if _internal_call and output_dir is not None and not is_full:
+        return original(trainer, output_dir, _internal_call)
+    from fsdp_compat.features.checkpoints.adapters import weights_peft_may_save
+    from fsdp_compat.features.checkpoints.gather import gather_weights, hooked_on_any_rank
+    from fsdp_compat.features.checkpoints.room import retrying
+    from fsdp_compat.fsdp.weights.index import Layout
+
+    layout = Layout(trainer.model)
+    if layout.is_extended or layout.group is not None:
+        return original(trainer, output_dir, _internal_call)
+    folder = trainer.args.output_dir if output_dir is None else output_dir
+    if layout.needs_gather:  # otherwise one rank may call it alone
+        wait_for_all_ranks("trainer.save_model", "Call it on every rank; only rank 0 writes.")
+    if is_full and hooked_on_any_rank(layout):
+        return original(trainer, output_dir, _internal_call)
+    note(OF_TRAINER.id, "save_model gathers the model and writes it as one process would")
+    # Trainer saves only a peft model's adapter. A subclass may want more.
+    needed = layout.weights if is_overridden(trainer, "_save") else weights_peft_may_save(layout)
+
+    def save() -> None:
+        values = gather_weights(needed, trainer.args.should_save, folder)
+        what = f"saving the model to {folder} failed"
+        with failing_together(what) if layout.needs_gather else contextlib.nullcontext():
+            save_unsharded(trainer, layout, values, folder)
+
+    retrying(save, folder)
+    if trainer.args.push_to_hub and not _internal_call:
+        revision = {"revision": trainer.args.hub_revision} if hasattr(trainer.args, "hub_revision") else {}
+        trainer.push_to_hub(commit_message="Model save", **revision)
+    return None
+
+
+def save_unsharded(trainer: Any, layout: Any, values: Any, folder: Any) -> None:
+    from fsdp_compat.features.checkpoints.pretrained import has_own_saver, ready_to_save
+    from fsdp_compat.features.checkpoints.staging import staged_alone
+
+    accelerator, writes = trainer.accelerator, trainer.args.should_save
+    # Newer releases call `_save` on every rank, and an override may count on that.
+    if not writes and not (is_overridden(trainer, "_save") and versions.matches(transformers=Range("5.18.0"))):
+        return
+    (unsharded, state), of_others = ready_to_save(layout, values), accelerator.get_state_dict
+    state = state if writes else {}
+
+    def get_state_dict(model: Any, *args: Any, **kwargs: Any) -> Any:
+        return state if model is unsharded else of_others(model, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(overriding(trainer, {"model": unsharded}))
+        stack.enter_context(overriding(accelerator, {"get_state_dict": get_state_dict}))
+        helpers = (getattr(trainer, "processing_class", None), vars(trainer).get("tokenizer"))
+        if not is_overridden(trainer, "_save") and not has_own_saver(unsharded, *helpers):
+            folder = str(stack.enter_context(staged_alone(Path(folder))))
+        trainer._save(folder, state_dict=state)
+
+
+OF_TRAINER = Patch(
+    id="trainer-save-model",
+    fixes="trainer.save_model writes a folder that from_pretrained loads, whatever the checkpoint format",
+    symptom="trainer.save_model() writes nothing, hangs with modules_to_save, or saves weights that do not load",
+    signatures=(r"were not used when initializing.*_orig_mod\.",),
+    cause="""
+        `Trainer.save_model` has a branch for FULL_STATE_DICT only, and with any other format returns having done
+        nothing. Where it does save, it hands rank 0 a model that is still wrapped: torch.compile's prefix stays in
+        the keys, FSDP2's class name reaches the config, and peft starts a gather that the other ranks never join.
+        Here every rank gathers, and the Trainer saves an unsharded copy. Delete this patch when `save_model` writes
+        what one process would.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range()},
+    targets=(Wrap("transformers.trainer", "Trainer.save_model", save_model),),
+    upstream="https://github.com/huggingface/transformers/issues/30491",
+    collective="one gather for each tensor, and an exchange of errors, in save_model",
+)

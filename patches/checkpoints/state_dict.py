@@ -1,0 +1,89 @@
+"""accelerate's `get_state_dict` and `save_model`."""
+
+import inspect
+from typing import Any
+
+from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.fsdp.units import is_fsdp1, is_sharded, uncompiled
+
+
+def from_wrapped_model(original: Original, accelerator: Any, model: Any, unwrap: bool = True) -> Any:
+    if unwrap and accelerator.distributed_type == "FSDP" and is_fsdp1(uncompiled(model)):
+        note(KEEPS_WRAPPER.id, "the state dict is taken from the wrapped model")
+        return original(accelerator, uncompiled(model), unwrap=False)
+    return original(accelerator, model, unwrap)
+
+
+KEEPS_WRAPPER = Patch(
+    id="accelerate-state-dict",
+    fixes="accelerator.get_state_dict returns every tensor, whole",
+    symptom="KeyError: None in get_state_dict, or a saved model whose embedding and head are flat or missing",
+    after=("whole-state-dict",),
+    cause="""
+        accelerate 0.34 strips the FSDP1 wrapper off the model before it asks for the state dict. The root's own
+        tensors are then never gathered. Delete this patch when accelerate 0.34 is no longer supported.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range("0.34.0", "1.0.0")},
+    upstream="https://github.com/huggingface/accelerate/pull/3096",
+    targets=(Wrap("accelerate.accelerator", "Accelerator.get_state_dict", from_wrapped_model),),
+)
+
+
+FILES, READS = "_fsdp_compat_files", ("save_directory", "max_shard_size")
+
+
+def get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if accelerator.distributed_type != "FSDP" or not is_sharded(model):
+        return original(accelerator, model, *args, **kwargs)
+    from fsdp_compat.features.checkpoints.gather import gather_state_dict, hooked_on_any_rank
+    from fsdp_compat.fsdp.weights.index import Layout
+    from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+
+    layout = Layout(model)
+    if layout.is_extended:
+        return original(accelerator, model, *args, **kwargs)
+    if layout.needs_gather:
+        wait_for_all_ranks(
+            "accelerator.get_state_dict", "Call it on every rank; rank 0 gets the weights.", layout.group
+        )
+    if hooked_on_any_rank(layout):
+        return original(accelerator, model, *args, **kwargs)
+    note(WHOLE_STATE_DICT.id, "the state dict is gathered one tensor at a time, with its ties and plain names")
+    each_node = accelerator.project_configuration.save_on_each_node
+    is_local = not layout.needs_gather and FILES not in vars(accelerator)  # then stock gives every rank its own
+    keep = layout.is_leader or is_local or (each_node and accelerator.is_local_main_process)
+    return gather_state_dict(layout, keep, *vars(accelerator).get(FILES, ()))
+
+
+def save_model(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    """A model of many files waits on that disk, and not in memory."""
+    call = inspect.signature(original).bind(accelerator, *args, **kwargs)
+    call.apply_defaults()
+    with overriding(accelerator, {FILES: [call.arguments[name] for name in READS]}):
+        return original(accelerator, *args, **kwargs)
+
+
+WHOLE_STATE_DICT = Patch(
+    id="whole-state-dict",
+    fixes="accelerator.get_state_dict and save_model give one process's keys and ties, on rank 0 only",
+    symptom="The saved model holds its tied embedding twice, or has keys that start with _orig_mod.",
+    cause="""
+        Gathering copies each name of a tied tensor separately, so savers store it twice or cannot tell that it is
+        tied. FSDP1 also leaves torch.compile's prefix in the keys, misses the root's tensors on an unwrapped model,
+        refuses an unsharded strategy, and under hybrid sharding builds the whole model once for each replica. Delete
+        this patch when `get_state_dict` returns one process's state dict.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range()},
+    upstream="https://github.com/huggingface/transformers/issues/48972",
+    targets=(
+        Wrap("accelerate.accelerator", "Accelerator.get_state_dict", get_state_dict),
+        Wrap("accelerate.accelerator", "Accelerator.save_model", save_model, arguments=READS),
+    ),
+    collective="one gather for each tensor in place of FSDP's own, in get_state_dict",
+)

@@ -1,0 +1,180 @@
+"""Forward passes that leave FSDP unfit to train on."""
+
+import functools
+from typing import Any
+
+from fsdp_compat.engine.messages import announce, note
+from fsdp_compat.engine.overriding import ordinary_tensors
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.param_groups import (
+    computes_in_lower_precision,
+    has_shards,
+    is_for_inference_only,
+    keeps_original_parameters,
+)
+from fsdp_compat.fsdp.passes.unfinished import end_forward, is_in_forward
+from fsdp_compat.fsdp.states import ParamGroup, UnitState, is_root, param_groups, runs_on_copy, stage_of, states_under
+from fsdp_compat.fsdp.targets import FSDP1, FSDP1_RUNTIME, FSDP2_GROUP, FSDP2_STATE, HAS_FSDP2
+from fsdp_compat.fsdp.units import is_fsdp1, units
+
+WRITES_BACK = "_fsdp_compat_writes_back"
+
+
+def before_summon(state: UnitState, writeback: bool) -> None:
+    if stage_of(state) != "SUMMON_FULL_PARAMS":  # torch ignores a summon inside another
+        vars(state)[WRITES_BACK] = writeback
+
+
+def forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if unit.training_state is not type(unit.training_state).SUMMON_FULL_PARAMS or runs_on_copy(unit):
+        return original(unit, *args, **kwargs)
+    if _trains_safely(unit):
+        return original(unit, *args, **kwargs)
+
+    from fsdp_compat.features.generate.on_demand import Gathering
+
+    would_overwrite = vars(unit).get(WRITES_BACK, True) and unit.sharding_strategy.name != "NO_SHARD"
+    (announce if would_overwrite else note)(
+        IN_SUMMON.id, "a forward pass inside summon_full_params overwrites no weight"
+    )
+    mixed_precision = is_root(unit) or not _fed_full_precision(unit, [*args, *kwargs.values()])
+    with Gathering(units(unit), apart=False, mixed_precision=mixed_precision).open():
+        return original(unit, *args, **kwargs)
+
+
+def _trains_safely(unit: Any) -> bool:
+    """Is a backward pass possible, and torch's own forward harmless here? A copy would refuse that pass."""
+    import torch
+
+    def is_harmless(found: UnitState, handle: ParamGroup) -> bool:
+        # Under mixed precision torch would keep the summoned copy, and a later save would read it.
+        at_risk = vars(found).get(WRITES_BACK, True) or computes_in_lower_precision(handle)
+        if not has_shards(handle):
+            return keeps_original_parameters(handle) or not at_risk
+        return keeps_original_parameters(handle) and not at_risk
+
+    fsdp1 = filter(is_fsdp1, units(unit))
+    return torch.is_grad_enabled() and all(is_harmless(one, handle) for one in fsdp1 for handle in param_groups(one))
+
+
+def _fed_full_precision(unit: Any, inputs: list[Any]) -> bool:
+    """Summoned weights are in full precision, and so is what a parent computes when called around its wrapper."""
+    import torch
+
+    first = next((value for value in inputs if torch.is_tensor(value) and value.is_floating_point()), None)
+    return first is None or first.dtype != unit.mixed_precision.param_dtype
+
+
+IN_SUMMON = Patch(
+    id="forward-in-summon",
+    fixes="a forward pass inside summon_full_params does not overwrite the weights",
+    symptom="The loss jumps, or the model writes nonsense, after it was run inside summon_full_params",
+    cause="""
+        A forward pass inside `summon_full_params` reshards each FSDP1 unit that it runs. On leaving the block, torch
+        takes that shard for the whole tensor and writes a slice of it over the rank's weights. This patch runs such a
+        pass on the summoned weights and leaves them in place. Delete it when torch does, or refuses the pass.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"torch": Range()},
+    targets=(
+        Wrap(FSDP1, "FullyShardedDataParallel.forward", forward),
+        *events.before_summon(before_summon),
+    ),
+    upstream="https://github.com/huggingface/transformers/issues/34530",
+)
+
+
+def outside_inference_mode(original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    if not torch.is_inference_mode_enabled() or (is_fsdp1(owner) and is_for_inference_only(owner)):
+        return original(owner, *args, **kwargs)
+    note(INFERENCE_MODE.id, "FSDP's own tensors are made outside inference mode")
+    with ordinary_tensors():
+        return original(owner, *args, **kwargs)
+
+
+INFERENCE_MODE = Patch(
+    id="inference-mode",
+    fixes="training goes on after an evaluation under torch.inference_mode()",
+    symptom="RuntimeError: Inplace update to inference tensor outside InferenceMode is not allowed",
+    needs=("stale-after-eval",),
+    cause="""
+        FSDP makes its long-lived buffers and views during a forward pass, and keeps them for the next. Made under
+        `torch.inference_mode()` they are inference tensors, which training may neither write to nor differentiate.
+        This patch makes them outside that mode, unless the shards were made in it too. Delete it when torch does.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.CRASH,
+    affects={"torch": Range()},
+    targets=(
+        Wrap(FSDP1_RUNTIME, "_lazy_init", outside_inference_mode),
+        Wrap(FSDP1_RUNTIME, "_unshard", outside_inference_mode),
+        Wrap(FSDP1_RUNTIME, "_reshard", outside_inference_mode),
+        Wrap(FSDP2_STATE, "FSDPState._lazy_init", outside_inference_mode, when=HAS_FSDP2),
+        *(
+            Wrap(FSDP2_GROUP, f"FSDPParamGroup.{name}", outside_inference_mode, when=HAS_FSDP2)
+            for name in ("unshard", "wait_for_unshard")
+        ),
+    ),
+    upstream="https://github.com/pytorch/pytorch/issues/113203",
+)
+
+
+HOOKED = "_fsdp_compat_unwinds"
+CHANGE = "units that a failed evaluation left gathered are freed"
+
+
+def fsdp1_forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    if torch.is_grad_enabled() or unit.training_state is not type(unit.training_state).IDLE:
+        return original(unit, *args, **kwargs)
+    try:
+        return original(unit, *args, **kwargs)
+    except Exception:
+        if is_in_forward(unit):
+            announce(INTERRUPTED.id, CHANGE)
+            end_forward(unit, unit, None)
+        raise
+
+
+def fsdp2_forward(root: UnitState, module: Any, *_: Any) -> None:
+    import torch
+
+    if not torch.is_grad_enabled() and HOOKED not in vars(root):
+        vars(root)[HOOKED] = module.register_forward_hook(functools.partial(_unwind, root), always_call=True)
+
+
+def _unwind(root: Any, module: Any, args: Any, output: Any) -> None:
+    import torch
+
+    if output is None and not torch.is_grad_enabled():  # torch passes no output after an exception
+        for state in filter(is_in_forward, reversed(states_under(root))):
+            announce(INTERRUPTED.id, CHANGE)
+            end_forward(state, module, args)
+
+
+INTERRUPTED = Patch(
+    id="interrupted-eval",
+    fixes="training goes on unchanged after an exception in an evaluation pass",
+    symptom="After an error in evaluation was caught, some layers train on old weights, or: expected to be in states "
+    "[<TrainingState.IDLE: 1>] but current state is TrainingState.FORWARD_BACKWARD",
+    needs=("stale-after-eval",),
+    after=("forward-in-summon",),
+    cause="""
+        An exception in a forward pass skips FSDP's bookkeeping after it, so the units that were running stay
+        gathered. A job that catches the error, to skip a bad batch or try a smaller one, then trains on those stale
+        copies or fails an assertion. For passes without gradients, this patch does that bookkeeping on the way out.
+        Delete it when torch does.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"torch": Range()},
+    targets=(
+        Wrap(FSDP1, "FullyShardedDataParallel.forward", fsdp1_forward),
+        *events.forward_begun(fsdp2_forward, only=2),
+    ),
+)

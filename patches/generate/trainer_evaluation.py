@@ -1,0 +1,125 @@
+"""Trainer's evaluation outside `train`."""
+
+import functools
+import weakref
+from typing import Any
+
+from fsdp_compat.engine.messages import note, warn_once
+from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.checkpoints.trainers import trains_with_fsdp
+from fsdp_compat.features.wrapping.trainer_sharding import has_yet_to_shard, shard, uses_fsdp
+from fsdp_compat.fsdp.units import compiled_module, inner, is_sharded
+
+_keep_wrapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def wrap_model(original: Original, trainer: Any, model: Any, training: bool = True) -> Any:
+    """Every evaluation loop begins with this call, also one that another library has put in the place of Trainer's."""
+    wrapped = original(trainer, model, training)
+    if training or model is not trainer.model or not has_yet_to_shard(trainer):
+        return wrapped
+    note(EVALUATE_FIRST.id, "the model is sharded for evaluation as it would be for training")
+    shard(trainer)
+    return trainer.model
+
+
+def inner_training_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    model, accelerator = trainer.model, trainer.accelerator
+    listed = _as_listed(model, accelerator) if uses_fsdp(trainer) else None
+    if listed is None:
+        return original(trainer, *args, **kwargs)
+    trainer.model_wrapped = model
+    _keep_wrapped.add(model)
+    prepare = functools.partial(_prepare_once, accelerator.prepare, accelerator, model, listed)
+    try:
+        with overriding(accelerator, {"prepare": prepare}):
+            return original(trainer, *args, **kwargs)
+    finally:
+        _keep_wrapped.discard(model)
+
+
+def _as_listed(model: Any, accelerator: Any) -> Any:
+    """accelerate lists a model before it compiles it, and `unwrap_model` takes FSDP1's root out of a compiled one."""
+    compiled = compiled_module(model)
+    return next((one for one in accelerator._models if one is model or compiled in (one, inner(one))), None)
+
+
+def _prepare_once(prepare: Original, accelerator: Any, model: Any, listed: Any, *objects: Any, **options: Any) -> Any:
+    if not any(found is model for found in objects):
+        return prepare(*objects, **options)
+    _keep_wrapped.discard(model)
+    if listed not in accelerator._models:  # `train` has emptied the list
+        accelerator._models.append(listed)
+    ready = [found if found is model else accelerator._prepare_one(found, first_pass=True) for found in objects]
+    ready = [found if found is model else accelerator._prepare_one(found) for found in ready]
+    return tuple(ready) if len(ready) > 1 else model
+
+
+def unwrap_model(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+    # Trainer strips wrappers that a failed attempt may have left. Off a sharded model, that leaves bare shards.
+    return model if kwargs.get("recursive") and model in _keep_wrapped else original(model, *args, **kwargs)
+
+
+EVALUATE_FIRST = Patch(
+    id="evaluate-first",
+    fixes="trainer.evaluate() and predict() work before train()",
+    symptom='train() after evaluate() fails with "\'weight\' must be 2-D", or evaluate() with "When using FSDP2, a '
+    'model and optimizer must be passed together"',
+    after=("parameter-groups",),
+    cause="""
+        Trainer shards the model in one way to evaluate and in another to train, and `train` assumes that it comes
+        first. Evaluation leaves `model_wrapped` stale, skips peft's wrap policy, and lacks the optimizer that
+        accelerate wants for FSDP2. `train` then strips or prepares the sharded model again. This patch shards once,
+        as `train` would, and has `train` keep the result. Delete it when Trainer does.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.CRASH,
+    affects={"transformers": Range()},
+    targets=(
+        Wrap("transformers.trainer", "Trainer._wrap_model", wrap_model),
+        Wrap("transformers.trainer", "Trainer._inner_training_loop", inner_training_loop),
+        Wrap("transformers.modeling_utils", "unwrap_model", unwrap_model),
+    ),
+    upstream="https://github.com/huggingface/transformers/issues/39961",
+)
+
+
+_DTYPES = {"fp16_full_eval": "float16", "bf16_full_eval": "bfloat16"}
+
+
+def evaluation_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    option = next((name for name in _DTYPES if getattr(trainer.args, name)), None)
+    if option is None or trainer.is_in_train or not trains_with_fsdp(trainer):
+        return original(trainer, *args, **kwargs)
+    import torch
+
+    note(FULL_EVAL_CAST.id, f"{option} casts no shard")
+    dtype = getattr(torch, _DTYPES[option])
+    if not is_sharded(trainer.model):
+        trainer.model.to(dtype)
+    elif any(parameter.dtype != dtype for parameter in trainer.model.parameters()):
+        warn_once(f"{option} cannot cast a sharded model, so it is evaluated in the precision that it trains in")
+    with overriding(trainer.args, dict.fromkeys(_DTYPES, False)):
+        return original(trainer, *args, **kwargs)
+
+
+FULL_EVAL_CAST = Patch(
+    id="full-eval-cast",
+    fixes="bf16_full_eval and fp16_full_eval neither round nor break a sharded model",
+    symptom='With bf16_full_eval, evaluate() after train() fails with "Expected out tensor to have dtype", '
+    '"attempting to assign a gradient with dtype" or "Invalid usage of tensors with different dtypes"',
+    cause="""
+        With `bf16_full_eval` or `fp16_full_eval`, an evaluation outside `train()` casts the whole model in place. On
+        a sharded model that rounds the shards under FSDP's own records, and the pass crashes. This patch casts a
+        model that is not sharded yet, as one process would, and leaves a sharded one alone. Delete it when Trainer
+        does.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.CRASH,
+    affects={"transformers": Range()},
+    targets=(
+        Wrap("transformers.trainer", "Trainer.evaluation_loop", evaluation_loop),
+        Wrap("transformers.trainer", "Trainer.prediction_loop", evaluation_loop, optional=True),
+    ),
+)

@@ -1,1 +1,0 @@
-"""Faults that keep whole weights or gradients on every rank."""

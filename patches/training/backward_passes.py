@@ -1,0 +1,154 @@
+"""Backward passes that do not follow one forward pass through the outputs that FSDP knows."""
+
+from typing import Any
+
+from fsdp_compat.engine.messages import announce, note
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.owners import states_around
+from fsdp_compat.fsdp.param_groups import has_shards
+from fsdp_compat.fsdp.passes import late_hooks
+from fsdp_compat.fsdp.passes.unfinished import backward_hook_of, forget_later_passes, hook_later_pass
+from fsdp_compat.fsdp.states import UnitState, modules_of, runs_on_copy, stage_of
+from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
+from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward
+from fsdp_compat.fsdp.units import is_fsdp2
+
+CHANGE = "gradients are reduced although an earlier forward pass had no backward pass"
+
+
+def register_hook(original: Original, state: Any, handle: Any) -> None:
+    is_hooked = handle and backward_hook_of(handle)
+    original(state, handle)
+    if is_hooked:
+        hook_later_pass(state, handle, lambda: announce(DISCARDED_FORWARD.id, CHANGE))
+    elif handle:
+        forget_later_passes(handle)
+
+
+DISCARDED_FORWARD = Patch(
+    id="discarded-forward",
+    fixes="with FSDP1's mixed precision, a forward pass that gets no backward pass does not spoil the next step",
+    symptom="After a skipped batch or an evaluation outside no_grad, the next step has no gradients or wrong ones",
+    cause="""
+        FSDP1 hangs the hook that reduces a unit's gradient on the autograd node of the unit's first forward pass.
+        With mixed precision each pass gets a node of its own. If the first is discarded, as when a batch with a bad
+        loss is skipped or a metric is computed outside `no_grad`, the next backward pass reduces nothing. Here the
+        hook runs on the earliest node that the backward pass reaches. Delete this patch when FSDP1 is no longer
+        supported.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"torch": Range()},
+    upstream="https://github.com/pytorch/pytorch/issues/94857",
+    targets=(Wrap(FSDP1_RUNTIME, "_register_post_backward_hook", register_hook),),
+)
+
+
+def pre_backward_hook(original: Original, state: Any, module: Any, handle: Any, *args: Any) -> Any:
+    if handle and stage_of(handle) == "IDLE":
+        if late_hooks.has_passed(handle):
+            say = note if has_shards(handle) else announce
+            say(SECOND_BACKWARD.id, "a second backward pass gathers and reduces as the first did")
+            late_hooks.restore_pass(state, handle)
+        late_hooks.remember_pass(handle)
+    return original(state, module, handle, *args)
+
+
+def forget_last_pass(original: Original, state: Any, handle: Any) -> None:
+    if handle:
+        late_hooks.forget_pass(handle)
+    original(state, handle)
+
+
+SECOND_BACKWARD = Patch(
+    id="second-backward",
+    fixes="under FSDP1, several backward passes may follow one another, as with retain_graph=True",
+    symptom="In the second backward: 'NoneType' object has no attribute 'data', or a storage of size 0",
+    needs=("discarded-forward",),
+    cause="""
+        FSDP1 drops what it needs for a backward pass at the end of the first one that follows a forward pass. A
+        second one, with `retain_graph=True` or for another forward pass's loss, then finds the weights freed, or
+        under NO_SHARD reduces nothing. This patch puts it back. Delete it when FSDP1 is no longer supported.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.CRASH,
+    affects={"torch": Range()},
+    targets=(
+        Wrap(FSDP1_RUNTIME, "_pre_backward_hook", pre_backward_hook),
+        Wrap(FSDP1_RUNTIME, "_register_post_backward_hook", forget_last_pass),
+    ),
+)
+
+
+PARTS, HOOKED = "_fsdp_compat_parts", "_fsdp_compat_hooked"
+
+
+def hook_the_rest(state: UnitState, output: Any) -> None:
+    import torch
+
+    if not torch.is_grad_enabled() or runs_on_copy(state) or is_in_backward() or is_compiling():
+        return
+    # A cache among the outputs holds other units' tensors, so objects are entered only if there is nothing else.
+    tensors = list(late_hooks.tensors_in(output)) or list(late_hooks.tensors_in(output, objects=True))
+    for tensor in tensors:
+        if not late_hooks.has_hooks(tensor):
+            late_hooks.begin_backward_at(tensor, states_around(modules_of(state)[0]), UNHOOKED_OUTPUTS.id)
+        if late_hooks.is_view(tensor):
+            late_hooks.begin_backward_if_edited(tensor, states_around(modules_of(state)[0]), UNHOOKED_OUTPUTS.id)
+
+
+def fsdp1_output(original: Original, state: Any, module: Any, outputs: Any, handle: Any) -> Any:
+    original(state, module, outputs, handle)  # it hooks the tensors themselves, and returns them in new containers
+    hook_the_rest(state, outputs)
+    return outputs
+
+
+def fsdp2_output(original: Original, state: Any, output: Any) -> Any:
+    hook_the_rest(state, output := original(state, output))
+    return output
+
+
+def forward_begun(root: UnitState, module: Any, *_: Any) -> None:
+    """A hook of the user's may come at any time."""
+    import torch
+
+    if PARTS not in vars(root):
+        vars(root)[PARTS] = [part for part in module.modules() if part is not module and not is_fsdp2(part)]
+    unhook(root)  # after a pass that raised
+    if torch.is_grad_enabled() and not runs_on_copy(root):
+        vars(root)[HOOKED] = late_hooks.precede_forward_hooks(vars(root)[PARTS], hook_feature)
+
+
+def unhook(root: UnitState) -> None:
+    late_hooks.remove_hooks(vars(root).pop(HOOKED, []))
+
+
+def hook_feature(module: Any, inputs: Any, output: Any) -> None:
+    if not is_compiling() and not is_in_backward():
+        for tensor in late_hooks.tensors_in(output):
+            states = [state for state in states_around(module) if not runs_on_copy(state)]
+            if not any(tensor is given for given in inputs):
+                late_hooks.begin_backward_at(tensor, states, UNHOOKED_OUTPUTS.id)
+
+
+UNHOOKED_OUTPUTS = Patch(
+    id="unhooked-outputs",
+    fixes="a loss may come from any container, from an output changed in place, or from a hooked feature",
+    symptom="In backward: setStorage: sizes ... are out of bounds for storage of size 0",
+    cause="""
+        FSDP gathers a unit for its backward pass from a hook on the outputs that it finds. It misses those in a
+        container that it does not know, a view that is then changed in place, and a feature that a forward hook takes
+        from inside. FSDP1 also turns a dict subclass into a dict. Here the gradient begins the pass wherever it
+        enters. Delete this patch when FSDP gathers a weight as autograd asks for it.
+    """,
+    kind=Kind.RESCUE,
+    harm=Harm.CRASH,
+    affects={"torch": Range()},
+    targets=(
+        Wrap(FSDP1_RUNTIME, "_register_pre_backward_hooks", fsdp1_output),
+        Wrap(FSDP2_STATE, "FSDPState._register_pre_backward_hook", fsdp2_output, when=HAS_FSDP2),
+        *events.forward_begun(forward_begun),
+        *events.after_forward(unhook),
+    ),
+)

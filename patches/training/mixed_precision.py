@@ -1,0 +1,218 @@
+"""Buffers and inputs that FSDP's mixed precision rounds, and one process's does not."""
+
+import sys
+from typing import Any
+
+from fsdp_compat.engine.messages import announce, note, warn_once
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.training.precision import passes
+from fsdp_compat.fsdp import compiling, events
+from fsdp_compat.fsdp.states import UnitState, is_root, precision_of, state_of
+from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
+from fsdp_compat.fsdp.tensors import tensors_in
+from fsdp_compat.fsdp.units import is_fsdp2, uncompiled
+
+_IMPLIED, _MIXES = "_fsdp_compat_implied", "_fsdp_compat_has_wide_buffers"
+
+
+def mark_implied_policy(original: Original, plugin: Any, *args: Any, **kwargs: Any) -> None:
+    before = plugin.mixed_precision_policy
+    original(plugin, *args, **kwargs)
+    policy = plugin.mixed_precision_policy
+    if policy is not before and not isinstance(before, dict) and hasattr(policy, "buffer_dtype"):
+        setattr(policy, _IMPLIED, True)
+
+
+def buffers_and_dtypes(original: Original, state: Any, root_module: Any) -> Any:
+    buffers, dtypes = original(state, root_module)
+    rounded = {id(buffer) for buffer, dtype in zip(buffers, dtypes, strict=True) if is_rounded(buffer, dtype)}
+    kept = [
+        (module, name, buffer)
+        for module in (root_module.modules() if rounded else ())
+        for name, buffer in module._buffers.items()
+        if id(buffer) in rounded and may_stay_wide(module, name)
+    ]
+    if not (rounded := {id(buffer) for *_, buffer in kept}):
+        return buffers, dtypes
+    if not getattr(state.mixed_precision, _IMPLIED, False):
+        if found := next((name for module, name, buffer in kept if buffer.dim() and is_constant(module, name)), None):
+            warn_once(
+                f"the mixed precision policy's buffer_dtype rounds {found}. Rounded rotary frequencies make far "
+                "positions wrong. Set buffer_dtype=torch.float32."
+            )
+        return buffers, dtypes
+    announce(BUFFERS.id, f"mixed precision does not round the buffer {kept[0][1]}")
+    vars(state)[_MIXES] = not all(is_constant(module, name) for module, name, _ in kept)
+    pairs = zip(buffers, dtypes, strict=True)
+    return buffers, [buffer.dtype if id(buffer) in rounded else dtype for buffer, dtype in pairs]
+
+
+def forward_begun(root: UnitState, *_: Any) -> None:
+    if vars(root).get(_MIXES) and not compiling.has_been_asked():
+        passes.mend(root)
+
+
+def is_constant(module: Any, name: str) -> bool:
+    """transformers' own frequencies and scales, which its code casts wherever they meet an activation."""
+    is_unsaved = name in module._non_persistent_buffers_set
+    return type(module).__module__.startswith("transformers.") and is_unsaved
+
+
+def may_stay_wide(module: Any, name: str) -> bool:
+    """Not the statistics of the libraries' norms, which would widen the activations. Compiled code gets no help."""
+    if name in module._non_persistent_buffers_set:
+        return True
+    is_of_library = type(module).__module__.startswith(("torch.", "torchvision.", "transformers.", "timm."))
+    is_norm = is_of_library and len(module._buffers) > 1 and not module._modules
+    return not is_norm and not compiling.has_been_asked()
+
+
+def is_rounded(buffer: Any, dtype: Any) -> bool:
+    """Not the zeros or ones that running statistics start from."""
+    narrows = dtype is not None and buffer.is_floating_point() and dtype.itemsize < buffer.element_size()
+    is_vector = buffer.dim() <= 1 and not buffer.is_sparse and not buffer.is_meta
+    return narrows and is_vector and not buffer.equal(buffer.to(dtype).to(buffer.dtype))
+
+
+BUFFERS = Patch(
+    id="buffer-precision",
+    fixes="FSDP1's mixed precision rounds no vector among the buffers, such as rotary frequencies or a noise schedule",
+    symptom="With bf16=True under FSDP1, inv_freq becomes bfloat16 and the loss on long sequences is worse",
+    cause="""
+        accelerate turns `mixed_precision="bf16"` into an FSDP1 policy that casts every buffer as well. One process
+        leaves buffers alone. Rounded rotary frequencies put far positions off by whole radians. Here a vector keeps
+        its dtype if the cast would change its values, and an operation that then refuses it beside 16-bit tensors
+        gets one dtype. A table, which in fp32 would widen the activations, is still cast. A `buffer_dtype` that the
+        user wrote stands, with a warning if it rounds frequencies. Delete this patch when accelerate's default leaves
+        buffers alone.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range()},
+    upstream="https://github.com/huggingface/accelerate/pull/2544",
+    targets=(
+        Wrap("accelerate.utils.dataclasses", "FullyShardedDataParallelPlugin.set_mixed_precision", mark_implied_policy),
+        Wrap(FSDP1_RUNTIME, "_get_buffers_and_dtypes_for_computation", buffers_and_dtypes),
+        *events.forward_begun(forward_begun, only=1),
+        *passes.targets(),
+    ),
+)
+
+
+BY_ACCELERATE, MIXES = "_fsdp_compat_by_accelerate", "_fsdp_compat_mixes_dtypes"
+_given: set[int] = set()  # the ids of the inputs of the FSDP2 pass that is running
+
+
+def mark_accelerates_policy(original: Original, plugin: Any, mixed_precision: Any, *args: Any, **kwargs: Any) -> Any:
+    chosen = plugin.mixed_precision_policy
+    result = original(plugin, mixed_precision, *args, **kwargs)
+    if chosen is None and mixed_precision in ("bf16", "fp16"):
+        vars(plugin.mixed_precision_policy)[BY_ACCELERATE] = True
+    return result
+
+
+def cast_root_input(original: Original, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    result = original(state, module, args, kwargs)
+    if BY_ACCELERATE not in vars(precision_of(state)):
+        return result
+    pairs = list(zip(tensors_in(result), tensors_in((args, kwargs)), strict=True))
+    if any(cast is not given for cast, given in pairs):  # autocast leaves out some operations, such as norms on a CPU
+        help_own_tensors(state, module)
+    for cast, given in pairs:
+        with_values(cast, given)
+    return result
+
+
+def with_values(cast: Any, given: Any) -> Any:
+    import torch
+
+    from fsdp_compat.features.training.precision.inputs import is_narrow, remembering
+
+    if cast is given or given.dtype is not torch.float32 or not is_narrow(cast):
+        return cast
+    if compiling.has_been_asked():  # a tensor subclass would break its graphs
+        warn_once("with torch.compile, mixed precision rounds float inputs. Pass timesteps and targets as integers")
+        return cast
+    return remembering(cast, given)
+
+
+def prepare_fsdp2(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """FSDP2 may copy the policy."""
+    model = original(accelerator, model, *args, **kwargs)
+    if hasattr(accelerator.state.fsdp_plugin.mixed_precision_policy, BY_ACCELERATE):
+        for root in filter(is_fsdp2, (model, uncompiled(model))):
+            vars(state_of(root))[BY_ACCELERATE] = True
+    return model
+
+
+def root_pre_forward(original: Original, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = original(state, module, args, kwargs)
+    if is_root(state) and BY_ACCELERATE in vars(state):
+        passes.end(state)  # a pass that was interrupted
+        help_own_tensors(state, module)
+        _given.clear()
+        _given.update(map(id, tensors_in((args, kwargs))))
+    return args, kwargs
+
+
+def cast_tensor(original: Original, dtype: Any, x: Any) -> Any:
+    """FSDP2 casts the inputs of every unit, the root's first."""
+    cast = original(dtype, x)
+    return with_values(cast, x) if id(x) in _given else cast
+
+
+def forget_inputs(root: UnitState) -> None:
+    _given.clear()
+
+
+def help_own_tensors(root: UnitState, module: Any) -> None:
+    """In the first pass of training and of evaluation, and in later ones if that needed it."""
+    mixes = vars(root).setdefault(MIXES, {})
+    if module.training not in mixes and does_without(module):
+        mixes[module.training] = False
+    if not mixes.get(module.training, True) or compiling.has_been_asked():  # a mode would break its graphs
+        return
+    mode, at_end = passes.mend(root)
+
+    @at_end.callback
+    def learn() -> None:
+        mixes.setdefault(module.training, mode.has_mended)
+        if mode.has_mended:
+            note(INPUTS.id, "an operation that refuses the model's own fp32 tensor gets one dtype")
+
+
+def does_without(model: Any) -> bool:
+    """transformers' models cast what they compute in fp32, but not peft's prompts."""
+    library = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    has_prompts = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
+    return not has_prompts and any(isinstance(module, library) for module in model.modules())
+
+
+INPUTS = Patch(
+    id="float-inputs",
+    fixes="with accelerate's mixed precision, fp32 arithmetic gets unrounded inputs, and FSDP2 accepts fp32 tensors",
+    symptom="With bf16 a diffusion or regression model is less exact, or: mat1 and mat2 must have the same dtype",
+    cause="""
+        accelerate's mixed precision has FSDP round every float input, where one process relies on autocast. Timesteps
+        and regression targets so lose all but three digits. Such an input is still cast, and gets its values back
+        where the model computes with it in fp32. Under FSDP2 accelerate also leaves autocast out, so an operation
+        that refuses the model's own fp32 tensor gets one dtype. Delete this patch when accelerate casts no input and
+        gives FSDP2 autocast.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range(), "torch": Range()},
+    targets=(
+        Wrap(
+            "accelerate.utils.dataclasses",
+            "FullyShardedDataParallelPlugin.set_mixed_precision",
+            mark_accelerates_policy,
+        ),
+        Wrap(FSDP1_RUNTIME, "_root_cast_forward_input", cast_root_input),
+        Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_fsdp2, when={"accelerate": Range("1.6")}),
+        Wrap(FSDP2_STATE, "FSDPState._root_pre_forward", root_pre_forward, when=HAS_FSDP2),
+        Wrap(FSDP2_STATE, "_cast_fp_tensor", cast_tensor, when=HAS_FSDP2, only_here=True),
+        *events.after_forward(forget_inputs),
+        *passes.targets(),
+    ),
+)

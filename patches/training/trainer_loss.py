@@ -1,0 +1,264 @@
+"""The loss that Trainer computes, and the token count that it divides it by."""
+
+import contextlib
+import functools
+import inspect
+from typing import Any
+
+from fsdp_compat.engine.messages import announce
+from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.training.token_counts import has_sharded_model, multiplies_by_ranks, shards_data_only, watched
+from fsdp_compat.fsdp.tensors import is_a_sum
+from fsdp_compat.fsdp.units import is_fsdp2, uncompiled
+from fsdp_compat.ranks.agreement import from_every_rank
+
+_SHIFTED = "_fsdp_compat_labels_are_shifted"
+
+
+def smoothed_loss(original: Original, trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if trainer.label_smoother is None:
+        return original(trainer, model, inputs, *args, **kwargs)
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    top = uncompiled(model)
+    with contextlib.ExitStack() as stack:
+        for renamed in filter(is_fsdp2, {top, top.get_base_model() if hasattr(top, "get_base_model") else top}):
+            name = type(renamed).__name__.removeprefix("FSDP")
+            if name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() and not are_shifted(trainer, inputs):
+                announce(
+                    LABEL_SMOOTHING.id,
+                    "label smoothing shifts the labels, as without FSDP2; remove any shift of your own",
+                )
+                stack.enter_context(overriding(renamed, {"_get_name": functools.partial(str, name)}))
+        return original(trainer, model, inputs, *args, **kwargs)
+
+
+def are_shifted(trainer: Any, inputs: Any) -> bool:
+    """Is each label the next token, and not the present one? The first batch that shows either settles it."""
+    tokens, labels = inputs.get("input_ids"), inputs.get("labels")
+    if _SHIFTED not in vars(trainer) and tokens is not None and labels is not None and tokens.shape == labels.shape:
+        ignored = labels == trainer.label_smoother.ignore_index
+        are_present = bool((ignored | (labels == tokens)).all())
+        are_next = bool((ignored[..., :-1] | (labels[..., :-1] == tokens[..., 1:])).all())
+        if not (are_present and are_next):
+            vars(trainer)[_SHIFTED] = are_next
+    return vars(trainer).get(_SHIFTED, False)
+
+
+LABEL_SMOOTHING = Patch(
+    id="label-smoothing",
+    fixes="with label_smoothing_factor under FSDP2, a causal model still learns the next token",
+    symptom="With label smoothing under FSDP2 the loss falls fast, and the model only repeats its last token",
+    needs=("loss-times-ranks",),
+    cause="""
+        Trainer's label smoothing shifts the labels only if it finds the model's class name among the causal models.
+        `fully_shard` renames the class, so a language model is trained to repeat its input and the loss falls nicely.
+        This patch shows Trainer the name that the model had, unless the script has shifted the labels itself. Delete
+        it when Trainer looks through FSDP2's class.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range(), "torch": Range("2.4")},
+    targets=(Wrap("transformers.trainer", "Trainer.compute_loss", smoothed_loss),),
+)
+
+
+_JUDGED, _LOSSES, _STAND_INS = "_fsdp_compat_judged", "_fsdp_compat_losses", "_fsdp_compat_stand_ins"
+COUNT = "num_items_in_batch"
+
+
+def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """A loss follows. An evaluation's has no graph, so one that comes first settles nothing for training."""
+    own = vars(trainer)
+    model, was_in_training, accepted = own.get(_JUDGED, (None, False, None))
+    is_known = model == id(trainer.model)
+    if (not is_known or trainer.is_in_train > was_in_training) and has_sharded_model(trainer):
+        if is_known:
+            trainer.model_accepts_loss_kwargs = accepted
+        own[_JUDGED] = id(trainer.model), trainer.is_in_train, trainer.model_accepts_loss_kwargs
+        if multiplies_by_ranks(trainer) and relies_on_the_model(trainer):
+            stand_ins = own.setdefault(_STAND_INS, contextlib.ExitStack())
+            stand_ins.close()
+            name = "training_step" if trainer.is_in_train else "compute_loss"  # an override may read the count too
+            first = functools.partial(first_call, trainer, name, getattr(trainer, name))
+            stand_ins.enter_context(overriding(trainer, {name: first}))
+    return original(trainer, *args, **kwargs)
+
+
+def first_call(trainer: Any, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if name == "training_step" and len(args) == 3:
+        kwargs[COUNT], args = args[-1], args[:-1]
+    if kwargs.get(COUNT) is None:  # there is nothing to watch yet
+        return method(*args, **kwargs)
+    (stand_ins := vars(trainer)[_STAND_INS]).close()
+    kwargs[COUNT], reads = watched(kwargs[COUNT], trainer.args.device)
+    with stand_ins:
+        stand_ins.enter_context(overriding(trainer, {"compute_loss": functools.partial(first_loss, trainer, reads)}))
+        if name == "training_step":
+            return method(*args, kwargs.pop(COUNT), **kwargs)
+        return trainer.compute_loss(*args, **kwargs)
+
+
+def first_loss(trainer: Any, reads: list[str], /, *args: Any, **kwargs: Any) -> Any:
+    own = vars(trainer)
+    own[_STAND_INS].close()
+    multiplied: list[Any] = own.setdefault(_LOSSES, [])
+    try:
+        result = trainer.compute_loss(*args, **kwargs)
+    finally:
+        del own[_LOSSES]
+    loss, *rest = result if isinstance(result, tuple) else (result,)
+    ranks = trainer.args.world_size
+    is_read = bool(reads) or all(map(is_a_sum, multiplied))  # a sum needs the factor too
+    # An override that returns Trainer's loss over the number of ranks has taken the factor out itself.
+    is_undone = not is_read and bool(((loss * ranks - sum(multiplied)).abs() <= 1e-6 * loss.abs() * ranks).all())
+    votes = from_every_rank((is_read, is_undone))
+    if any(read for read, _ in votes) or all(undone for _, undone in votes):
+        return result
+    announce(
+        TIMES_RANKS.id,
+        "the model's loss ignores num_items_in_batch, so it is not multiplied by the number of ranks; if you have "
+        "divided the learning rate or a loss weight by that number, remove the division",
+    )
+    trainer.model_accepts_loss_kwargs = False
+    loss = without_factor(loss, multiplied, ranks)
+    return (loss, *rest) if rest else loss
+
+
+def compute_loss(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(trainer, *args, **kwargs)
+    if _LOSSES not in vars(trainer) or kwargs.get("num_items_in_batch", args[3] if len(args) > 3 else None) is None:
+        return result
+    loss, *rest = result if isinstance(result, tuple) else (result,)
+    # Copies, since FSDP has a hook on the model's own tensor and an override may edit its loss in place.
+    vars(trainer)[_LOSSES].append(loss := loss.clone())
+    return (loss.clone(), *rest) if rest else loss.clone()
+
+
+def without_factor(loss: Any, multiplied: list[Any], ranks: int) -> Any:
+    """Take the factor out of each of Trainer's losses, with the weight that an override gave that loss."""
+    import torch
+
+    weights = [1.0] * len(multiplied)
+    if all(each.requires_grad for each in (loss, *multiplied)):
+        weights = torch.autograd.grad(loss.sum(), multiplied, retain_graph=True, materialize_grads=True)
+    return loss - sum(weight * each for weight, each in zip(weights, multiplied, strict=True)) * (1 - 1 / ranks)
+
+
+def relies_on_the_model(trainer: Any) -> bool:
+    if not trainer.model_accepts_loss_kwargs or trainer.compute_loss_func:
+        return False
+    smoother = trainer.label_smoother
+    return smoother is None or "num_items_in_batch" not in inspect.signature(smoother).parameters
+
+
+TIMES_RANKS = Patch(
+    id="loss-times-ranks",
+    fixes="Trainer does not multiply a loss that is already a mean by the number of ranks",
+    symptom="The loss and grad_norm of T5 or BERT under Trainer grow with the number of GPUs",
+    after=("label-smoothing",),
+    cause="""
+        Trainer takes `**kwargs` in `forward` to mean that the loss is divided by `num_items_in_batch`. That count
+        covers all ranks, so Trainer multiplies the loss by their number. T5, BERT and many others ignore the count
+        and return a mean, which is then too large by that factor. The patch watches whether anything reads the count
+        in the first loss, and if not, tells Trainer so. Delete it when Trainer no longer guesses.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range("4.46.0")},
+    collective="one exchange of two flags, at the first loss",
+    targets=(
+        Wrap("transformers.trainer", "Trainer.compute_loss", compute_loss),
+        Wrap("transformers.trainer", "Trainer.get_batch_samples", count_items),
+        Wrap("transformers.trainer", "Trainer._get_num_items_in_batch", count_items, optional=True),
+    ),
+)
+
+
+def loss_with_router(
+    original: Original,
+    trainer: Any,
+    model: Any,
+    inputs: Any,
+    return_outputs: bool = False,
+    num_items_in_batch: Any = None,
+) -> Any:
+    multiplies = num_items_in_batch is not None and multiplies_by_ranks(trainer)
+    if not (multiplies and adds_router_loss(trainer, inputs) and shards_data_only(trainer)):
+        return original(trainer, model, inputs, return_outputs, num_items_in_batch)
+    announce(
+        ROUTER_LOSS.id,
+        "the router loss is not multiplied by the number of ranks; if you have divided router_aux_loss_coef by that "
+        "number, remove the division",
+    )
+    mean_count = num_items_in_batch / trainer.accelerator.num_processes
+    if trainer.accelerator.mixed_precision != "no":  # it would round a tensor
+        mean_count = float(mean_count)
+    with overriding(trainer.args, {"average_tokens_across_devices": False}):
+        return original(trainer, model, inputs, return_outputs, mean_count)
+
+
+def adds_router_loss(trainer: Any, inputs: Any) -> bool:
+    if trainer.compute_loss_func or trainer.label_smoother:
+        return False
+    config = getattr(trainer.model, "config", None)
+    configs = (config, getattr(config, "text_config", None))
+    if any(getattr(each, "router_aux_loss_coef", None) == 0 for each in configs):
+        return False
+    asked = inputs.get("output_router_logits")
+    return any(getattr(each, "output_router_logits", False) for each in configs) if asked is None else bool(asked)
+
+
+ROUTER_LOSS = Patch(
+    id="router-loss-times-ranks",
+    fixes="Trainer does not multiply a mixture of experts' router loss by the number of ranks",
+    symptom="With output_router_logits=True, the loss under Trainer grows with the number of GPUs",
+    needs=("recorded-outputs",),
+    after=("loss-times-ranks",),
+    cause="""
+        Trainer gives the model the token count of all ranks, and multiplies the loss by their number to make up for
+        it. A mixture of experts adds its router loss after the division, so that term ends up too heavy by the number
+        of ranks. For such a model the patch passes the mean count of a rank instead, and nothing needs multiplying.
+        Delete it when Trainer does the same.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range("4.46.0")},
+    upstream="https://github.com/huggingface/transformers/issues/48690",
+    targets=(Wrap("transformers.trainer", "Trainer.compute_loss", loss_with_router),),
+)
+
+
+def count_as_integer(original: Original, trainer: Any, batch_samples: Any, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    count = original(trainer, batch_samples, *args, **kwargs)
+    # Where ranks share a batch, the count can be a fraction.
+    if not (torch.is_tensor(count) and count.is_floating_point() and shards_data_only(trainer)):
+        return count
+    dtype = getattr(trainer.accelerator.state.fsdp_plugin.mixed_precision_policy, "param_dtype", None)
+    if dtype in (None, torch.float32):
+        return count
+    # Reading the count would wait for the device. The labels' sizes say whether it can be too large for the dtype.
+    most = sum(batch["labels"].numel() for batch in batch_samples if "labels" in batch) * trainer.args.world_size
+    if most > 2 / torch.finfo(dtype).eps:
+        announce(TOKEN_COUNT.id, "mixed precision does not round the token count that divides the loss")
+    return count.long()
+
+
+TOKEN_COUNT = Patch(
+    id="token-count-precision",
+    fixes="mixed precision does not round the token count that Trainer divides the loss by",
+    symptom="With fp16=True under FSDP the loss is 0 for large batches; with bf16=True it is off by up to 0.4%",
+    cause="""
+        Since transformers 5.23, Trainer hands the model `num_items_in_batch` as a float. FSDP's mixed precision casts
+        every float input, so the loss's divisor is rounded to bf16, and in fp16 it is infinite above 65,504 tokens,
+        which makes the loss zero. The patch turns the count back into an integer. Delete it when Trainer keeps the
+        count out of that cast.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range("5.23.0")},
+    targets=(Wrap("transformers.trainer", "Trainer._get_num_items_in_batch", count_as_integer),),
+)

@@ -1,0 +1,121 @@
+"""The simulated accelerator fails a job that a real card would be free to get wrong."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import TrainerCallback
+
+from fsdp_compat import rig
+from fsdp_compat.engine import versions
+from fsdp_compat.rig.launcher import Job
+from fsdp_compat.scenarios import jobs, toys
+
+pytestmark = [
+    pytest.mark.usefixtures("device"),
+    pytest.mark.stacks("latest", "v4.57"),
+    pytest.mark.skipif(rig.has_gpu(), reason="on a GPU a race may go either way"),
+]
+
+
+def ones():
+    return torch.ones(4, device=rig.device())
+
+
+def read_without_waiting(is_mended):
+    values, side = ones(), torch.sim.Stream()
+    if is_mended:
+        side.wait_stream(torch.sim.current_stream())
+    with torch.sim.stream(side):
+        values.sum()
+
+
+def reduce_without_waiting(is_mended):
+    rig.start()
+    values, side = ones(), torch.sim.Stream()
+    side.wait_stream(torch.sim.current_stream())
+    with torch.sim.stream(side):
+        dist.all_reduce(values)
+        reduced = side.record_event()
+    if is_mended:
+        torch.sim.current_stream().wait_event(reduced)
+    values.sum()
+
+
+def free_without_recording(is_mended):
+    values, side = ones(), torch.sim.Stream()
+    side.wait_stream(torch.sim.current_stream())
+    with torch.sim.stream(side):
+        values.sum()
+    if is_mended:
+        values.record_stream(side)
+    del values
+    ones()
+
+
+def read_pinned_early(is_mended):
+    pinned = torch.ones(4).pin_memory().copy_(ones(), non_blocking=True)
+    if is_mended:
+        torch.sim.synchronize()
+    rig.expect(pinned.sum() == 4, f"the sum is {pinned.sum()}")
+
+
+def refill_pinned_early(is_mended):
+    pinned = torch.ones(4).pin_memory()
+    values = pinned.to(rig.device(), non_blocking=True)
+    if is_mended:
+        torch.sim.current_stream().synchronize()
+    pinned.zero_()
+    values.tolist()
+
+
+def catch_the_error(is_mended):
+    with contextlib.suppress(RuntimeError):
+        read_without_waiting(is_mended)
+    torch.sim.synchronize()
+    ones()
+
+
+PLANTED = {
+    read_without_waiting: "on stream 1 reads what aten::fill_ on stream 0 writes",
+    reduce_without_waiting: "reads what c10d::allreduce_ on stream 1 writes",
+    free_without_recording: "no record_stream",
+    read_pinned_early: "the sum is nan",
+    refill_pinned_early: "pinned memory that the host changed",
+    catch_the_error: "no wait between them",
+}
+
+
+@pytest.mark.parametrize("job", PLANTED)
+def test_a_planted_race_fails_and_its_mended_twin_passes(launcher, on_ranks, job):
+    outcome = launcher.run(Job(job, (False,), ranks=1, needs_device=True))
+    assert not outcome.right and PLANTED[job] in outcome.detail, f"{outcome}\n{outcome.log}"
+    on_ranks(job, True, ranks=1, needs_device=True)
+
+
+def queued_in_last_step(fsdp):
+    """Kernels that the host has not waited for, once the optimizer's are issued."""
+    queued = []
+
+    class Gauge(TrainerCallback):
+        def on_optimizer_step(self, *args, **kwargs):
+            queued.append(torch.sim.queued_kernels())
+
+    jobs.launch(fsdp)
+    options = {"max_steps": 5, "max_grad_norm": 1.0, "logging_nan_inf_filter": False}  # the filter reads the loss
+    trainer = jobs.trainer(toys.llama(), toys.lm_batch(2), **options)
+    trainer.add_callback(Gauge())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        trainer.train()
+    kernel = "aten::_fused_adamw_" if versions.matches(torch=versions.Range("2.8")) else "aten::_foreach_addcdiv_"
+    assert kernel in {event.name for event in profile.events()}
+    return queued[-1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_a_settled_step_takes_a_gpus_optimizer_and_keeps_the_queue_as_full_as_on_stock(on_ranks, fsdp):
+    sides = ({"FSDP_COMPAT_DISABLE": "all"}, {})
+    stock, patched = (on_ranks(queued_in_last_step, fsdp, env=env, needs_device=True)[0] for env in sides)
+    assert patched >= stock > 0

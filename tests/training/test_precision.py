@@ -1,0 +1,190 @@
+"""Jobs under accelerate's bf16, and RAM-efficient loads, that must stay right and cost what they did."""
+
+import copy
+import functools
+import shutil
+
+import pytest
+import torch
+import transformers as tf
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from fsdp_compat import FsdpCompatError, FsdpCompatWarning, rig
+from fsdp_compat.engine.messages import is_announced
+from fsdp_compat.scenarios import jobs, toys
+
+BOTH = pytest.mark.stacks("latest", "v4.57")
+
+
+class Block(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.LayerNorm(8), nn.Linear(8, 8), nn.Tanh())
+
+    def forward(self, hidden, scale):
+        return super().forward(hidden + scale.sin())
+
+
+class Net(nn.Module):
+    """Its passes are the methods below."""
+
+    _no_split_modules = ["Block"]
+
+    def __init__(self, body):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.block = body, Block()
+        self.linear, self.conv, self.lstm = nn.Linear(8, 8), nn.Conv1d(4, 4, 1), nn.LSTM(8, 8, batch_first=True)
+        self.modes = []
+
+    def forward(self, a, b):
+        return getattr(self, self.body)(a, b).float().mean()
+
+    def image_and_mask(self, a, b):
+        self.modes.append(len(torch.overrides._get_current_function_mode_stack()))
+        return self.conv(a[:, :4]).softmax(-1) * b
+
+    def sequence(self, a, b):
+        return self.lstm(a)[0] + self.linear(b).square()
+
+    def target(self, a, b):
+        return functional.mse_loss(self.linear(a), b % 1)
+
+    def into_activation(self, a, b):
+        return self.linear(a).index_add(0, torch.arange(2, device=a.device), b % 1).lerp(a, 0.5)
+
+    def recomputed(self, a, b):
+        return checkpoint(self.block, self.linear(a), b, use_reentrant=False)
+
+    def reentered(self, a, b):
+        return checkpoint(self.block, self.linear(a), b, use_reentrant=True)
+
+
+def batch():
+    torch.manual_seed(1)
+    return torch.randn(2, 4, 8).to(rig.device()), (900 + 64 * torch.rand(2, 4, 8)).to(rig.device())
+
+
+def exact_inputs(fsdp):
+    jobs.launch(fsdp)
+    for body in ("target", "into_activation", "recomputed", "reentered"):
+        net = Net(body).to(rig.device())
+        want = copy.deepcopy(net)(*batch()).item()
+        model = jobs.prepare(net, mixed_precision="bf16")[1]
+        for _ in range(2):
+            (loss := model(*batch())).backward()
+            assert loss.item() == pytest.approx(want, abs=0.01), body
+    with pytest.raises(RuntimeError, match=r"(?i)shape|size|dim"):
+        model(batch()[0][..., :3], batch()[1])
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+@BOTH
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_inputs_stay_exact_whatever_they_meet(on_ranks, fsdp):
+    on_ranks(exact_inputs, fsdp)
+
+
+def compiled():
+    jobs.launch(2)
+    model = jobs.prepare(net := Net("target"), mixed_precision="bf16")[1]
+    net.target = torch.compile(net.target, backend="aot_eager", fullgraph=True)
+    with pytest.warns(FsdpCompatWarning, match="rounds float inputs"):
+        model(*batch()).backward()
+
+
+@BOTH
+def test_a_compiled_graph_gets_plain_inputs(on_ranks):
+    on_ranks(compiled)
+
+
+def rounded_anyway(fsdp):
+    """Against the same policy as one that the user wrote, which is left alone."""
+    from accelerate import Accelerator
+
+    jobs.launch(fsdp)
+    accelerator, inputs = Accelerator(mixed_precision="bf16"), (batch()[0], (batch()[0] > 0).float())
+    plugin, losses = accelerator.state.fsdp_plugin, []
+    for _ in range(2):
+        for net in (Net("sequence"), Net("image_and_mask")):
+            model = accelerator.prepare(net, torch.optim.SGD(net.parameters()))[0]
+            for _ in range(2):
+                (loss := model(*inputs)).backward()
+                losses.append(loss.item())
+        assert net.modes[-1] == 0
+        vars(plugin.mixed_precision_policy).pop("_fsdp_compat_by_accelerate", None)
+    assert losses[:4] == losses[4:] and not is_announced("float-inputs")
+
+
+@BOTH
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_images_sequences_and_masks_keep_stocks_bits(on_ranks, fsdp):
+    on_ranks(rounded_anyway, fsdp)
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(8, 4), nn.BatchNorm1d(4)
+        self.register_buffer("freq", torch.full((4,), 1 / 6))
+        self.norm.running_mean += 0.1
+
+    def forward(self, x):
+        hidden = self.norm(self.linear(x))
+        self.freq.lerp_(hidden.detach().sigmoid().mean(0).to(self.linear.weight.dtype), 0.5)
+        return hidden.float().sin().mean()
+
+
+def running_averages():
+    jobs.launch(1, auto_wrap_policy="NO_WRAP")
+    net, x = Averaging().to(rig.device()), batch()[0][0]
+    (alone := copy.deepcopy(net))(x)
+    jobs.prepare(net, mixed_precision="bf16")[1](x).backward()
+    assert net.freq.dtype is torch.float32
+    assert torch.allclose(net.freq, alone.freq, atol=0.01)
+    assert torch.allclose(net.norm.running_mean.float(), alone.norm.running_mean, atol=0.01)
+
+
+def test_a_buffer_that_stays_in_fp32_is_still_updated(on_ranks):
+    on_ranks(running_averages)
+
+
+class Careful(tf.LlamaForCausalLM):
+    _keep_in_fp32_modules_strict = ["input_layernorm"]
+
+
+def declared_fp32():
+    jobs.launch(1)
+    model, seen = Careful.from_pretrained(jobs.on_disk(toys.llama()), dtype=torch.bfloat16), []
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda norm, *_: seen.append(norm.weight.dtype))
+    jobs.prepare(model, mixed_precision="bf16")[1](**toys.mine(toys.lm_batch(2))).loss.backward()
+    assert seen == [torch.float32]
+
+
+def test_a_module_that_its_model_keeps_in_fp32_computes_in_it(on_ranks):
+    on_ranks(declared_fp32)
+
+
+def teachers():
+    jobs.launch(2, cpu_ram_efficient_loading=True)
+    base, ids = toys.llama(tied=True), toys.tokens(2)
+    folder = jobs.on_disk(base)
+    load = functools.partial(tf.LlamaForCausalLM.from_pretrained, folder, dtype=torch.bfloat16)
+    overwritten = load()
+    torch.distributed.barrier()
+    if rig.rank():
+        open(f"{folder}/model.safetensors", "r+b").write(open(f"{folder}/model.safetensors", "rb").read())  # noqa: SIM115
+        with pytest.raises(FsdpCompatError, match="was written to after from_pretrained"):
+            overwritten(ids)
+    torch.distributed.barrier()
+    teacher = load()
+    torch.distributed.barrier()
+    if rig.rank():
+        shutil.rmtree(folder)
+    assert (copy.deepcopy(teacher)(ids).logits - base(ids).logits).abs().max() < 0.02
+
+
+@BOTH
+def test_a_converted_teacher_outlives_its_files(on_ranks):
+    on_ranks(teachers)
