@@ -36,15 +36,18 @@ _registry = running.registry = Registry(discover(), tracking.BASE)
 
 
 def status(*ids: str, load: bool = False) -> list[PatchStatus]:
-    """The state of the named patches, or of all. `load=True` first imports their targets, so that none is pending."""
+    """The state of the named patches, or of all. `load=True` first imports their targets, so that none is pending.
+
+    Here, in `apply` and in `undo`, the name of a job, such as "checkpoints", stands for its patches.
+    """
     return _registry.status(*ids, load=load)
 
 
 def apply(*ids: str) -> list[PatchStatus]:
-    """Apply the named patches (opt-in ones too), or all that the import applies. Applying twice is harmless.
+    """Apply the named patches, or all that the import applies. An opt-in patch must be named by its own id.
 
     A patch that FSDP_COMPAT_DISABLE names stays off; one that FSDP_COMPAT_ONLY leaves out does unless it is named here.
-    Call it on every rank, before the model is sharded.
+    Call it on every rank, before the model is sharded. Applying twice is harmless.
     """
     return _registry.apply(*ids)
 

@@ -93,9 +93,9 @@ class Registry:
     def apply(self, *ids: str) -> list[PatchStatus]:
         disabled, enabled = self._listed(settings.DISABLE), self._listed(settings.ENABLE)
         only = self._listed(settings.ONLY)
-        enabled |= set(settings.listed_ids(settings.ONLY))  # as written: its "all" turns no opt-in patch on
-        enabled |= {settings.canonical(patch_id) for patch_id in ids}
-        wanted = self.with_needs(enabled) if only and "all" not in enabled else self._entries
+        named = [*settings.listed_ids(settings.ONLY), *map(settings.canonical, ids)]
+        wanted = self.with_needs(enabled.union(self._expand(named))) if only else self._entries
+        enabled.update(named)  # as written: there, "all" and a job's name turn no opt-in patch on
         entries = [entry for entry in self._named(ids) if entry.state not in _ON]
         for entry in entries:
             if entry.patch.id in disabled:
@@ -158,20 +158,28 @@ class Registry:
         return f"it needs {','.join(off)}, which is off" if off else None
 
     def _named(self, ids: Iterable[str]) -> list[_Entry]:
-        names = [settings.canonical(patch_id) for patch_id in ids]
-        if not names or "all" in names:
-            return list(self._entries.values())
+        names = self._expand([settings.canonical(patch_id) for patch_id in ids] or ["all"])
         for name in names:
             if name not in self._entries:
                 raise ValueError(settings.unknown_id(name, self._entries))
-        return [self._entries[name] for name in dict.fromkeys(names)]
+        return [self._entries[name] for name in names]
 
     def _listed(self, variable: str) -> set[str]:
-        names = settings.listed_ids(variable)
+        names = self._expand(settings.listed_ids(variable))
         for name in names:
-            if name != "all" and name not in self._entries:
+            if name not in self._entries:
                 warn_once(f"{variable}: {settings.unknown_id(name, self._entries)}")
-        return set(self._entries if "all" in names else names)
+        return set(names)
+
+    def _expand(self, names: list[str]) -> list[str]:
+        """Replace "all" and each job's name with the ids of their patches."""
+        ids = []
+        for name in names:
+            if name == "all" or name in JOBS:
+                ids += [patch_id for patch_id, entry in self._entries.items() if name in ("all", entry.patch.job)]
+            else:
+                ids.append(name)
+        return list(dict.fromkeys(ids))
 
     def _all(self) -> list[_Entry]:
         return [*self._tools.values(), *self._base, *self._entries.values()]

@@ -6,6 +6,7 @@ import string
 from collections.abc import Collection
 
 from fsdp_compat.engine.messages import warn_once
+from fsdp_compat.engine.record import JOBS
 
 DISABLE, ENABLE, ONLY = "FSDP_COMPAT_DISABLE", "FSDP_COMPAT_ENABLE", "FSDP_COMPAT_ONLY"
 STRICT, QUIET = "FSDP_COMPAT_STRICT", "FSDP_COMPAT_QUIET"
@@ -31,6 +32,7 @@ def listed_ids(variable: str) -> list[str]:
 def unknown_id(patch_id: str, known: Collection[str]) -> str:
     import difflib
 
-    containing = [name for name in known if patch_id in name]
-    nearest = difflib.get_close_matches(patch_id, containing or [*known, "all"], n=1, cutoff=0)
+    names = [*known, *JOBS]
+    containing = [name for name in names if patch_id in name]
+    nearest = difflib.get_close_matches(patch_id, containing or [*names, "all"], n=1, cutoff=0)
     return f"there is no patch {patch_id!r}; the nearest is {nearest[0]!r}"

@@ -4,14 +4,14 @@ import argparse
 import dataclasses
 import sys
 
-from fsdp_compat.engine import settings
+from fsdp_compat.engine import running
 from fsdp_compat.rig.launcher import BACKENDS, VARIANTS, Launcher, why_unavailable
-from fsdp_compat.scenarios.case import cases_of, scenario_modules
+from fsdp_compat.scenarios.case import cases_of
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m fsdp_compat.scenarios", description=__doc__)
-    parser.add_argument("ids", nargs="*", metavar="ID[:TEXT]", help="a patch; TEXT picks cases by part of their name")
+    parser.add_argument("ids", nargs="*", metavar="ID[:TEXT]", help="a patch or a job; TEXT picks cases by name")
     parser.add_argument("--patched", action="store_true", help="skip the runs without the patch")
     parser.add_argument("--log", action="store_true", help="print the ranks' output for every run")
     parser.add_argument("--backend", choices=BACKENDS, help="by default nccl if there is a GPU, or else gloo")
@@ -19,13 +19,15 @@ def main() -> int:
     options = parser.parse_args()
     if reason := why_unavailable(options.backend):
         parser.error(reason)
-    known, broken = scenario_modules(), 0
-    wanted = [(settings.canonical(name), text) for name, _, text in (word.partition(":") for word in options.ids)]
-    for patch_id, _ in wanted:
-        if patch_id not in known:
-            parser.error(settings.unknown_id(patch_id, known))
+    wanted, broken = [], 0
+    for word in options.ids or ["all"]:
+        name, _, text = word.partition(":")
+        try:
+            wanted += [(status.id, text) for status in running.registry.status(name)]
+        except ValueError as error:
+            parser.error(str(error))
     with Launcher(options.backend) as launcher:
-        for patch_id, text in wanted or [(name, "") for name in known]:
+        for patch_id, text in wanted:
             for case in cases_of(patch_id):
                 if text not in case.name or not case.runnable:
                     continue

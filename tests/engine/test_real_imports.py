@@ -10,6 +10,7 @@ import pytest
 
 import fsdp_compat
 import stacks
+from fsdp_compat.engine.record import JOBS
 from fsdp_compat.scenarios.case import scenario_modules
 
 PATCHES = [status.patch for status in fsdp_compat.status()]
@@ -72,8 +73,30 @@ def test_is_fsdp_managed_module_is_supplied_where_later_releases_have_it():
     assert not is_fsdp_managed_module(torch.nn.Linear(1, 1))
 
 
-def test_status_fits_a_terminal_and_lists_every_patch():
-    done = python("-m", "fsdp_compat", "status", FSDP_COMPAT_DISABLE="Tied_Meta_Init")
+def test_status_is_one_screen_with_a_line_for_each_job_and_what_needs_attention():
+    done = python("-m", "fsdp_compat", "status", FSDP_COMPAT_DISABLE="Checkpoints,unused-parameters")
+    lines = done.stdout.splitlines()
+    assert done.returncode == 0, done.stderr
+    assert len(lines) <= 24 and max(map(len, lines)) <= 80
+    assert all(re.search(rf"^{job} +\d+ ", done.stdout, re.MULTILINE) for job in JOBS)
+    assert re.search(rf"checkpoints +{sum(patch.job == 'checkpoints' for patch in PATCHES)} disabled\n", done.stdout)
+    attention = " ".join(done.stdout.partition("Needs attention:")[2].split())
+    assert "turned off by FSDP_COMPAT_DISABLE" in attention
+    assert re.search("skipped-units[^:]*: may not work", attention)
+
+
+def test_status_of_a_job_lists_its_patches_and_no_other():
+    shown = python("-m", "fsdp_compat", "status", "Loading", FSDP_COMPAT_DISABLE="all").stdout
+    listed = re.findall(r"^([a-z]\S+) +disabled", shown, re.MULTILINE)
+    assert listed == [patch.id for patch in PATCHES if patch.job == "loading"]
+
+
+def test_no_id_is_a_jobs_name():
+    assert not {patch.id for patch in PATCHES} & {*JOBS, "all"}
+
+
+def test_status_all_fits_a_terminal_and_lists_every_patch():
+    done = python("-m", "fsdp_compat", "status", "--all", FSDP_COMPAT_DISABLE="Tied_Meta_Init")
     assert done.returncode == 0, done.stderr
     assert max(map(len, done.stdout.splitlines())) <= 80
     assert all(re.search(f"^{patch.id} ", done.stdout, re.MULTILINE) for patch in PATCHES)
@@ -97,6 +120,9 @@ def test_status_json_reports_a_failed_patch_and_exits_non_zero(tmp_path):
     assert (done.returncode, report["versions"]["torch"]) == (1, "in-house build")
     assert report["patches"][0]["state"] == "failed"
     assert done.stderr.count("FsdpCompatWarning") == 1
+    screen = python("-m", "fsdp_compat", "status", PYTHONPATH=str(tmp_path), FSDP_COMPAT_ONLY="tied-meta-init")
+    assert screen.returncode == 1
+    assert "- tied-meta-init: failed: " in screen.stdout
 
 
 def test_records_are_complete_and_each_has_a_scenario_in_its_jobs_folder():

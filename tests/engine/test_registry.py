@@ -313,15 +313,34 @@ def test_disable_is_forgiving_and_beats_apply(lib, monkeypatch, value):
         ({"ONLY": "c", "ENABLE": "opt"}, "co"),
         ({"ONLY": "all"}, "abcd"),
         ({"ONLY": ""}, "abcd"),
+        ({"ONLY": "training"}, "bc"),
+        ({"ONLY": "training,opt"}, "bco"),
+        ({"ENABLE": "Training"}, "abcdo"),
+        ({"DISABLE": "training", "ENABLE": "opt"}, "acd"),
     ],
 )
 def test_only_applies_the_named_patches_and_what_they_need(lib, monkeypatch, variables, on):
     for name, value in variables.items():
         monkeypatch.setenv(f"FSDP_COMPAT_{name}", value)
     needs = {"a": ("b",), "b": ("c",), "c": (), "d": ()}
-    patches = [lib.patch(lib.wrap(mark=name), id=name, needs=needed) for name, needed in needs.items()]
-    applied(*patches, lib.patch(lib.wrap(mark="o"), id="opt", opt_in=True))
+    jobs = {"a": "loading", "b": "training", "c": "loading", "d": "loading"}
+    patches = [lib.patch(lib.wrap(mark=name), id=name, needs=needs[name], job=jobs[name]) for name in needs]
+    applied(*patches, lib.patch(lib.wrap(mark="o"), id="opt", opt_in=True, job="training"))
     assert lib.load().greet() == f"hello{on}"
+
+
+def test_a_jobs_name_stands_for_its_patches_and_turns_no_opt_in_patch_on(lib):
+    registry = applied(
+        lib.patch(lib.wrap(mark="a"), id="a", job="loading"),
+        lib.patch(lib.wrap(mark="b"), id="b", job="training"),
+        lib.patch(lib.wrap(mark="o"), id="opt", opt_in=True, job="training"),
+    )
+    assert [status.id for status in registry.undo("training")] == ["b", "opt"]
+    assert lib.load().greet() == "helloa"
+    registry.apply("training")
+    assert lib.load().greet() == "helloab"
+    with pytest.raises(ValueError, match="the nearest is 'training'"):
+        registry.status("trainng")
 
 
 def test_only_with_a_mistyped_id_applies_nothing_and_says_so(lib, monkeypatch):

@@ -47,7 +47,7 @@ class Result:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("ids", nargs="*", metavar="ID", help="check only these patches, with every job that they have")
+    parser.add_argument("ids", nargs="*", metavar="JOB|ID", help="check only these patches, with all their cases")
     parser.add_argument("--gpu", action="store_true", help="run the jobs on NCCL; the ranks can share one card")
     parser.add_argument("--json", action="store_true", help="print JSON for scripts; progress goes to standard error")
 
