@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from fsdp_compat.engine.dispatch import Demand, Event
 from fsdp_compat.engine.versions import Range, Ranges
 
-__all__ = ["Harm", "Kind", "Original", "Patch", "Range", "Supply", "Target", "Wrap"]
+__all__ = ["Demand", "Harm", "Kind", "Original", "Patch", "Range", "Supply", "Target", "Wrap"]
 
 Original = Callable[..., Any]
 # The folders of patches/, in the order in which a run meets them.
@@ -49,7 +50,8 @@ class Wrap(Target):
     """Send every call of the attribute to `wrapper(original, *args, **kwargs)`.
 
     The wrapper names the leading arguments that it needs, as upstream names them; only `self` and those before a `/`
-    may differ. Arguments that it has no place for go straight to `original`.
+    may differ. Arguments that it has no place for go straight to `original`. A wrapper that several patches list for
+    one attribute runs once, where the outermost of them would have it.
     """
 
     wrapper: Callable[..., Any]
@@ -57,6 +59,8 @@ class Wrap(Target):
     arguments: tuple[str, ...] = ()  # further ones that the wrapper looks up by name
     optional: bool = False  # some affected releases lack the attribute, and need no wrapper there
     only_here: bool = False  # wrap this module's use of a function that it imports, and nobody else's
+    demand: Demand | None = None  # skip the wrapper until this is turned on
+    subscribes: tuple[Event, Any] | None = None  # the wrapper dispatches this event, and this is the patch's handler
 
 
 @dataclass(frozen=True)

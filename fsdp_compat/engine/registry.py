@@ -12,7 +12,8 @@ from typing import Any
 
 import wrapt
 
-from fsdp_compat.engine import aliases, settings, slots, verified, versions
+from fsdp_compat.engine import aliases, marks, settings, slots, verified, versions
+from fsdp_compat.engine.dispatch import Event
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.locate import module_exists
 from fsdp_compat.engine.messages import warn_once
@@ -60,6 +61,7 @@ class _Entry:
         self.state, self.reason, self.waiting, self.wraps = state, reason, {}, []
         while self.supplies:
             self.supplies.pop()()
+        marks.undo(self.patch.id)
 
 
 class Registry:
@@ -74,6 +76,7 @@ class Registry:
         self._base = [_Entry(base, -1)] if base else []
         self._tools: dict[str, _Entry] = {}
         self._slots: dict[tuple[Any, str], Slot] = {}
+        self._events: list[Event] = []
         self._is_applying = False
 
     def status(self, *ids: str, load: bool = False) -> list[PatchStatus]:
@@ -226,13 +229,20 @@ class Registry:
     def _rebuild(self) -> None:
         """Give each target the wrappers of the patches that are on, in an order that their history has no part in."""
         wanted: dict[Slot, list[Wrap]] = {slot: [] for slot in self._slots.values()}
+        handlers: dict[Event, list[Any]] = {event: [] for event in self._events}
         for entry in sorted(self._all(), key=lambda entry: (entry.depth, entry.patch.id)):
             for slot, wrap in entry.wraps:
                 wanted[slot].append(wrap)
+                if wrap.subscribes:
+                    event, handler = wrap.subscribes
+                    handlers.setdefault(event, []).append(handler)
         changing = [slot for slot, wraps in wanted.items() if wraps != slot.wrappers]
         suspects = _suspects(changing)
         for slot in changing:
             slot.set_wrappers(wanted[slot], suspects)
+        self._events = list(handlers)
+        for event, subscribed in handlers.items():
+            event.set_handlers(slots.last_of_each(subscribed))
 
     def _load(self, name: str) -> None:
         entries = [entry for entry in self._entries.values() if name in entry.waiting]

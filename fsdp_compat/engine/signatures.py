@@ -16,8 +16,8 @@ class _Parameters(NamedTuple):
     takes_any_name: bool
 
 
-def _parameters(function: Callable[..., Any], skip: int = 0) -> _Parameters:
-    found = list(inspect.signature(function).parameters.values())[skip:]
+def _parameters(function: Callable[..., Any], skip: int = 0, follow_wrapped: bool = True) -> _Parameters:
+    found = list(inspect.signature(function, follow_wrapped=follow_wrapped).parameters.values())[skip:]
     return _Parameters(
         [one.name for one in found if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)],
         [one.name for one in found if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)],
@@ -43,9 +43,16 @@ def misfit(target: Wrap, function: Callable[..., Any]) -> str | None:
     return f"has no argument {missing[0]!r}" if missing else None
 
 
-def around(original: Original, wrapper: Callable[..., Any]) -> Original:
+def chain(target: Original, wrappers: list[Callable[..., Any]]) -> Original:
+    """The target inside these wrappers, of which the first is the innermost."""
+    return functools.reduce(functools.partial(_around, target), wrappers, target)
+
+
+def _around(target: Original, original: Original, wrapper: Callable[..., Any]) -> Original:
     ours = _parameters(wrapper, skip=1)
     count, known = len(ours.positional), frozenset(ours.by_name)
+    if _takes_all(ours, target):  # a partial adds no frame to a call, or to a traceback
+        return functools.wraps(original)(functools.partial(wrapper, original))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         fits = ours.takes_any_position or len(args) <= count
@@ -62,6 +69,16 @@ def around(original: Original, wrapper: Callable[..., Any]) -> Original:
         return wrapper(completed, *args, **kwargs)
 
     return functools.wraps(original)(call)
+
+
+def _takes_all(ours: _Parameters, target: Original) -> bool:
+    if ours.takes_any_position and ours.takes_any_name:
+        return True
+    theirs = _parameters(target, follow_wrapped=False)  # a decorator may take arguments of its own
+    has_more = theirs.takes_any_position or len(theirs.positional) > len(ours.positional)
+    others = set(theirs.by_name) - {*ours.by_name, *theirs.positional[: len(ours.positional)]}
+    has_other_names = theirs.takes_any_name or bool(others)
+    return (ours.takes_any_position or not has_more) and (ours.takes_any_name or not has_other_names)
 
 
 def posing_as(original: Original, function: Any) -> Original:

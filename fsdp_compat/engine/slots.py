@@ -1,6 +1,7 @@
 """A library's attribute, and the one function that stands in it however many patches wrap it."""
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -55,6 +56,12 @@ def supply(module: ModuleType, target: Supply) -> Callable[[], None] | None:
     return withdraw
 
 
+def last_of_each(functions: list[Any]) -> list[Any]:
+    """Drops the earlier ones of those that are listed twice, also if a measuring tool has put a wrapper on each."""
+    by_original = {inspect.unwrap(function): function for function in reversed(functions)}
+    return list(reversed(by_original.values()))
+
+
 @dataclass
 class _Placed:
     """Our function. Once `inner` is the original again, whoever still holds it gets stock behaviour."""
@@ -80,10 +87,13 @@ class Slot:
     def set_wrappers(self, wrappers: list[Wrap], suspects: Iterable[ModuleType]) -> None:
         """`suspects` are the modules that may hold an alias. With no wrapper, the very original is put back."""
         self.wrappers = wrappers
-        placed = self._placed or self._place(suspects)
-        placed.inner = functools.reduce(signatures.around, (wrap.wrapper for wrap in wrappers), placed.original)
-        self._placed = placed if wrappers else None
+        self._placed = placed = self._placed or self._place(suspects)
+        for wrap in wrappers:
+            if wrap.demand:
+                wrap.demand.when_turned_on.add(self._link)
+        self._link()
         if not wrappers:
+            self._placed = None
             for holder in self._holders(placed.attribute, suspects):
                 if placed.replaced is _NOTHING:
                     delattr(holder, self.name)
@@ -98,6 +108,11 @@ class Slot:
             others = [module for module in others if not namespace(module).get("__name__", "").startswith("torch.")]
         holders = [self._owner, *(one for one in others if aliases.is_planted(one, namespace(one).get(self.name)))]
         return not all(aliases.leads_to(namespace(holder).get(self.name), ours) for holder in holders)
+
+    def _link(self) -> None:
+        if self._placed:
+            wanted = last_of_each([wrap.wrapper for wrap in self.wrappers if not wrap.demand or wrap.demand.is_on])
+            self._placed.inner = signatures.chain(self._placed.original, wanted)
 
     def _place(self, suspects: Iterable[ModuleType]) -> _Placed:
         found = wrapt.resolve_path(self._owner, self.name)[2]
