@@ -34,9 +34,12 @@ def pre_forward(
 
 
 def remember(args: Any, kwargs: dict[str, Any]) -> None:
+    import torch
+
     for value in (*args, *kwargs.values()):
         for item in value if type(value) is tuple else (value,):
-            if getattr(item, "grad_fn", None) is not None:
+            # T5's position bias can be a leaf. A parameter is left out, since a view of it is no parameter.
+            if isinstance(item, torch.Tensor) and item.requires_grad and not isinstance(item, torch.nn.Parameter):
                 _received.setdefault(item, True)
 
 

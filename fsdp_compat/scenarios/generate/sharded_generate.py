@@ -2,6 +2,7 @@
 
 import dataclasses
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers as tf
@@ -72,13 +73,11 @@ def long_audio(fsdp: int) -> str:
 def interrupted(fsdp: int) -> str:
     """Under bf16 and inference mode, rank 1 fails inside a layer at every stage of a step."""
 
-    def fail(*_: Any) -> None:
-        if rig.rank() == 1:
-            raise KeyError("a fault of the user's")
-
     def generate(model: Any) -> None:
-        failed = False
-        with model.model.layers[1].mlp.register_forward_hook(fail), torch.inference_mode():
+        failed, mlp = False, model.model.layers[1].mlp
+        # A hook of the user's might hold a collective, and would keep the ranks in step as on stock.
+        forward = KeyError("a fault of the user's") if rig.rank() == 1 else mlp.forward
+        with mock.patch.object(mlp, "forward", side_effect=forward), torch.inference_mode():
             try:
                 model.generate(**sampling.prompt())
             except KeyError:
