@@ -17,6 +17,7 @@ UV = [sys.executable, "-m", "uv", "--quiet"]
 TEST_TOOLS = ["pytest", "pytest-xdist", "hypothesis", "sentencepiece", "uv", "psutil", "wrapt"]
 LINT_TOOLS = ["ruff==0.17.8", "mypy==2.5.0", "import-linter==2.18", "packaging", "wrapt"]
 PYTEST = ["-m", "pytest", "-q", "--numprocesses=2", "--dist=worksteal"]  # one job's waits are the other's time
+PYTHONS = {"v5.17": "3.12", "v5.6": "3.12"}  # the others take 3.11, the last that the oldest stack has wheels for
 MAIN_STACKS = ("latest", "v4.57")
 each_main_stack = nox.parametrize("stack", [nox.param(name, id=name) for name in MAIN_STACKS])
 each_stack = nox.parametrize("stack", [nox.param(name, id=name) for name in PINS])
@@ -27,7 +28,7 @@ def environment(session: nox.Session, name: str, requirements: list[str]) -> str
     folder = ROOT / ".nox" / name
     python = str(folder / "bin" / "python")
     if not os.path.exists(python):
-        session.run(*UV, "venv", "--python", "3.11", str(folder))  # the oldest stack has no wheels for later Pythons
+        session.run(*UV, "venv", "--python", PYTHONS.get(name, "3.11"), str(folder))
     session.run(*UV, "pip", "install", "--python", python, *requirements)
     session.env["PYTHONDONTWRITEBYTECODE"] = None  # without cached bytecode each import of torch takes thrice as long
     session.env["PYTHONPATH"] = str(ROOT)

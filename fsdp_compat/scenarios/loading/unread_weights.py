@@ -47,5 +47,5 @@ def peak() -> str:
 NEEDS = {"transformers": Range("5.1")}
 CASES = [
     *(Case(load, (fsdp,), fails_with="wrong: .*has read", proven_on=("latest",), needs=NEEDS) for fsdp in (1, 2)),
-    Case(peak, fails_with="wrong: .*has held", proven_on=("latest",), needs=NEEDS),
+    Case(peak, fails_with="wrong: .*has held", proven_on=("latest", "v5.17", "v5.6"), needs=NEEDS),
 ]

@@ -35,5 +35,5 @@ def lora_t5(*flags: str) -> str:
 
 CASES = [
     Case(lora_t5, fails_with="gathered at peak", proven_on=("latest", "v4.44"), needs=PEFT),
-    Case(lora_t5, ("trainer",), fails_with="gathered at peak", proven_on=("v4.57",), needs=PEFT),
+    Case(lora_t5, ("trainer",), fails_with="gathered at peak", proven_on=("v5.17", "v4.57"), needs=PEFT),
 ]
