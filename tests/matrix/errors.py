@@ -26,7 +26,7 @@ def crashes(found: results.Results, stack: str, patch_id: str, case: Case) -> bo
     """Whether the matrix saw the case crash on this stack. If it has not run the case there, whether it may."""
     columns = results.measured(found, stack, [], patch_id)
     seen = [columns[name]["cases"].get(case.name) for name in ("gloo", "sim") if name in columns]
-    if kinds := [one.get("without", one["stock"]) for one in seen if one]:
+    if kinds := [one.get("without", one["stock"]) for one in seen if one and "stock" in one]:
         return "crash" in kinds
     return stack in case.proven_on and not case.fails_with.lstrip("^").startswith("wrong")
 

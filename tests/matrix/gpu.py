@@ -88,7 +88,8 @@ def main() -> int:
             if name in BENCHMARKS:
                 results.store(environment, measure.INSTALLED, options.backend, name, benchmark(name, options.backend))
             else:
-                measure.record(launcher, environment, fsdp_compat.status(name, load=True)[0], variant, is_brief)
+                extent = measure.Extent.FIRST_PATCHED if is_brief else measure.Extent.BOTH_HALVES
+                measure.record(launcher, environment, fsdp_compat.status(name, load=True)[0], variant, extent)
             if left and options.minutes and time.monotonic() - began + left[0].seconds > 60 * options.minutes:
                 break
     render.write()

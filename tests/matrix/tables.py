@@ -79,8 +79,8 @@ def clients(launcher, wanted: str) -> Rows:
         "diffusers": (diffusion_jobs.job,),
         "Lightning": (lightning_jobs.job,),
     }
-    for name, (job, *arguments) in rows.items() if stacks.current() == "clients" else ():
-        if wanted in name:
+    for name, (job, *arguments) in rows.items():
+        if wanted in name and stacks.current() == "clients":
             yield name, [cell(launcher.run(Job(job, (fsdp, *arguments, lora)))) for fsdp, lora in CLIENT_COLUMNS]
     for kind in (kind for kind in trl_jobs.COLUMNS if trl_jobs.is_available(kind) and wanted in f"trl {kind}"):
         cells = {}

@@ -1,5 +1,8 @@
 """COMPATIBILITY.md says what was measured, and no more."""
 
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from packaging.version import Version
 
@@ -20,7 +23,7 @@ def one_measurement(cases, state="active", versions=None):
 
 
 def newest_cell(found):
-    return render.patch_row(found, PATCH)[1]
+    return render.tested(found, PATCH).removeprefix("2000-01-01: ").removesuffix(" on latest")
 
 
 CLEAN = {"stock": "right", "patched": "right"}
@@ -33,8 +36,9 @@ FIXED = {"stock": "hang", "patched": "right", "without": "wrong"}
         ([], "not run"),
         ([{"patched": "right"}], "right"),
         ([CLEAN], "not affected"),
+        ([CLEAN, {"patched": "right"}], "right"),
         ([CLEAN, FIXED], "fixed"),
-        ([FIXED | {"without": "right"}], "others"),
+        ([FIXED | {"without": "right"}], "fixed by others"),
         ([FIXED, CLEAN | {"patched": "crash"}], "**broken**"),
     ],
 )
@@ -43,7 +47,7 @@ def test_a_cell_follows_its_outcomes(cases, cell):
 
 
 def test_an_unmeasured_cell_and_one_from_other_versions_are_not_run():
-    assert set(render.patch_row({}, PATCH)[1:]) == {"not run"}
+    assert newest_cell({}) == "not run"
     assert newest_cell(one_measurement([FIXED], versions={"torch": "2.0.0"})) == "not run"
 
 
@@ -53,14 +57,53 @@ def test_a_fault_that_has_gone_from_the_newest_stack_is_reported():
     assert render.closable(one_measurement([CLEAN], state="not needed"), PATCHES) == []
 
 
-def test_a_stored_measurement_replaces_its_own_cell_only(tmp_path, monkeypatch):
+@pytest.fixture
+def store(tmp_path, monkeypatch):
     monkeypatch.setattr(results, "PATH", tmp_path / "results.json")
-    for backend, case in [("gloo", CLEAN), ("nccl", CLEAN), ("gloo", FIXED)]:
-        results.store("latest", {}, backend, PATCH.id, {"cases": {"job": case}})
-    assert newest_cell(results.load()) == "fixed"
-    assert "| not affected |" in render.device_table(results.load(), [PATCH], "nccl")
+    results.PATH.write_text("{}")
+
+    def add(column, cases, date="2000-01-01", patch=PATCH, versions=None):
+        return results.store("latest", versions or {}, column, patch.id, {"date": date, "cases": cases})
+
+    return add
+
+
+def test_a_stored_measurement_replaces_its_own_cell_only(store):
+    for column, case in [("gloo", CLEAN), ("nccl", CLEAN), ("gloo", FIXED)]:
+        store(column, {"job": case})
+    assert render.tested(results.load(), PATCH) == "2000-01-01: fixed on latest; not affected on latest (GPU)"
     results.drop("latest", "nccl")
-    assert (newest_cell(results.load()), render.device_table(results.load(), [PATCH], "nccl")) == ("fixed", None)
+    assert newest_cell(results.load()) == "fixed"
+
+
+def test_a_row_gives_each_cells_day_and_names_a_variant_only_if_it_is_broken(store):
+    store("gloo", {"job": FIXED}, "2000-02-02")
+    store("sim+meta", {"job": {"patched": "right"}})
+    store("sim+fp16", {"job": {"patched": "hang"}})
+    lines = render.tested(results.load(), PATCH).split("<br>")
+    assert lines == ["2000-02-02: fixed on latest", "2000-01-01: **broken** on latest (simulated, fp16)"]
+
+
+def test_the_patched_half_alone_keeps_the_stock_half_and_its_day(store):
+    store("gloo", {"job": FIXED, "deleted": CLEAN})
+    store("gloo", {"job": {"patched": "right"}}, "2000-02-02")
+    stored = store("gloo", {"job": {"patched": "crash"}, "new": {"patched": "right"}}, "2000-03-03")
+    assert stored["cases"] == {"job": FIXED | {"patched": "crash"}, "new": {"patched": "right"}}
+    row = next(render.run_rows(results.load(), PATCHES))
+    assert row == ["latest", "CPU", "0", "1", "0", str(len(PATCHES) - 1), "2000-03-03", "2000-01-01"]
+    assert results.stock_date(store("gloo", {"job": CLEAN}, "2000-04-04")) == "2000-04-04"
+    assert results.stock_date(store("gloo", {"job": {"patched": "right"}}, versions={"torch": "9"})) is None
+
+
+def test_workers_lose_none_of_each_others_measurements(store):
+    with ThreadPoolExecutor(4) as workers:
+        list(workers.map(lambda patch: store("gloo", {"job": CLEAN}, patch=patch), PATCHES))
+    assert len(results.load()["latest"]["backends"]["gloo"]) == len(PATCHES)
+
+
+def test_a_symptom_stays_in_its_cell_and_is_not_read_as_markup():
+    row = render.patch_row({}, dataclasses.replace(PATCH, symptom="<class 'a_b'>\nin _forward(*args)"))
+    assert row[1] == r"\<class 'a_b'><br>in \_forward(\*args)"
 
 
 def test_compatibility_md_is_not_stale():
