@@ -64,3 +64,19 @@ def expect_weights(model: Any, want: Any, what: str = "weights", tolerance: floa
     """Raise Wrong unless the model's weights are those of `want`, a model or its weights."""
     diff = max_diff(weights(model), want if isinstance(want, dict) else weights(want))
     return rig.expect(diff < variants.tolerance(tolerance), f"{what} differ from one process by {diff:.1e}")
+
+
+def expect_updates(model: Any, want: Any, start: Any) -> str:
+    """Raise Wrong unless the model has moved from `start` as `want` has, to within bf16's rounding.
+
+    Train both with SGD, since Adam's step hardly depends on the size of the gradients.
+    """
+    got, wanted, before = weights(model), weights(want), weights(start)
+
+    def distance(other: Weights) -> float:
+        return (
+            sum((other[name].float() - tensor.float()).square().sum().item() for name, tensor in wanted.items()) ** 0.5
+        )
+
+    gap = distance(got) / distance(before)
+    return rig.expect(gap < 0.05, f"the weights' updates differ from one process by {gap:.1%}")
