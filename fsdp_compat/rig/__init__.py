@@ -1,4 +1,7 @@
-"""Joins this process to its ranks: on GPUs, on the simulated accelerator or on CPU."""
+"""Joins this process to its ranks: on GPUs, on the simulated accelerator or on CPU.
+
+Importing it loads no torch, so that a command which only launches jobs stays small.
+"""
 
 import datetime
 import os
@@ -7,13 +10,12 @@ import time
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import torch
-import torch.distributed as dist
+from typing import TYPE_CHECKING, Any
 
 from fsdp_compat.engine import versions
-from fsdp_compat.rig import cpu_ranks, gpu_ranks
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Wrong(AssertionError):
@@ -35,6 +37,8 @@ launch: Launch | None = None  # None under torchrun
 
 def backend() -> str:
     """One of gloo, sim and nccl."""
+    import torch
+
     if launch:
         return launch.backend
     return "nccl" if torch.cuda.is_available() else "gloo"
@@ -56,13 +60,19 @@ def world() -> int:
     return int(os.environ["WORLD_SIZE"])
 
 
-def device() -> torch.device:
+def device() -> "torch.device":
+    import torch
+
+    from fsdp_compat.rig import gpu_ranks
+
     if backend() == "sim":
         return torch.device("sim", int(os.environ.get("LOCAL_RANK", 0)))
     return gpu_ranks.card() if has_gpu() else torch.device("cpu")
 
 
 def synchronize() -> None:
+    import torch
+
     if has_gpu():
         torch.cuda.synchronize()
 
@@ -75,6 +85,10 @@ def scratch() -> Path:
 
 def start(timeout: float = 600) -> None:
     """Join the process group. Call it before building an FSDP model, an Accelerator or TrainingArguments."""
+    import torch.distributed as dist
+
+    from fsdp_compat.rig import cpu_ranks, gpu_ranks
+
     if dist.is_initialized():
         return
     if not launch and "RANK" not in os.environ:
@@ -113,6 +127,8 @@ def expect(right: object, figure: str) -> str:
 
 
 def _store(port_file: Path) -> Any:
+    import torch.distributed as dist
+
     if rank() == 0:
         store = dist.TCPStore("127.0.0.1", 0, world(), is_master=True, wait_for_workers=False)
         port_file.with_suffix(".part").write_text(str(store.port))

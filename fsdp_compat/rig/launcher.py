@@ -14,7 +14,6 @@ from typing import Any, Literal
 from fsdp_compat import rig
 from fsdp_compat.engine import settings
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.rig.sim import build
 
 BACKENDS = ("gloo", "sim", "nccl")
 VARIANTS = ("offload", "fp16", "meta")
@@ -25,7 +24,11 @@ _SERVE = f"import sys; sys.path[:] = filter(None, sys.path); import {__package__
 def why_unavailable(backend: str) -> str | None:
     if backend == "nccl" and not rig.has_gpu():
         return "torch finds no GPU on this machine"
-    return build.why_unavailable() if backend == "sim" else None
+    if backend == "sim":
+        from fsdp_compat.rig.sim import build  # it imports torch
+
+        return build.why_unavailable()
+    return None
 
 
 @dataclass(frozen=True)

@@ -225,3 +225,8 @@ def test_a_training_job_loads_none_of_it():
     script = "import sys, fsdp_compat; fsdp_compat.explain; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], cwd=stacks.ROOT, text=True)
     assert "tools.explain" in loaded and "tools.fit" not in loaded and "hollow" not in loaded
+
+
+def test_the_command_itself_loads_no_torch():
+    script = "import sys; from fsdp_compat.tools.fit import procedure; procedure.launch().close(); print(*sys.modules)"
+    assert "torch" not in subprocess.check_output([sys.executable, "-c", script], cwd=stacks.ROOT, text=True).split()

@@ -1,5 +1,6 @@
 """Has torch, accelerate and transformers take the hollow card for this rank's GPU."""
 
+import math
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ def enable() -> None:
     torch.Tensor.pin_memory = lambda tensor, device=None: tensor.clone()
     if versions.matches(torch=versions.Range("2.6")):
         _put_meshes_on_card()
+        _cut_only_the_first_shard()
     operations.Operations().__enter__()
 
 
@@ -67,3 +69,13 @@ def _put_meshes_on_card() -> None:
     change_arguments(torch.distributed.device_mesh.DeviceMesh, "__init__", device_type=_CardType)
     intercept(torch.Tensor, "to", to)
     intercept(_fsdp_init, "_get_device_from_mesh", lambda *args, **kwargs: CARD)
+
+
+def _cut_only_the_first_shard() -> None:
+    """FSDP2 makes a view of each parameter for every rank, and reads only its own and rank 0's. This is rank 0."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param
+
+    def chunks(original: Original, tensor: Any, num_chunks: int, dim: int) -> list[Any]:
+        return [tensor.narrow(dim, 0, math.ceil(tensor.shape[dim] / num_chunks))]
+
+    intercept(_fsdp_param, "_chunk_with_empty", chunks, with_aliases=False)
