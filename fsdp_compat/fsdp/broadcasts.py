@@ -10,7 +10,7 @@ _SENT = "_fsdp_synced"
 
 
 def sync_groups(state: UnitState) -> list[Any]:
-    """The group of the replicas, under hybrid sharding, and that of the shards."""
+    """Return the group of the replicas, under hybrid sharding, and that of the shards."""
     return [group for group in map(vars(state).get, ("_inter_node_pg", "process_group")) if group]
 
 
@@ -28,7 +28,7 @@ def reaches_replicas() -> bool:
 
 
 def send(module: Any, params: list[Any], group: Any) -> None:
-    """The parameters, and the module's buffers that are not marked as sent. A collective."""
+    """Send the parameters, and the module's buffers that are not marked as sent. This is a collective."""
     from torch.distributed.fsdp._init_utils import _sync_module_params_and_buffers
 
     _sync_module_params_and_buffers(module, params, group)

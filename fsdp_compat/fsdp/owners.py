@@ -1,30 +1,22 @@
 """Finds the units around a module. torch links a unit to the modules inside it, and never the other way."""
 
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from fsdp_compat.fsdp.states import UnitState, state_of
-from fsdp_compat.fsdp.units import inner, is_fsdp1, is_fsdp2, is_managed, is_of_unit_class, is_unit
+from fsdp_compat.fsdp.units import inner, is_fsdp1, is_fsdp2, is_managed, is_unit, modules_in
 
 _owners: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
 _units: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
 
 
-def own_modules(unit: Any) -> Iterator[Any]:
-    """The unit and the modules in it, down to and including the next units."""
-    waiting, seen = [unit], {id(unit)}
-    while waiting:
-        module = waiting.pop()
-        yield module
-        if module._modules and (module is unit or not is_of_unit_class(module)):
-            fresh = [child for child in module.children() if id(child) not in seen]
-            seen.update(map(id, fresh))
-            waiting += fresh
+def own_modules(unit: Any) -> list[Any]:
+    """List the unit and the modules in it, down to and including the next units."""
+    return modules_in(unit, into_units=False)
 
 
 class _Keeper(set[str]):
-    """A module's own set of buffer names, which also keeps its wrapper alive. A copy or a pickle is the plain set."""
+    """Stands in for a module's set of buffer names, and keeps its wrapper alive. A copy or a pickle is the plain set."""
 
     __slots__ = ("wrapper",)
     wrapper: Any
@@ -38,18 +30,18 @@ def record_owner(unit: Any) -> None:
     if is_fsdp1(unit):  # `FSDP(model).generate` is bound to the model, and nothing else holds the wrapper
         vars(inner(unit))["_non_persistent_buffers_set"] = keeper = _Keeper(inner(unit)._non_persistent_buffers_set)
         keeper.wrapper = unit
-    for module in own_modules(unit):
-        if module is not unit:
-            _owners[module] = weakref.ref(unit)
+    owner = weakref.ref(unit)
+    for module in own_modules(unit)[1:]:
+        _owners[module] = owner
 
 
 def unit_around(module: Any) -> Any:
-    """The innermost, if there is one."""
+    """Return the innermost one, if there is any."""
     return (owner := _owners.get(module)) and owner()
 
 
 def units_around(module: Any) -> list[Any]:
-    """The units that this module is or lies in, innermost first."""
+    """List the units that this module is or lies in, innermost first."""
     found = [module] if is_unit(module) else []
     while (owner := _owners.get(module)) and (module := owner()) is not None:
         found.append(module)
@@ -57,12 +49,12 @@ def units_around(module: Any) -> list[Any]:
 
 
 def outermost_units() -> list[Any]:
-    """Of every sharded model that is alive, the newest first."""
+    """List that of every sharded model that is alive, the newest first."""
     return [unit for unit in reversed(list(_units)) if len(units_around(unit)) == 1]
 
 
 def states_around(module: Any) -> list[UnitState]:
-    """Of those units, outermost first."""
+    """List the states of the units that this module is or lies in, outermost first."""
     return [state_of(unit) for unit in reversed(units_around(module))]
 
 

@@ -16,9 +16,14 @@ class TensorTable:
     def get(self, tensor: Any, default: Any = None) -> Any:
         return self._entries.get(id(tensor), (None, default))[1]
 
-    def setdefault(self, tensor: Any, value: Any) -> None:
-        if (key := id(tensor)) not in self._entries:
-            self._entries[key] = weakref.ref(tensor, lambda _: self._entries.pop(key, None)), value
+    def set(self, tensor: Any, value: Any) -> None:
+        key = id(tensor)
+        self._entries[key] = weakref.ref(tensor, lambda _: self._entries.pop(key, None)), value
+
+    def setdefault(self, tensor: Any, value: Any) -> Any:
+        if id(tensor) not in self._entries:
+            self.set(tensor, value)
+        return self._entries[id(tensor)][1]
 
 
 _tables: list[TensorTable] = []

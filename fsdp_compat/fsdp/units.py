@@ -1,6 +1,5 @@
 """Tells FSDP1 from FSDP2 and finds a model's units. Imports no torch, so a patch file may import it at the top."""
 
-import re
 import sys
 import weakref
 from types import SimpleNamespace
@@ -8,10 +7,11 @@ from typing import Any
 
 from fsdp_compat.fsdp.targets import CHECKPOINT_WRAPPER
 
+Holder = tuple[Any, str]  # a module, and the name under which it holds a tensor or a child
+
 FLAT_PARAMETER = "_flat_param"  # its name among a module's parameters
 _MARK = "_is_fsdp_managed_module"
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
-_WRAPPER_NAMES = re.compile(rf"(?:(?<=\.)|^)(?:{'|'.join(_WRAPPED)})(?:\.|$)")
 _unit_classes: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
 
 
@@ -38,7 +38,7 @@ def is_unit(module: Any) -> bool:
 
 
 def is_of_unit_class(module: Any) -> bool:
-    """As `is_unit`, but asked once for each class, for walks over whole models."""
+    """This is `is_unit`, asked once for each class."""
     if (answer := _unit_classes.get(type(module))) is None:
         answer = _unit_classes[type(module)] = is_unit(module)
     return answer
@@ -53,17 +53,40 @@ def is_sharded(model: Any) -> bool:
     """Does FSDP manage any part of this model? Walks the model, so keep it off paths that run for every layer."""
     if not _is_instance(model, "torch.nn", "Module"):
         return False
-    found = model.named_modules()  # a model may have an attribute of its own called `modules`
-    return any(vars(module).get(_MARK) or is_of_unit_class(module) for _, module in found)
+    if vars(model).get(_MARK) or is_of_unit_class(model):
+        return True
+    modules = modules_in(model)
+    return bool(_units_among(modules)) or any(vars(module).get(_MARK) for module in modules)
+
+
+def modules_in(model: Any, into_units: bool = True) -> list[Any]:
+    """List what `modules()` yields, several times as fast. Without `into_units`, it ends at each inner unit."""
+    found = {model: None}
+    _add_children(model, found, into_units)
+    return list(found)
+
+
+def _add_children(module: Any, found: dict[Any, None], into_units: bool) -> None:
+    for child in module._modules.values():
+        if child is not None and child not in found:
+            found[child] = None
+            if child._modules and (into_units or not is_of_unit_class(child)):
+                _add_children(child, found, into_units)
 
 
 def units(model: Any) -> list[Any]:
-    """The units at or below this module, parents first."""
-    return [module for module in model.modules() if is_of_unit_class(module)]
+    """List the units at or below this module, parents first."""
+    return _units_among(modules_in(model))
+
+
+def _units_among(modules: list[Any]) -> list[Any]:
+    one_of_each = {type(module): module for module in modules}
+    classes = {cls for cls, module in one_of_each.items() if is_of_unit_class(module)}
+    return [module for module in modules if type(module) in classes]
 
 
 def inner(unit: Any) -> Any:
-    """The user's module."""
+    """Return the user's module."""
     return unit._fsdp_wrapped_module if is_fsdp1(unit) else unit
 
 
@@ -72,7 +95,7 @@ def uncompiled(model: Any) -> Any:
 
 
 def compiled_module(model: Any) -> Any:
-    """What this very module wraps for torch.compile, if anything."""
+    """Return what this very module wraps for torch.compile, if anything."""
     return model._modules.get("_orig_mod")
 
 
@@ -90,23 +113,25 @@ def checkpointed_layer(wrapper: Any) -> Any:
 
 
 def with_layer(wrapper: Any, layer: Any) -> Any:
-    """A stand-in for a checkpoint wrapper, whose forward runs another layer."""
+    """Make a stand-in for a checkpoint wrapper, whose forward runs another layer."""
     return SimpleNamespace(**vars(wrapper), _checkpoint_wrapped_module=layer)
 
 
 def bare(module: Any) -> Any:
-    """The module inside any activation-checkpoint, torch.compile or FSDP1 wrappers."""
+    """Return the module inside any activation-checkpoint, torch.compile or FSDP1 wrappers."""
     for name in _WRAPPED:
-        if (wrapped := module._modules.get(name)) is not None:
-            return bare(wrapped)
+        if name in module._modules:  # a scripted module's table has no `get`
+            return bare(module._modules[name])
     return module
 
 
 def class_name(module: Any) -> str:
-    """As on one process."""
+    """Return the name that the class has on one process."""
     return type(bare(module)).__name__.removeprefix("FSDP")
 
 
-def plain_name(name: str) -> str:
-    """A module or tensor name without the parts that FSDP1, activation checkpointing and torch.compile add."""
-    return _WRAPPER_NAMES.sub("", name).rstrip(".")
+def plain_name(name: str, keep_compiled: bool = False) -> str:
+    """Take from a module's or tensor's name the parts that FSDP1, activation checkpointing and torch.compile add."""
+    parts = name.split(".")
+    kept = [part for part in parts if part not in _WRAPPED or (keep_compiled and part == "_orig_mod")]
+    return ".".join(kept).rstrip(".")

@@ -15,8 +15,15 @@ def is_function(policy: Any) -> bool:
     return not hasattr(policy, "_run_policy")
 
 
+def may_count_weights(policy: Any) -> bool:
+    """Is this a function that torch tells each module's size, and not the one that goes by class alone?"""
+    from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
+
+    return is_function(policy) and getattr(policy, "func", None) is not transformer_auto_wrap_policy
+
+
 def as_function(policy: Any, model: Any) -> Callable[..., bool]:
-    """A policy object, such as a ModuleWrapPolicy, in the older form of a function."""
+    """Give a policy object, such as a ModuleWrapPolicy, the older form of a function."""
     if is_function(policy):
         return policy
     picked = policy._run_policy(model, set(), {})

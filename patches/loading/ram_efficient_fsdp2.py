@@ -6,7 +6,7 @@ from typing import Any
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.loading.ties import Holder, find_ties, restore_ties
+from fsdp_compat.fsdp.weights.module_tree import ModuleTree, restore_tie
 from fsdp_compat.features.wrapping.policies import offloads
 from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.fsdp.units import is_fsdp2, is_sharded, uncompiled
@@ -25,7 +25,7 @@ def from_rank_0(accelerator: Any, tensor: Any, like: Any) -> Any:
 
 
 class ShardedPart:
-    """The model as accelerate expects it: with a state dict of sharded tensors only."""
+    """Shows the model as accelerate expects it: with a state dict of sharded tensors only."""
 
     def __init__(self, model: Any, sharded: dict[str, Any], plain: dict[str, Any]) -> None:
         self._model, self._sharded, self._plain = model, sharded, plain
@@ -61,7 +61,7 @@ def load_full_state_dict(
 
 
 def perhaps_blank(accelerator: Any, model: Any, slots: list[tuple[Any, str]]) -> list[tuple[Any, str]]:
-    """A collective. Leaves out a cache that has grown on some ranks, and indices that each rank has set for itself."""
+    """In a collective, leave out a cache that has grown on some ranks, and indices that each rank has set itself."""
     library = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     loaded = {inner for outer in model.modules() if isinstance(outer, library) for inner in outer.modules()}
     facts: list[int] = []
@@ -79,7 +79,9 @@ def send_buffers(original: Original, accelerator: Any, model: Any, *args: Any, *
     if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading and not is_fsdp2(uncompiled(model)):
         slots = [(module, name) for module in model.modules() for name in sorted(module._non_persistent_buffers_set)]
         differs = False
-        for module, name in perhaps_blank(accelerator, model, slots) if slots else ():
+        if slots:
+            slots = perhaps_blank(accelerator, model, slots)
+        for module, name in slots:
             buffer = module._buffers[name]
             module._buffers[name] = sent = from_rank_0(accelerator, buffer, buffer)
             differs = differs or buffer.is_meta or not buffer.equal(sent.to(buffer.device))
@@ -127,10 +129,15 @@ def keep_ties(original: Original, accelerator: Any, model: Any, *args: Any, **kw
     for parameter in model.parameters():
         if vars(parameter).pop(WAS_META, False):  # a cast would allocate it
             move(parameter, parameter.new_empty(parameter.shape, device="meta"))
-    if ties := find_ties(model):
+    if ties := ModuleTree(model).ties():
         say = note if hasattr(model, "tie_weights") else announce
         say(TIES.id, "the weights that were tied are tied again after RAM-efficient loading")
-    with overriding(model, {"tie_weights": lambda: restore_ties(ties)}):
+
+    def tie_weights() -> None:
+        for tie in ties:
+            restore_tie(tie)
+
+    with overriding(model, {"tie_weights": tie_weights}):
         return original(accelerator, model, *args, **kwargs)
 
 
@@ -141,9 +148,9 @@ def prepare_all(original: Original, accelerator: Any, *objects: Any) -> Any:
         return original(accelerator, *objects)
     for model in [each for each in objects if isinstance(each, torch.nn.Module) and not is_sharded(each)]:
         before = set(model.parameters())
-        for paths in from_every_rank([[holder.path for holder in tie] for tie in find_ties(model)])[0]:
-            places = [(path, *path.rpartition(".")[::2]) for path in paths]
-            restore_ties([[Holder(path, model.get_submodule(parent), name) for path, parent, name in places]])
+        tree = ModuleTree(model)
+        for names in from_every_rank([list(map(tree.name, tie)) for tie in tree.ties()])[0]:
+            restore_tie([holder for holder in map(tree.holder, names) if holder])
         dropped = before - set(model.parameters())
         for group in (group for each in objects for group in getattr(each, "param_groups", ())):
             group["params"][:] = [parameter for parameter in group["params"] if parameter not in dropped]
@@ -164,7 +171,7 @@ def give_addresses(model: Any) -> None:
 
 
 def move(parameter: Any, data: Any) -> None:
-    """Across devices, and keeping the object that the optimizer holds."""
+    """Move it across devices, and keep the object that the optimizer holds."""
     import torch
 
     moved = torch.nn.Parameter(data, parameter.requires_grad)

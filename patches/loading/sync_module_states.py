@@ -7,14 +7,16 @@ from typing import Any
 
 from fsdp_compat.engine.messages import announce, is_announced, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.loading.ties import Holder, find_ties, restore_ties
+from fsdp_compat.fsdp.weights.module_tree import ModuleTree, Tie, put_tensor, restore_tie, tensor_at
+from fsdp_compat.fsdp.tensor_table import SWAPS, TensorTable
 from fsdp_compat.fsdp import broadcasts
 from fsdp_compat.fsdp.broadcasts import is_sent, sync_groups
 from fsdp_compat.fsdp.devices import serves_host
 from fsdp_compat.fsdp.targets import FSDP1, FSDP1_INIT
 from fsdp_compat.ranks.agreement import from_every_rank
 
-OWED, SENT = "_fsdp_compat_owes_replicas", "_fsdp_compat_sent_to_replicas"
+_owes_replicas: contextvars.ContextVar[bool] = contextvars.ContextVar("owes_replicas", default=False)
+_sent_to_replicas = TensorTable()
 
 
 def init_from_module(
@@ -25,18 +27,20 @@ def init_from_module(
     param_init_fn: Any,
     sync_module_states: bool,
 ) -> Any:
-    if sync_module_states and "HYBRID" in state.sharding_strategy.name:
-        setattr(state, OWED, True)
-    return original(state, fully_sharded_module, device_id, param_init_fn, sync_module_states)
+    token = _owes_replicas.set(sync_module_states and "HYBRID" in state.sharding_strategy.name)
+    try:
+        return original(state, fully_sharded_module, device_id, param_init_fn, sync_module_states)
+    finally:
+        _owes_replicas.reset(token)
 
 
 def init_from_params(original: Original, state: Any, params: list[Any], fully_sharded_module: Any) -> Any:
-    """Runs after torch's own broadcasts, while the parameters are still whole."""
-    if vars(state).pop(OWED, False):
+    """It runs after torch's own broadcasts, while the parameters are still whole."""
+    if _owes_replicas.get():
         replicas = broadcasts.sync_groups(state)[0]
         for buffer in fully_sharded_module.buffers():
-            broadcasts.mark_sent(buffer, hasattr(buffer, SENT))
-            setattr(buffer, SENT, True)
+            broadcasts.mark_sent(buffer, _sent_to_replicas.get(buffer, False))
+            _sent_to_replicas.set(buffer, True)
         unsent = [] if broadcasts.reaches_replicas() else params
         tensors = [*unsent, *(buffer for buffer in fully_sharded_module.buffers() if not broadcasts.is_sent(buffer))]
         before = [] if is_announced(HYBRID_SYNC.id) else [(tensor, tensor.detach().clone()) for tensor in tensors]
@@ -65,33 +69,39 @@ HYBRID_SYNC = Patch(
     targets=(
         Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_from_module),
         Wrap(FSDP1_INIT, "_init_param_handle_from_params", init_from_params),
+        SWAPS,
     ),
     upstream="https://github.com/pytorch/pytorch/pull/178569",
     collective="with hybrid sync_module_states, one broadcast and one exchange of a flag for each unit with buffers",
 )
 
 
-SUCCESSOR = "_fsdp_compat_materialized"
+_successors = TensorTable()  # for each meta buffer, the one that was made in its place
 
 
 def materialize(original: Original, root_module: Any, *args: Any, **kwargs: Any) -> Any:
-    ties = find_ties(root_module, buffers=True)
-    buffers = [
-        (m._buffers, name, old) for m in root_module.modules() for name, old in m._buffers.items() if old is not None
-    ]
+    tree = ModuleTree(root_module)
+    ties = tree.ties(buffers=True)
+    buffers = [(m._buffers, name, old) for m in tree.places for name, old in m._buffers.items() if old is not None]
     result = original(root_module, *args, **kwargs)
     if ties:
-        came_apart = any(len({id(holder.tensor) for holder in tie}) > 1 for tie in ties)
-        (announce if came_apart else note)(TIED_META_INIT.id, "tied tensors are tied again after meta init")
-        restore_ties(ties)
+        came_apart = any(map(is_apart, ties))
+        say = announce if came_apart else note
+        say(TIED_META_INIT.id, "tied tensors are tied again after meta init")
+        for tie in ties:
+            restore_tie(tie)
     # Units may share a buffer, and rank 0 sends it only with the first of them.
     for table, name, old in buffers:
-        earlier = getattr(old, SUCCESSOR, old)
+        earlier = _successors.get(old, old)
         if is_sent(earlier):
             table[name] = earlier
         elif table.get(name) is not old:
-            setattr(old, SUCCESSOR, table.get(name))
+            _successors.set(old, table.get(name))
     return result
+
+
+def is_apart(tie: Tie) -> bool:
+    return len({id(tensor_at(holder)) for holder in tie}) > 1
 
 
 def keep_init_fn(original: Original, param_init_fn: Any, *args: Any, **kwargs: Any) -> Any:
@@ -116,6 +126,7 @@ TIED_META_INIT = Patch(
         Wrap(FSDP1_INIT, "_materialize_with_param_init_fn", materialize),
         Wrap(FSDP1_INIT, "_materialize_meta_module", materialize),
         Wrap("accelerate.utils.fsdp_utils", "ensure_weights_retied", keep_init_fn, optional=True),
+        SWAPS,
     ),
     upstream="https://github.com/pytorch/pytorch/issues/143181",
 )
@@ -136,20 +147,21 @@ def init(original: Original, *args: Any, **kwargs: Any) -> None:
 
 
 def init_process_groups(original: Original, state: Any, *args: Any, **kwargs: Any) -> Any:
-    """The one moment at which the wrapper knows its groups and has not yet chosen its units."""
+    """This is the one moment at which the wrapper knows its groups and has not yet chosen its units."""
     result = original(state, *args, **kwargs)
     call = outermost.get() or {}
     if call and call["self"] is state and call.get("sync_module_states"):
-        model = call["module"]
-        paths = [[holder.path for holder in tie] for tie in find_ties(model, buffers=True)]
+        tree = ModuleTree(call["module"])
+        ties = tree.ties(buffers=True)
+        paths = [list(map(tree.name, tie)) for tie in ties]
         for group in sync_groups(state):
-            paths = from_first_rank(paths, group, compute_device(model, call.get("device_id")))
-        adopt(model, paths)
+            paths = from_first_rank(paths, group, compute_device(tree.root, call.get("device_id")))
+        adopt(tree, ties, paths)
     return result
 
 
 def compute_device(model: Any, device_id: Any) -> Any:
-    """Where FSDP's own broadcast will run. None is the current device."""
+    """Return where FSDP's own broadcast will run. None is the current device."""
     import torch
 
     if device_id is not None:
@@ -165,19 +177,18 @@ def from_first_rank(value: Any, group: Any, device: Any) -> Any:
     return box[0]
 
 
-def adopt(model: Any, paths: list[list[str]]) -> None:
+def adopt(tree: ModuleTree, own_ties: list[Tie], paths: list[list[str]]) -> None:
     tie_of = {path: names[0] for names in paths for path in names}
-    for first, *others in find_ties(model, buffers=True):  # `to` on rank 0 alone takes shared buffers apart there
-        for holder in others:
-            if tie_of.get(holder.path, holder.path) != tie_of.get(first.path, first.path):
-                holder.set(copy.deepcopy(holder.tensor))
-    modules = dict(model.named_modules(remove_duplicate=False)) if paths else {}
+    for tie in own_ties:  # `to` on rank 0 alone takes shared buffers apart there
+        first, *others = (tie_of.get(path, path) for path in map(tree.name, tie))
+        for holder, other in zip(tie[1:], others, strict=True):
+            if other != first:
+                put_tensor(holder, copy.deepcopy(tensor_at(holder)))
     for names in paths:
-        places = [(name, *name.rpartition(".")[::2]) for name in names]
-        tie = [Holder(name, modules[parent], leaf) for name, parent, leaf in places if parent in modules]
-        if len({id(holder.tensor) for holder in tie}) > 1:
+        tie = [holder for holder in map(tree.holder, names) if holder]
+        if is_apart(tie):
             note(TIES_FROM_RANK_ZERO.id, "every rank takes rank 0's ties")
-            restore_ties([tie])
+            restore_tie(tie)
 
 
 TIES_FROM_RANK_ZERO = Patch(

@@ -16,7 +16,7 @@ from fsdp_compat.fsdp.states import UnitState
 from fsdp_compat.fsdp.targets import FSDP1, FSDP1_INIT, FSDP2_INIT, HAS_FSDP2
 from fsdp_compat.fsdp.tensor_table import SWAPS
 from fsdp_compat.fsdp.tensors import is_dtensor
-from fsdp_compat.fsdp.units import is_sharded
+from fsdp_compat.fsdp.units import is_sharded, modules_in
 
 DCP, SCALER = "torch.distributed.checkpoint.state_dict", ("torch.amp.grad_scaler", "torch.cuda.amp.grad_scaler")
 _early = pairing.early_optimizers
@@ -69,7 +69,7 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
     if accelerator.distributed_type != "FSDP":
         return original(accelerator, *objects, **kwargs)
     for model in (each for each in objects if hasattr(each, "named_modules") and not is_sharded(each)):
-        remember(model.modules())  # RAM-efficient loading replaces the parameters before FSDP sees them
+        remember(modules_in(model))  # RAM-efficient loading replaces the parameters before FSDP sees them
     result = original(accelerator, *objects, **kwargs)
     follow(*accelerator._optimizers)
     return result

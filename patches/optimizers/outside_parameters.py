@@ -26,7 +26,7 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
         return original(accelerator, *objects, **kwargs)
     models = [each for each in objects if hasattr(each, "named_modules")]
     groups = [group for one in optimizers for group in one.param_groups] if getattr(accelerator, "is_fsdp2", 0) else []
-    taken = beside_models(groups, models)
+    taken = beside_models(groups, models) if groups else []
     if any(taken):
         extra_parameters.share([parameter for pairs in taken for _, parameter in pairs])
         stand_in = next(iter(models[0].parameters()))  # accelerate finds a shard for this one

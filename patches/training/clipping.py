@@ -15,6 +15,7 @@ from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState, device_of, fsdp_version
 from fsdp_compat.fsdp.targets import FSDP2_INIT, HAS_FSDP2
 from fsdp_compat.fsdp.tensor_table import SWAPS
+from fsdp_compat.fsdp.units import modules_in
 from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, is_flattened, local_part, replicated
 
 _roots: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
@@ -101,7 +102,7 @@ def listed(parameters: Any) -> list[Any]:
 
 
 def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    old_parameters.remember(model.modules())  # RAM-efficient loading replaces the parameters before FSDP2 sees them
+    old_parameters.remember(modules_in(model))  # RAM-efficient loading replaces the parameters before FSDP2 sees them
     return original(accelerator, model, *args, **kwargs)
 
 

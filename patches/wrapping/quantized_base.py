@@ -12,7 +12,7 @@ from fsdp_compat.fsdp.param_groups import holds_packed, is_rewrapped
 from fsdp_compat.fsdp.quantized import as_weight, is_4bit, is_8bit, is_packed, keep_scales
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP2_PARAM, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import integers_as_parameters
-from fsdp_compat.fsdp.units import is_managed
+from fsdp_compat.fsdp.units import is_managed, modules_in
 
 NEVER_CAST = "mixed precision leaves quantized weights as they are stored"
 
@@ -20,7 +20,7 @@ NEVER_CAST = "mixed precision leaves quantized weights as they are stored"
 def init_handle(original: Original, handle: Any, params: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
     own, dtype = set(params), args[3]  # mixed precision's
     layers = [
-        layer for layer in module.modules() if is_packed(layer, "weight") and layer._parameters.get("weight") in own
+        layer for layer in modules_in(module) if is_packed(layer, "weight") and layer._parameters.get("weight") in own
     ]
     if layers:
         note(PACKED_WEIGHTS.id, "quantized weights are sharded as they are stored")
@@ -78,7 +78,7 @@ def init_dtype_attrs(original: Original, param: Any, *args: Any, **kwargs: Any) 
 
 def prepare_fsdp2(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
-        for layer in filter(is_4bit, model.modules()):  # accelerate asks this, and leaves integer weights whole
+        for layer in filter(is_4bit, modules_in(model)):  # accelerate asks this, and leaves integer weights whole
             stack.enter_context(overriding(layer.weight, {"is_floating_point": lambda: True}))
         return original(accelerator, model, *args, **kwargs)
 
@@ -88,7 +88,7 @@ def update_plugin(original: Original, *args: Any) -> None:
     plugin: Any = getattr(accelerator.state, "fsdp_plugin", None)
     chosen = plugin and plugin.mixed_precision_policy
     original(*args)
-    stored = {layer.quant_storage for layer in model.modules() if is_4bit(layer)} if plugin else set()
+    stored = {layer.quant_storage for layer in modules_in(model) if is_4bit(layer)} if plugin else set()
     if stored and stored != {model.dtype} and plugin.mixed_precision_policy is not chosen:
         announce(PACKED_WEIGHTS.id, "bnb_4bit_quant_storage does not decide which dtype the model computes in")
         plugin.mixed_precision_policy = chosen
@@ -137,7 +137,7 @@ def forward(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any
 
 def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """Every rank has read the weights to quantize them. accelerate knows that of 4-bit models only."""
-    if not any(map(is_8bit, model.modules())) or any(parameter.is_meta for parameter in model.parameters()):
+    if not any(map(is_8bit, modules_in(model))) or any(parameter.is_meta for parameter in model.parameters()):
         return original(accelerator, model, *args, **kwargs)
     with overriding(accelerator.state.fsdp_plugin, {"cpu_ram_efficient_loading": False}):
         return original(accelerator, model, *args, **kwargs)

@@ -2,12 +2,13 @@
 
 import contextvars
 import functools
+import weakref
 from typing import Any
 
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import pairing
-from fsdp_compat.fsdp import events, wrap_policies
+from fsdp_compat.fsdp import events, tensor_table, wrap_policies
 from fsdp_compat.fsdp.param_groups import holders_of
 from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups
 from fsdp_compat.fsdp.targets import FSDP1_INIT, FSDP2_GROUP, FSDP2_INIT, HAS_FSDP2
@@ -15,7 +16,8 @@ from fsdp_compat.fsdp.units import inner, is_fsdp2
 
 # The weights that the unit being built leaves to an outer one, by module and name.
 _left: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("left", default=None)
-EARLY = "_fsdp_compat_early"  # on a weight that an inner unit has materialized, while its neighbours are still meta
+# By module, the names of weights that an inner unit has materialized, while their neighbours are still meta.
+_materialized: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDictionary()
 
 
 def auto_wrap(
@@ -34,7 +36,7 @@ def auto_wrap(
 
     plan = WrapPlan(root_module, wrappers=True, ignored=ignored_params)
     picks = Picks(plan, dict(root_kwargs))
-    policy = policy if not wrap_policies.is_function(policy) else picks.guard(policy)
+    policy = picks.guard(policy) if wrap_policies.may_count_weights(policy) else policy
     original(root_module, policy, ignored_modules, ignored_params, root_kwargs, picks.recorder())
     for unit in picks.units():
         wrapper = build(fsdp_fn, unit)
@@ -64,12 +66,12 @@ def build(fsdp_class: type, unit: Any) -> Any:
             for holder, name in [slot] if tensor is held[slot] else unit.left[slot].holders:
                 holder._parameters[name] = tensor
             if held[slot].is_meta:
-                setattr(tensor, EARLY, True)
+                _materialized.setdefault(slot[0], set()).add(slot[1])
 
 
 def check_single_device(original: Original, module: Any, ignored_params: Any, *args: Any) -> None:
-    early = {parameter for parameter in module.parameters() if EARLY in vars(parameter)}
-    original(module, ignored_params | early, *args)
+    early = {holder._parameters.get(name) for holder, names in _materialized.items() for name in names}
+    original(module, ignored_params | (early - {None}), *args)
 
 
 def init_param_handle_from_params(original: Original, state: Any, params: Any, fully_sharded_module: Any) -> Any:
@@ -201,12 +203,14 @@ WAYS_OUT = {1: "pass an auto_wrap_policy instead", 2: "pass their modules to one
 def init_fsdp1_unit(original: Original, state: Any, fully_sharded_module: Any, *args: Any, **kwargs: Any) -> Any:
     from fsdp_compat.features.wrapping import split_ties
 
-    held = dict(split_ties.own_slots(fully_sharded_module))
-    for slot, parameter in held.items():
-        split_ties.check(parameter, slot)
+    held = split_ties.own_parameters(fully_sharded_module)
+    for holder, parameter in held.items():
+        split_ties.check(parameter, holder)
     result = original(state, fully_sharded_module, *args, **kwargs)
-    for slot in [slot for group in param_groups(state) for slot in holders_of(group) if slot in held]:
-        split_ties.claim(held[slot], [slot])
+    for group in param_groups(state):
+        for holder in holders_of(group):
+            if holder in held:
+                split_ties.record_taken(held[holder], holder)
     return result
 
 
@@ -215,9 +219,10 @@ def get_param_module_infos(original: Original, params: Any, *args: Any, **kwargs
 
     infos = original(params, *args, **kwargs)
     for parameter, info in zip(params, infos, strict=True):
-        slots = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
-        split_ties.check(parameter, slots[0])
-        split_ties.claim(parameter, slots)
+        holders = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
+        split_ties.check(parameter, holders[0])
+        for holder in holders:
+            split_ties.record_taken(parameter, holder)
     return infos
 
 
@@ -253,5 +258,6 @@ SPLIT_TIE = Patch(
         Wrap(FSDP2_GROUP, "_get_param_module_infos", get_param_module_infos, when=HAS_FSDP2),
         *events.before_forward(before_forward),
         pairing.when_paired(lambda optimizer: None)[0],
+        tensor_table.SWAPS,
     ),
 )

@@ -31,7 +31,6 @@ ALLOWED = {
     "fsdp_compat/ranks/": ("a clock",),
     # They parse names that this package or a library has written.
     "fsdp_compat/engine/settings.py": ("a pattern for names",),
-    "fsdp_compat/fsdp/units.py": ("a pattern for names",),
     "fsdp_compat/features/checkpoints/": ("a pattern for names",),
     # They apply the patterns that a model's class declares.
     "fsdp_compat/features/loading/blank_weights.py": ("a pattern for names",),

@@ -15,7 +15,7 @@ from fsdp_compat.features.checkpoints.gather import parts_to_gather
 from fsdp_compat.features.checkpoints.reading import WAY_OUT, Source, Stored, as_rank_0_sees, listed, open_first
 from fsdp_compat.fsdp import dcp, quantized, user_hooks
 from fsdp_compat.fsdp.units import bare, plain_name
-from fsdp_compat.fsdp.weights.index import Layout, Weight, compiled_name, outside_autograd
+from fsdp_compat.fsdp.weights.index import Layout, Weight, outside_autograd
 from fsdp_compat.fsdp.weights.parts import Part
 from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 from fsdp_compat.ranks.agreement import on_any_rank
@@ -123,7 +123,7 @@ class Weights:
             return self._by_key
         # Under FSDP1 accelerate leaves torch.compile's prefix in, and expects it when it loads.
         paths = {
-            plain_name(path): compiled_name(f"{path}.")
+            plain_name(path): f"{plain_name(path, keep_compiled=True)}."
             for path, _ in self.layout.model.named_modules(remove_duplicate=False)
         }
         entries = {}

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fsdp_compat.features.wrapping import syntax
-from fsdp_compat.features.wrapping.module_tree import ModuleTree, Weight
+from fsdp_compat.fsdp.weights.module_tree import ModuleTree, WholeWeight
 from fsdp_compat.fsdp.units import bare
 
 _MAX_DEPTH = 16
@@ -37,12 +37,12 @@ _LOOKING = {"hasattr", "len", "callable", "id", "print", "str", "repr", "range"}
 class Uses:
     """In each pair, the first module is the one whose `forward` is running."""
 
-    reads: set[tuple[nn.Module, Weight]] = field(default_factory=set)
-    sure_reads: set[tuple[nn.Module, Weight]] = field(default_factory=set)  # in every training pass, and computed with
-    looks: set[tuple[nn.Module, Weight]] = field(default_factory=set)  # at its dtype, say
+    reads: set[tuple[nn.Module, WholeWeight]] = field(default_factory=set)
+    sure_reads: set[tuple[nn.Module, WholeWeight]] = field(default_factory=set)  # in every training pass, and computed with
+    looks: set[tuple[nn.Module, WholeWeight]] = field(default_factory=set)  # at its dtype, say
     calls: set[tuple[nn.Module, nn.Module]] = field(default_factory=set)
-    listed: set[Weight] = field(default_factory=set)  # it may be computed with through `parameters()`, in any branch
-    listed_now: set[tuple[nn.Module, Weight]] = field(default_factory=set)  # of those, outside dormant branches
+    listed: set[WholeWeight] = field(default_factory=set)  # it may be computed with through `parameters()`, in any branch
+    listed_now: set[tuple[nn.Module, WholeWeight]] = field(default_factory=set)  # of those, outside dormant branches
     handled: set[nn.Module] = field(default_factory=set)  # its class is tested or an attribute is set on it
 
 
@@ -92,7 +92,7 @@ class _Reader:
         self.is_sure = True  # in code that every training pass runs, for its value
         self._results: dict[Any, _Value] = {}
 
-    def read(self, pairs: Iterable[tuple[nn.Module, Weight]]) -> None:
+    def read(self, pairs: Iterable[tuple[nn.Module, WholeWeight]]) -> None:
         self.uses.reads.update(pairs := list(pairs))
         self.uses.sure_reads.update(pairs if self.is_sure else ())
 
@@ -270,7 +270,7 @@ class _Frame:
     def refs(self, runner: nn.Module, found: Any, peek: bool) -> Iterator[_Ref]:
         """What a real attribute's value amounts to. A parameter is a read."""
         if isinstance(found, nn.Module):
-            if found in self.reader.tree.names:
+            if found in self.reader.tree:
                 yield _Ref(runner, found)
         elif isinstance(found, nn.Parameter):
             if weight := self.reader.tree.weight_of(found):

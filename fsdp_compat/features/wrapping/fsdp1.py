@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fsdp_compat.features.wrapping.module_tree import Slot, Weight
+from fsdp_compat.fsdp.weights.module_tree import WholeWeight
+from fsdp_compat.fsdp.units import Holder, modules_in
 from fsdp_compat.features.wrapping.plan import MIXED, WrapPlan
 from fsdp_compat.features.wrapping.uniform_units import MixedUnitError, Units, uniform_units
 
 Options = dict[str, Any]
 
 
-class Unit(NamedTuple):
+class PlannedUnit(NamedTuple):
     module: nn.Module
     options: Options  # for FSDP's constructor
-    left: dict[Slot, Weight]  # held inside the unit, and taken by one around it
+    left: dict[Holder, WholeWeight]  # held inside the unit, and taken by one around it
 
 
 class Picks:
@@ -30,9 +31,10 @@ class Picks:
     def __init__(self, plan: WrapPlan, defaults: Options) -> None:
         self.plan, self.defaults = plan, defaults
         self.options: dict[nn.Module, Options] = {}
+        self.computes_in = getattr(defaults.get("mixed_precision"), "param_dtype", None)
 
     def guard(self, policy: Callable[..., bool]) -> Callable[..., bool]:
-        """A policy that counts only the weights that a module may take, and loses the modules that the rules refuse."""
+        """Make the policy count only the weights that a module may take."""
 
         def guarded(module: nn.Module, recurse: bool, nonwrapped_numel: int) -> bool:
             if recurse:
@@ -51,11 +53,11 @@ class Picks:
 
         return type("Recorder", (), {"__new__": record})
 
-    def units(self) -> list[Unit]:
-        """Children first, without the root."""
+    def units(self) -> list[PlannedUnit]:
+        """List them children first, without the root."""
         tree = self.plan.tree
         self.plan.take(tree.root, self.plan.split(tree.root)[0])
-        taken_by, done, units = self._uniform(), set[Weight](), []
+        taken_by, done, units = self._uniform(), set[WholeWeight](), []
         owned = {weight for weights in taken_by.values() for weight in weights}
         for module in tree.bottom_up[:-1]:
             if module in taken_by:
@@ -66,35 +68,31 @@ class Picks:
                     precision = dataclasses.replace(options["mixed_precision"], param_dtype=None)
                     options = {**options, "mixed_precision": precision}
                 done.update(taken_by[module])
-                left = {slot: w for slot, w in tree.slots_in(module) if w in owned and w not in done}
-                units.append(Unit(module, options, left))
+                left = [weight for weight in tree.weights_in(module) if weight in owned and weight not in done]
+                units.append(PlannedUnit(module, options, _held_inside(module, left)))
         if weight := self._asks_for_fp32(tree.root, taken_by[tree.root]):
             raise MixedUnitError(
-                f"The model keeps {weight.name} in fp32, and FSDP1 can hold it only in the root unit, which mixed "
+                f"The model keeps {self.plan.name(weight)} in fp32, and FSDP1 can hold it only in the root unit, which mixed "
                 "precision casts. Turn mixed precision off, or load the whole model in fp32."
             )
         return units
 
-    def _asks_for_fp32(self, unit: nn.Module, weights: list[Weight]) -> Weight | None:
-        """In a unit that was split, a weight that transformers loads in fp32 and mixed precision would cast."""
-        computes_in = getattr(self.defaults.get("mixed_precision"), "param_dtype", None)
-        if computes_in in (None, torch.float32) or set(weights) == set(self.plan.units.get(unit, ())):
+    def _asks_for_fp32(self, unit: nn.Module, weights: list[WholeWeight]) -> WholeWeight | None:
+        """In a unit that was split, find a weight that transformers loads in fp32 and mixed precision would cast."""
+        if self.computes_in in (None, torch.float32) or set(weights) == set(self.plan.units.get(unit, ())):
             return None
-        lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (computes_in is torch.float16)]
+        lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (self.computes_in is torch.float16)]
         for weight in (weight for weight in weights if weight.dtype is torch.float32):
             around = self.plan.tree.upwards(weight.holders[0][0])
             declared = [pattern for module in around for name in lists for pattern in getattr(module, name, None) or ()]
-            if any(re.search(pattern.replace("*", ".*"), weight.name) for pattern in declared):
+            if any(re.search(pattern.replace("*", ".*"), self.plan.name(weight)) for pattern in declared):
                 return weight
         return None
 
-    def _cast_would_corrupt(self, weight: Weight) -> bool:
-        computes_in = getattr(self.defaults.get("mixed_precision"), "param_dtype", None)
-        return weight.is_packed and computes_in not in (None, weight.dtype)
-
     def _uniform(self) -> Units:
-        def dtype(weight: Weight) -> Any:
-            return weight.dtype, self._cast_would_corrupt(weight)
+        def dtype(weight: WholeWeight) -> Any:
+            cast_would_corrupt = self.computes_in not in (None, weight.dtype) and weight.is_packed
+            return weight.dtype, cast_would_corrupt
 
         may_mix = self.defaults.get("use_orig_params")
         weights = self.plan.tree.weights.values()
@@ -107,3 +105,8 @@ class Picks:
                 if not may_mix:
                     raise
         return uniform_units(self.plan, dtype, last_resort=True)
+
+
+def _held_inside(unit: nn.Module, weights: list[WholeWeight]) -> dict[Holder, WholeWeight]:
+    inside = set(modules_in(unit)) if weights else set()
+    return {holder: weight for weight in weights for holder in weight.holders if holder[0] in inside}

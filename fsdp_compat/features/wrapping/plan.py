@@ -16,7 +16,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from fsdp_compat.engine import settings
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.features.wrapping.forward_uses import find_uses
-from fsdp_compat.features.wrapping.module_tree import ModuleTree, Weight, has_forward, numel
+from fsdp_compat.fsdp.weights.module_tree import ModuleTree, WholeWeight, has_forward, numel
 
 TIED = "a tied weight"
 READ = "a weight that is read from outside"
@@ -32,33 +32,33 @@ class WrapPlan:
 
     def __init__(self, root: nn.Module, *, wrappers: bool, ignored: Iterable[nn.Parameter] = ()) -> None:
         self.tree = tree = ModuleTree(root)
-        self.units: dict[nn.Module, list[Weight]] = {}
+        self.units: dict[nn.Module, list[WholeWeight]] = {}
         self.changes: dict[nn.Module, str] = {}  # where the plan departs from what was offered, and why
         self._taken = set(map(tree.weight_of, ignored))
-        self._barred: dict[nn.Module, dict[Weight, str]] = defaultdict(dict)
+        self._barred: dict[nn.Module, dict[WholeWeight, str]] = defaultdict(dict)
 
         uses = find_uses(tree, forward_is_call=wrappers)
         self._unserved = set(uses.listed_now)  # the reads that may get a shard
         self.handled = uses.handled if wrappers else set()
-        self._lookers: dict[Weight, set[nn.Module]] = defaultdict(set)
+        self._lookers: dict[WholeWeight, set[nn.Module]] = defaultdict(set)
         for runner, weight in uses.looks:
             self._lookers[weight].add(runner)
-        readers: dict[Weight, dict[nn.Module, bool]] = defaultdict(dict)  # each with whether its read is sure
+        readers: dict[WholeWeight, dict[nn.Module, bool]] = defaultdict(dict)  # each with whether its read is sure
         for runner, weight in uses.reads:
-            readers[weight][runner] = (runner, weight) in uses.sure_reads
+            if runner is not weight.holders[0][0]:
+                readers[weight][runner] = (runner, weight) in uses.sure_reads
         for weight in tree.weights.values():
-            self._bar_weight(weight, {holder for holder, _ in weight.holders}, readers[weight])
+            if weight in readers or len(weight.holders) > 1 or not tree.has_one_path(weight.holders[0][0]):
+                self._bar_weight(weight, {holder for holder, _ in weight.holders}, readers[weight])
         for runner, callee in uses.calls:
-            self._bar_bypass(runner, callee, tree.around(callee) - {callee})
+            self._bar_bypass(runner, callee, tree.above(callee))
         self._bar_generation_routes()
 
-    def _bar(self, modules: Iterable[nn.Module], weights: Sequence[Weight], reason: str) -> None:
+    def _bar(self, modules: Iterable[nn.Module], weights: Sequence[WholeWeight], reason: str) -> None:
         for module in modules:
             self._barred[module].update(dict.fromkeys(weights, reason))
 
-    def _bar_weight(self, weight: Weight, holders: set[nn.Module], readers: dict[nn.Module, bool]) -> None:
-        if len(holders) == 1 and readers.keys() <= holders and self.tree.has_one_path(*holders):
-            return
+    def _bar_weight(self, weight: WholeWeight, holders: set[nn.Module], readers: dict[nn.Module, bool]) -> None:
         around_any = frozenset().union(*map(self.tree.around, holders))
         self._bar(around_any - frozenset.intersection(*map(self.tree.always_around, holders)), [weight], TIED)
         for reader in readers.keys() - holders:
@@ -78,15 +78,18 @@ class WrapPlan:
     def _bar_generation_routes(self) -> None:
         """`generate` runs on the model inside peft's wrappers, and calls the encoder itself."""
         model = root = self.tree.root
-        if callable(getattr(root, "get_base_model", None)) and (model := root.get_base_model()) in self.tree.names:
+        if callable(getattr(root, "get_base_model", None)) and (model := root.get_base_model()) in self.tree:
             self._bar_bypass(root, model, self.tree.around(model))
         if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
             with contextlib.suppress(AttributeError, NotImplementedError):
-                if (encoder := model.get_encoder()) in self.tree.names:
-                    self._bar_bypass(root, encoder, self.tree.around(encoder) - {encoder})
+                if (encoder := model.get_encoder()) in self.tree:
+                    self._bar_bypass(root, encoder, self.tree.above(encoder))
+
+    def name(self, weight: WholeWeight) -> str:
+        return self.tree.name(weight.holders[0])
 
     def objection(self, module: nn.Module) -> str | None:
-        """Why the module cannot be a unit, whatever it holds."""
+        """Say why the module cannot be a unit, whatever it holds."""
         if not has_forward(module):
             return "it has no forward"
         if isinstance(module, ParametrizationList):
@@ -95,20 +98,21 @@ class WrapPlan:
             return "the model tests its class or sets its attributes"
         return None
 
-    def may_take(self, module: nn.Module, weight: Weight) -> bool:
+    def may_take(self, module: nn.Module, weight: WholeWeight) -> bool:
         return weight not in self._barred.get(module, ())
 
-    def is_looked_at_outside(self, module: nn.Module, weight: Weight) -> bool:
+    def is_looked_at_outside(self, module: nn.Module, weight: WholeWeight) -> bool:
         """There a shard shows the dtype that it is stored in, not the one that mixed precision computes in."""
         return any(module not in self.tree.around(runner) for runner in self._lookers.get(weight, ()))
 
-    def is_only_read_outside(self, module: nn.Module, weight: Weight) -> bool:
+    def is_only_read_outside(self, module: nn.Module, weight: WholeWeight) -> bool:
         return self._barred.get(module, {}).get(weight) == READ and len(weight.holders) == 1
 
-    def split(self, module: nn.Module) -> tuple[list[Weight], list[Weight]]:
-        """The parameters under a module that no unit has yet: those that it may take, and those that it must leave."""
+    def split(self, module: nn.Module) -> tuple[list[WholeWeight], list[WholeWeight]]:
+        """Part the weights under a module that no unit has yet into those that it may take and those it must leave."""
         pending = [weight for weight in self.tree.weights_in(module) if weight not in self._taken]
-        return [w for w in pending if self.may_take(module, w)], [w for w in pending if not self.may_take(module, w)]
+        barred = self._barred.get(module, ())
+        return [w for w in pending if w not in barred], [w for w in pending if w in barred]
 
     def offer(self, module: nn.Module) -> bool:
         """Make the module a unit if the rules allow it."""
@@ -129,8 +133,8 @@ class WrapPlan:
         self.take(module, free)
         return True
 
-    def note_left(self, module: nn.Module, weight: Weight) -> None:
-        self.changes[module] = f"it holds {self._barred[module][weight]}, {weight.name}"
+    def note_left(self, module: nn.Module, weight: WholeWeight) -> None:
+        self.changes[module] = f"it holds {self._barred[module][weight]}, {self.name(weight)}"
 
     def offer_together(self, modules: Sequence[nn.Module]) -> list[nn.Module]:
         """Make one FSDP2 unit of those of the modules that can take all their parameters between them."""
@@ -146,38 +150,47 @@ class WrapPlan:
         return all(
             self._barred[module][weight] == TIED
             and all(not self.tree.always_around(holder).isdisjoint(group) for holder, _ in weight.holders)
-            for weight in self.split(module)[1]
+            for weight in self.left_by(module)
         )
 
-    def take(self, module: nn.Module, weights: list[Weight]) -> None:
+    def left_by(self, module: nn.Module) -> list[WholeWeight]:
+        return self.split(module)[1] if self._barred.get(module) else []
+
+    def ignore(self, weights: Iterable[WholeWeight]) -> None:
+        self._taken.update(weights)
+
+    def take(self, module: nn.Module, weights: list[WholeWeight]) -> None:
         self.units[module] = weights
         self._taken.update(weights)
 
     def offer_or_parts(self, module: nn.Module, is_part: bool = False) -> Iterator[nn.Module]:
-        """The module if it becomes a unit. A block that the rules refuse gives way to its large children."""
+        """Yield the module if it becomes a unit. A block that the rules refuse gives way to its large children."""
         if self.offer(module):
             yield module
         elif self.units.keys().isdisjoint(self.tree.always_around(module)):
             is_block = has_forward(module) and (module in self.handled or self.tree.is_member(module))
+            if not is_block and not is_part:
+                return
             total = numel(self.tree.weights_in(module))
-            for child in module.children() if is_block or is_part else ():
+            for child in module.children():
                 if 20 * numel(self.split(child)[0]) > total:
                     yield from self.offer_or_parts(child, is_part=True)
 
-    def _is_tied(self, weight: Weight) -> bool:
+    def _is_tied(self, weight: WholeWeight) -> bool:
         return len(weight.holders) > 1 or len(self.tree.places[weight.holders[0][0]]) > 1
 
     def report(self, patch_id: str) -> None:
         """Say where the plan departs from what was offered: aloud if that changes the numbers or costs sharding."""
         owners = {weight: unit for unit, held in self.units.items() for weight in held} if self._unserved else {}
         if stray := [pair for pair in self._unserved if owners.get(pair[1], pair[0]) not in self.tree.around(pair[0])]:
-            runner, weight = min((type(runner).__name__, weight.name) for runner, weight in stray)
+            runner, weight = min((type(runner).__name__, self.name(weight)) for runner, weight in stray)
             warn_once(
                 f"the forward of {runner} computes with parameters() or weights of the units inside it, such as "
                 f"{weight}, and gets this rank's shards. If that code runs and the loss needs it, put it in the unit."
             )
         for module, reason in self.changes.items():
-            change = f"changed the wrap of {self.tree.names.get(module, type(module).__name__)} ({reason})"
+            path = self.tree.path(module) if module in self.tree else type(module).__name__
+            change = f"changed the wrap of {path} ({reason})"
             note(patch_id, change)
             barred = self._barred.get(module, {})
             if reason.startswith("it holds") and any(w.requires_grad and self._is_tied(w) for w in barred):

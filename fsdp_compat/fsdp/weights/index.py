@@ -141,7 +141,7 @@ class Layout:
                 full_name = f"{path}.{name}".lstrip(".")
                 weight.names.append(plain_name(full_name))
                 weight.holders.append((module, name))
-                weight.compiled_name = weight.compiled_name or compiled_name(full_name)
+                weight.compiled_name = weight.compiled_name or plain_name(full_name, keep_compiled=True)
                 found[weight] = None
         return list(found)
 
@@ -164,10 +164,6 @@ def is_split(weight: Weight) -> bool:
     if weight.slot:
         return weight.slot.unit._handle.uses_sharded_strategy and not flat_parameters.is_summoned(weight.slot.unit)
     return is_dtensor(weight.tensor)
-
-
-def compiled_name(name: str) -> str:
-    return name.replace("_fsdp_wrapped_module.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 @contextlib.contextmanager
@@ -195,5 +191,5 @@ def _dtypes_before_mixed_precision(unit: Any) -> dict[int, Any]:
     dtypes = getattr(unit, "_buffer_name_to_orig_dtype", None)
     if not dtypes or not unit._is_root:
         return {}
-    named = ((compiled_name(name), buffer) for name, buffer in unit.module.named_buffers())
+    named = ((plain_name(name, keep_compiled=True), buffer) for name, buffer in unit.module.named_buffers())
     return {id(buffer): dtypes[name] for name, buffer in named if name in dtypes}
