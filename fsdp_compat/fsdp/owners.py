@@ -16,7 +16,7 @@ def own_modules(unit: Any) -> list[Any]:
 
 
 class _Keeper(set[str]):
-    """Stands in for a module's set of buffer names, and keeps its wrapper alive. A copy or a pickle is the plain set."""
+    """Replaces a module's set of buffer names, and keeps its wrapper alive. A copy or a pickle is the plain set."""
 
     __slots__ = ("wrapper",)
     wrapper: Any
@@ -33,6 +33,10 @@ def record_owner(unit: Any) -> None:
     owner = weakref.ref(unit)
     for module in own_modules(unit)[1:]:
         _owners[module] = owner
+
+
+def release_wrapper(module: Any) -> None:
+    module._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
 
 
 def unit_around(module: Any) -> Any:

@@ -3,11 +3,12 @@
 import weakref
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.record import Original, Range, Wrap
 
 
 class TensorTable:
-    """By identity. A patch that fills one needs `SWAPS` among its targets."""
+    """It goes by identity. A patch that fills one needs `SWAPS` among its targets."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[Any, Any]] = {}
@@ -25,8 +26,23 @@ class TensorTable:
             self.set(tensor, value)
         return self._entries[id(tensor)][1]
 
+    def discard(self, tensor: Any) -> None:
+        self._entries.pop(id(tensor), None)
+
+    def tensors(self) -> list[Any]:
+        return [tensor for reference, _ in list(self._entries.values()) if (tensor := reference()) is not None]
+
+    def clear(self) -> None:
+        self._entries.clear()
+
 
 _tables: list[TensorTable] = []
+
+
+def clear_on_undo(patch_id: str) -> None:
+    """Without `SWAPS`, a table's weak references would make torch refuse to swap its tensors."""
+    for table in _tables:
+        marks.on_undo(patch_id, table, TensorTable.clear)
 
 
 def _swap_tensors(original: Original, t1: Any, t2: Any) -> None:

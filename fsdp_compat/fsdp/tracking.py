@@ -1,8 +1,11 @@
 """What lies under all patches: the record of units and their device, and the check that the patches are in place."""
 
-from fsdp_compat.engine import running
+from typing import Any
+
+from fsdp_compat.engine import marks, running
 from fsdp_compat.engine.record import Harm, Kind, Patch, Range
-from fsdp_compat.fsdp import devices, events, owners
+from fsdp_compat.fsdp import devices, events, owners, tensor_table
+from fsdp_compat.fsdp.units import inner, is_fsdp1
 
 _checked: set[str] = set()  # since the last model's first use: the check is too slow to run for each unit
 
@@ -11,6 +14,13 @@ def _check_patches() -> None:
     if not _checked:
         _checked.add("patches")
         running.registry.warn_of_gaps()
+
+
+def _record_unit(unit: Any) -> None:
+    owners.record_owner(unit)
+    if is_fsdp1(unit):
+        marks.on_undo(BASE.id, inner(unit), owners.release_wrapper)
+    tensor_table.clear_on_undo(BASE.id)
 
 
 BASE = Patch(
@@ -22,7 +32,7 @@ BASE = Patch(
     affects={"torch": Range()},
     targets=(
         *events.before_sharding(_check_patches),
-        *events.unit_made(owners.record_owner),
+        *events.unit_made(_record_unit),
         *events.state_made(devices.record_device),
         *events.first_use(lambda root: _checked.clear()),
     ),

@@ -8,7 +8,7 @@ from typing import Any
 from fsdp_compat.engine import versions
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp import events, tensor_table
 from fsdp_compat.fsdp.owners import own_modules
 
 LIBRARY = "transformers.modeling_utils"
@@ -76,7 +76,7 @@ def stays_mapped(load_config: Any) -> bool:
 
 
 def stored_dtype(files: Any) -> Any:
-    """The one that all the files' floats have, if there is one."""
+    """Return the one that all the files' floats have, if there is one."""
     import torch
     from safetensors import safe_open
 
@@ -132,6 +132,7 @@ UNREAD_WEIGHTS = Patch(
         ),
         Wrap("torch.nn.parameter", "Parameter.__new__", make_parameter),
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare),
+        tensor_table.SWAPS,
     ),
 )
 

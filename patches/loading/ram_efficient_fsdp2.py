@@ -6,10 +6,10 @@ from typing import Any
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp.weights.module_tree import ModuleTree, restore_tie
 from fsdp_compat.features.wrapping.policies import offloads
 from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.fsdp.units import is_fsdp2, is_sharded, uncompiled
+from fsdp_compat.fsdp.weights.module_tree import ModuleTree, restore_tie
 from fsdp_compat.ranks.agreement import from_every_rank
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from fsdp_compat.engine.messages import announce, is_announced, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp.weights.module_tree import ModuleTree, Tie, put_tensor, restore_tie, tensor_at
-from fsdp_compat.fsdp.tensor_table import SWAPS, TensorTable
 from fsdp_compat.fsdp import broadcasts
 from fsdp_compat.fsdp.broadcasts import is_sent, sync_groups
 from fsdp_compat.fsdp.devices import serves_host
 from fsdp_compat.fsdp.targets import FSDP1, FSDP1_INIT
+from fsdp_compat.fsdp.tensor_table import SWAPS, TensorTable
+from fsdp_compat.fsdp.weights.module_tree import ModuleTree, Tie, put_tensor, restore_tie, tensor_at
 from fsdp_compat.ranks.agreement import from_every_rank
 
 _owes_replicas: contextvars.ContextVar[bool] = contextvars.ContextVar("owes_replicas", default=False)

@@ -15,8 +15,8 @@ from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState, device_of, fsdp_version
 from fsdp_compat.fsdp.targets import FSDP2_INIT, HAS_FSDP2
 from fsdp_compat.fsdp.tensor_table import SWAPS
-from fsdp_compat.fsdp.units import modules_in
 from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, is_flattened, local_part, replicated
+from fsdp_compat.fsdp.units import modules_in
 
 _roots: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
 _NEVER_CLIPS = 1e6  # a bound from here up only measures

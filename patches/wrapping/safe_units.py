@@ -5,6 +5,7 @@ import functools
 import weakref
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import pairing
@@ -233,7 +234,7 @@ def before_forward(state: UnitState, module: Any, *_: Any) -> None:
         from fsdp_compat.features.wrapping import split_ties
 
         split_ties.refuse_splits(module, WAYS_OUT[fsdp_version(state)])
-        vars(state)[CHECKED] = True
+        marks.mark(SPLIT_TIE.id, state, CHECKED)
 
 
 SPLIT_TIE = Patch(

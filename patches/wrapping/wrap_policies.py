@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from fsdp_compat.engine import versions
+from fsdp_compat.engine import marks, versions
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping import policies
@@ -34,7 +34,7 @@ def prepare_policy(original: Original, fsdp2_plugin: Any, *args: Any, **kwargs: 
 
 
 def is_imitated(plugin: Any) -> bool:
-    """Whether the plugin's fields say the same as its policy."""
+    """Do the plugin's fields say the same as its policy?"""
     if policies.unresolved_policy(plugin):
         return True
     keywords = getattr(plugin.auto_wrap_policy, "keywords", {})
@@ -72,7 +72,7 @@ def set_auto_wrap_policy(original: Original, plugin: Any, model: Any) -> Any:
         classes = block_classes(model)
         names = [cls.__name__ for cls in classes]
         plugin.auto_wrap_policy = wrap_policies.by_class(classes)
-        plugin.auto_wrap_policy.is_default = True
+        marks.mark(DEFAULT_BLOCKS.id, plugin.auto_wrap_policy, "is_default")
         if hasattr(plugin, "transformer_cls_names_to_wrap"):
             plugin.transformer_cls_names_to_wrap = names
         if not classes:
@@ -167,17 +167,17 @@ def auto_wrap_policy(original: Original, model: Any) -> Any:
     adapters, blocks = original(NoLayers()), wrap_policies.by_class(classes)
     chosen = users_policy(model)
     by_size = "min_num_params" in getattr(chosen, "keywords", ())
-    policy: Any = wrap_policies.any_of(adapters, chosen or blocks)
+    policy = wrap_policies.any_of(adapters, chosen or blocks)
     if by_size:  # a size only adds units, so that no more is gathered at once than on stock
         policy = wrap_policies.any_of(policy, blocks)
-        policy.for_checkpointing = wrap_policies.any_of(adapters, blocks)
+        marks.mark(PEFT_POLICY.id, policy, "for_checkpointing", wrap_policies.any_of(adapters, blocks))
     if chosen and getattr(chosen, "keywords", None) != getattr(blocks, "keywords", None):
         announce(
             PEFT_POLICY.id, "the peft model is wrapped by the layers or the size that you set, which peft would ignore"
         )
     elif classes and not any(kind.__name__ in declared for kind in classes):
         announce(PEFT_POLICY.id, "the peft model's blocks are units, which peft would leave in one")
-    policy.is_pefts = True
+    marks.mark(PEFT_POLICY.id, policy, "is_pefts")
     return policy
 
 

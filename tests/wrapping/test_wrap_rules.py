@@ -144,7 +144,7 @@ def test_a_weight_that_the_parent_reads_stays_with_it(way):
     assert plan.offer(parent.called)
     assert not plan.offer(parent.read)
     assert plan.offer(parent)
-    assert "0.read.weight" in [weight.name for weight in plan.units[parent]]
+    assert "0.read.weight" in [plan.name(weight) for weight in plan.units[parent]]
 
 
 def test_asking_a_tower_for_its_dtype_leaves_its_blocks_free():
@@ -199,7 +199,7 @@ def test_a_returned_bias_stays_with_the_caller():
     model = nn.Sequential(LateBias(4, 4))
     plan = WrapPlan(model, wrappers=False)
     assert plan.offer(model[0])
-    assert [weight.name for weight in plan.units[model[0]]] == ["0.weight"]
+    assert [plan.name(weight) for weight in plan.units[model[0]]] == ["0.weight"]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -312,3 +312,15 @@ def test_a_file_that_is_edited_after_its_import_is_read_from_bytecode(tmp_path):
     code = runpy.run_path(str(file))["forward"].__code__
     file.write_text("def forward(self, x):\n    return x @ (self.read.weight\n")
     assert "self.read.weight" in map(ast.unparse, statements(code, str(file)))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_is_no_obstacle():
+    class Layer(nn.Sequential):
+        def __init__(self):
+            super().__init__(nn.Linear(4, 4), torch.jit.trace(nn.Linear(4, 4), torch.ones(4)))
+
+    model = nn.Sequential(Layer(), Layer(), torch.jit.trace(nn.Tanh(), torch.ones(4)))
+    assert block_classes(model) == [Layer]
+    plan = WrapPlan(model, wrappers=True)
+    assert plan.offer(model[0]) and len(plan.units[model[0]]) == 4

@@ -1,5 +1,6 @@
 """Gives a model the weights that `from_pretrained` has skipped on this rank, from maps of its files."""
 
+import contextlib
 import pickle
 import re
 from collections.abc import Iterable
@@ -7,15 +8,17 @@ from typing import Any
 
 import torch
 
+from fsdp_compat.engine import marks
+from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.features.loading.unread_weights import MappedFiles, untouched_zeros
 from fsdp_compat.fsdp.tensors import edits_of
 
-_BLANK = "_fsdp_compat_blank"
+_BLANK, _PATCH = "_fsdp_compat_blank", "unsharded-second-model"
 
 
 class Sources(dict[str, Any]):
-    """Mapped tensors by a parameter's name. None where the files may hold it in another form."""
+    """Holds mapped tensors by a parameter's name, and None where the files may hold it in another form."""
 
     def __deepcopy__(self, memo: Any) -> "Sources":
         return self
@@ -26,13 +29,18 @@ class Blank:
 
     def __init__(self, model: Any, sources: Sources, files: MappedFiles) -> None:
         self.modules, self.sources, self.files = dict(model.named_modules()), sources, files
-        self.hooks = [module.register_forward_pre_hook(_convert) for module in self.modules.values()]
+        self.hooks = [module.register_forward_pre_hook(_before_first_call) for module in self.modules.values()]
         for module in self.modules.values():
             vars(module)[_BLANK] = self
+        marks.on_undo(_PATCH, self, _convert_on_undo)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        marks.on_undo(_PATCH, self, _convert_on_undo)  # a copy of the model waits too
 
     def end(self) -> None:
-        for hook in self.hooks:
-            hook.remove()
+        while self.hooks:
+            self.hooks.pop().remove()
         for module in self.modules.values():
             del vars(module)[_BLANK]
 
@@ -84,8 +92,26 @@ def _renamed(model: Any, key: str) -> str:
     return key
 
 
-def _convert(module: Any, inputs: Any) -> None:
-    (blank := vars(module)[_BLANK]).end()
+def _before_first_call(module: Any, inputs: Any) -> None:
+    blank = vars(module)[_BLANK]
+    blank.end()
+    if not _convert(blank):
+        warn_once(  # it may be a new head, or the pass may only be after shapes
+            "a model runs without being sharded, and RAM-efficient loading has left some of its weights empty on "
+            "this rank. If its results count, prepare it first or turn cpu_ram_efficient_loading off"
+        )
+
+
+def _convert_on_undo(blank: Blank) -> None:
+    if blank.hooks:
+        with contextlib.suppress(FsdpCompatError):  # its files have changed, and its first call must still say so
+            _convert(blank)
+            blank.end()
+
+
+def _convert(blank: Blank) -> bool:
+    """Fill the weights that are still blank, and return whether the files had them all."""
+    had_all = True
     for name, source in blank.sources.items():
         path, _, leaf = name.rpartition(".")
         parameter = blank.modules[path]._parameters.get(leaf)
@@ -96,10 +122,8 @@ def _convert(module: Any, inputs: Any) -> None:
         if parameter.data[rows].any():  # the user has given it values
             continue
         if source is None:
-            warn_once(  # it may be a new head, or the pass may only be after shapes
-                "a model runs without being sharded, and RAM-efficient loading has left some of its weights empty on "
-                "this rank. If its results count, prepare it first or turn cpu_ram_efficient_loading off"
-            )
+            had_all = False
             continue
         blank.files.check()
         parameter.data[rows] = source[rows]
+    return had_all

@@ -27,14 +27,14 @@ def checksum(tensors: list[Any]) -> int:
 
 
 def replicas_differ(peers: Peers, number: int, tolerance: int = 0) -> bool:
-    """Do the replicas of some shard differ in this number? A collective, with one answer for all peers."""
+    """Do the replicas of some shard differ in this number? This is a collective, with one answer for all peers."""
     highest, lowest = peers._replace(groups=peers.groups[-1:]).largest([number, -number])
     differ = highest + lowest > tolerance
     return bool(peers.within_replica().largest([differ])[0]) if len(peers.groups) > 1 else differ
 
 
 def differ_beyond_rounding(peers: Peers, tensors: list[Any]) -> bool:
-    """By the sum of their magnitudes. Noise that a script adds and takes off again leaves a trace in the last bits."""
+    """Compare the sums of their magnitudes. Noise that a script adds and takes off again shows in the last bits."""
     import torch
 
     total = sum(float(torch.linalg.vector_norm(tensor, 1, dtype=torch.float64)) for tensor in tensors)

@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.fsdp.tensor_table import TensorTable
 from fsdp_compat.fsdp.tensors import as_plain_tensors, map_tensors
 
 _SOURCE = "_fsdp_compat_source"
+_unread = TensorTable()
 _FACTS = {
     "dtype",
     "shape",
@@ -86,7 +89,7 @@ def convert_on_use(parameter: Any, dtype: Any, files: MappedFiles) -> None:
 
 @contextlib.contextmanager
 def left_unread(models: list[Any]) -> Iterator[None]:
-    """For FSDP to overwrite. A parameter that it replaces may still be in use elsewhere, and is read on use again."""
+    """FSDP is about to overwrite them. One that it replaces may be in use elsewhere, and is read on use again."""
     sources = {p: _forget(p) for model in models for p in model.parameters() if type(p) is Unread}
     yield
     for parameter in sources.keys() - {p for model in models for p in model.parameters()}:
@@ -96,10 +99,13 @@ def left_unread(models: list[Any]) -> Iterator[None]:
 
 def _mark(parameter: Any, source: Any) -> None:
     parameter.__class__, vars(parameter)[_SOURCE] = Unread, source
+    _unread.set(parameter, True)
+    marks.on_undo("unread-weights", _unread, _read_all)
 
 
 def _forget(parameter: Any) -> Any:
     parameter.__class__ = torch.nn.Parameter
+    _unread.discard(parameter)
     return vars(parameter).pop(_SOURCE)
 
 
@@ -108,3 +114,10 @@ def _read(parameter: Any) -> None:
     source, _ = _forget(parameter)
     with torch.inference_mode(False):
         parameter.data = source.to(parameter.dtype)
+
+
+def _read_all(unread: TensorTable) -> None:
+    for parameter in unread.tensors():
+        if type(parameter) is Unread:
+            with contextlib.suppress(FsdpCompatError):  # its file has changed, and its first use must still say so
+                _read(parameter)

@@ -9,13 +9,13 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from fsdp_compat.features.wrapping import policies
 from fsdp_compat.features.wrapping.forward_uses import find_uses
-from fsdp_compat.fsdp.weights.module_tree import ModuleTree, has_forward, is_container
 from fsdp_compat.fsdp.units import bare, modules_in
 from fsdp_compat.fsdp.user_hooks import watches_pass
+from fsdp_compat.fsdp.weights.module_tree import ModuleTree, has_forward, is_container
 
 
 def block_classes(model: nn.Module) -> list[type[nn.Module]]:
-    """List the classes in any `_no_split_modules` that the model has instances of, and the repeated blocks they miss."""
+    """List the model's classes that any `_no_split_modules` names, and the repeated blocks they miss."""
     tree, root = ModuleTree(model), bare(model)
     declared = _declared_names(tree)
     named = [module for module in tree.places if module is not root and type(module).__name__ in declared]

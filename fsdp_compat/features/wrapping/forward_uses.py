@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fsdp_compat.features.wrapping import syntax
-from fsdp_compat.fsdp.weights.module_tree import ModuleTree, WholeWeight
 from fsdp_compat.fsdp.units import bare
+from fsdp_compat.fsdp.weights.module_tree import ModuleTree, WholeWeight
 
 _MAX_DEPTH = 16
 _PLACE = {"device", "is_cuda", "is_cpu", "get_device"}
@@ -38,10 +38,14 @@ class Uses:
     """In each pair, the first module is the one whose `forward` is running."""
 
     reads: set[tuple[nn.Module, WholeWeight]] = field(default_factory=set)
-    sure_reads: set[tuple[nn.Module, WholeWeight]] = field(default_factory=set)  # in every training pass, and computed with
+    sure_reads: set[tuple[nn.Module, WholeWeight]] = field(
+        default_factory=set
+    )  # in every training pass, and computed with
     looks: set[tuple[nn.Module, WholeWeight]] = field(default_factory=set)  # at its dtype, say
     calls: set[tuple[nn.Module, nn.Module]] = field(default_factory=set)
-    listed: set[WholeWeight] = field(default_factory=set)  # it may be computed with through `parameters()`, in any branch
+    listed: set[WholeWeight] = field(
+        default_factory=set
+    )  # it may be computed with through `parameters()`, in any branch
     listed_now: set[tuple[nn.Module, WholeWeight]] = field(default_factory=set)  # of those, outside dormant branches
     handled: set[nn.Module] = field(default_factory=set)  # its class is tested or an attribute is set on it
 
@@ -124,7 +128,7 @@ class _Reader:
 
 
 class _Frame:
-    """One function being read. `visit` returns the modules that an expression may stand for."""
+    """Reads one function. `visit` returns the modules that an expression may stand for."""
 
     def __init__(self, reader: _Reader, function: FunctionType, scope: dict[str, _Value], depth: int):
         self.reader, self.uses, self.function, self.scope = reader, reader.uses, function, scope
@@ -214,7 +218,7 @@ class _Frame:
         return frozenset(ref for ref in value if not ref.listing)
 
     def setting_of(self, test: ast.expr) -> bool | None:
-        """For `if self.flag` and `if self.config.rate > 0`: its value in training, if all instances have the same."""
+        """Return the value in training of `self.flag` or `self.config.rate > 0`, if all instances have the same."""
         match test:
             case ast.BoolOp(op=ast.And(), values=parts):
                 found = [self.setting_of(part) for part in parts]
@@ -268,7 +272,7 @@ class _Frame:
         self.uses.handled.update(ref.module for ref in modules if ref.module is not ref.runner)
 
     def refs(self, runner: nn.Module, found: Any, peek: bool) -> Iterator[_Ref]:
-        """What a real attribute's value amounts to. A parameter is a read."""
+        """Yield what a real attribute's value amounts to. A parameter is a read."""
         if isinstance(found, nn.Module):
             if found in self.reader.tree:
                 yield _Ref(runner, found)
@@ -281,7 +285,7 @@ class _Frame:
                 yield from (ref._replace(boxed=True) for item in items for ref in self.refs(runner, item, peek))
 
     def members(self, value: _Value, index: ast.expr | None = None, peek: bool = False) -> _Value:
-        """What iterating over or indexing a value may give."""
+        """Return what iterating over or indexing a value may give."""
         key = None
         with contextlib.suppress(ValueError, TypeError):
             key = ast.literal_eval(index) if index else None
@@ -458,7 +462,7 @@ class _Frame:
         self.uses.calls.update((ref.runner, ref.module) for ref in callees if not ref.listing)
 
     def static(self, node: ast.expr) -> Any:
-        """The function, class or Python module that a name in the code refers to."""
+        """Return the function, class or Python module that a name in the code refers to."""
         if isinstance(node, ast.Attribute) and isinstance(owner := self.static(node.value), (ModuleType, type)):
             return inspect.getattr_static(owner, node.attr, None)
         if not isinstance(node, ast.Name) or node.id in self.function.__code__.co_varnames:
@@ -470,7 +474,7 @@ class _Frame:
         return self.function.__globals__.get(node.id)
 
     def class_names(self, node: ast.expr) -> set[str]:
-        """By name, so that a class imported inside the function counts."""
+        """They go by name, so that a class imported inside the function counts."""
         names = set()
         for part in ast.walk(node):
             if isinstance(part, (ast.Name, ast.Attribute)):
@@ -508,7 +512,7 @@ def _is_followed(item: Any) -> bool:
 
 
 def _look_up(module: nn.Module, name: str) -> Any:
-    """`getattr`, except that a property is returned and not run."""
+    """This is `getattr`, except that a property is returned and not run."""
     for table in (module._modules, module._parameters, module._buffers):
         if name in table:
             return table[name]

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fsdp_compat.fsdp.weights.module_tree import WholeWeight
-from fsdp_compat.fsdp.units import Holder, modules_in
 from fsdp_compat.features.wrapping.plan import MIXED, WrapPlan
 from fsdp_compat.features.wrapping.uniform_units import MixedUnitError, Units, uniform_units
+from fsdp_compat.fsdp.units import Holder, modules_in
+from fsdp_compat.fsdp.weights.module_tree import WholeWeight
 
 Options = dict[str, Any]
 
@@ -72,8 +72,8 @@ class Picks:
                 units.append(PlannedUnit(module, options, _held_inside(module, left)))
         if weight := self._asks_for_fp32(tree.root, taken_by[tree.root]):
             raise MixedUnitError(
-                f"The model keeps {self.plan.name(weight)} in fp32, and FSDP1 can hold it only in the root unit, which mixed "
-                "precision casts. Turn mixed precision off, or load the whole model in fp32."
+                f"The model keeps {self.plan.name(weight)} in fp32, and FSDP1 can hold it only in the root unit, "
+                "which mixed precision casts. Turn mixed precision off, or load the whole model in fp32."
             )
         return units
 

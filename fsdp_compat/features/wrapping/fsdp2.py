@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from fsdp_compat.fsdp.weights.module_tree import WholeWeight
 from fsdp_compat.features.wrapping.plan import WrapPlan
 from fsdp_compat.fsdp.units import is_fsdp2, units
+from fsdp_compat.fsdp.weights.module_tree import WholeWeight
 
 
 class Fsdp2Wrap:

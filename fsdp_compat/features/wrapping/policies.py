@@ -21,7 +21,7 @@ def named_classes(plugin: Any) -> list[str] | None:
 
 
 def unresolved_policy(plugin: Any) -> str | None:
-    """The name of the plugin's policy, if it has yet to be fitted to a model."""
+    """Return the name of the plugin's policy, if it has yet to be fitted to a model."""
     from torch.distributed.fsdp import wrap
 
     if plugin.auto_wrap_policy is None and not hasattr(plugin, "min_num_params"):

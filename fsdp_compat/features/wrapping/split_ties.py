@@ -9,8 +9,8 @@ from torch import nn
 from fsdp_compat.engine.errors import error_like
 from fsdp_compat.engine.messages import note
 from fsdp_compat.fsdp.owners import own_modules
-from fsdp_compat.fsdp.tensor_table import TensorTable
 from fsdp_compat.fsdp.param_groups import shard_behind
+from fsdp_compat.fsdp.tensor_table import TensorTable
 from fsdp_compat.fsdp.units import Holder, is_of_unit_class, plain_name
 
 _WeakHolder = tuple["weakref.ref[nn.Module]", str]

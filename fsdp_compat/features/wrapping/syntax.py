@@ -17,7 +17,7 @@ _MAX_DECORATORS = 16
 
 
 def plain_function(function: Any) -> FunctionType | None:
-    """The Python function under decorators, unless it is torch's own plumbing."""
+    """Return the Python function under decorators, unless it is torch's own plumbing."""
     if isinstance(function, nn.Module):  # a function that the kernels library made a module of
         function = _passed_on_to(type(function).forward)
     for _ in range(_MAX_DECORATORS):
@@ -38,7 +38,7 @@ def plain_function(function: Any) -> FunctionType | None:
 
 
 def _passed_on_to(function: Any) -> FunctionType | None:
-    """The function inside a decorator that takes `*args` and does not use `functools.wraps`."""
+    """Return the function inside a decorator that takes `*args` and does not use `functools.wraps`."""
     enclosed = []
     if isinstance(function, FunctionType) and function.__code__.co_flags & inspect.CO_VARARGS:
         for cell in function.__closure__ or ():
@@ -49,7 +49,7 @@ def _passed_on_to(function: Any) -> FunctionType | None:
 
 @functools.lru_cache(maxsize=4096)
 def statements(code: CodeType, filename: str) -> list[ast.stmt]:
-    """The body of a function. `filename` is for the cache: equal code objects can come from different files."""
+    """Return the body of a function. `filename` is for the cache: equal code objects can come from different files."""
     try:
         source = inspect.getsource(code)
         for node in ast.walk(ast.parse(f"if True:\n{source}" if source[0].isspace() else source)):

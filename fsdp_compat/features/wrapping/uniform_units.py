@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable, Iterable
 from torch import nn
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.fsdp.weights.module_tree import WholeWeight, numel
 from fsdp_compat.features.wrapping.plan import WrapPlan
+from fsdp_compat.fsdp.weights.module_tree import WholeWeight, numel
 
 KindOf = Callable[[WholeWeight], Hashable]
 Way = Callable[[WholeWeight, nn.Module], nn.Module | None]  # to find a new unit for a weight that must leave this one

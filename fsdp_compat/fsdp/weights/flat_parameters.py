@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from fsdp_compat.fsdp.owners import units_around
-from fsdp_compat.fsdp.units import is_fsdp1, is_fsdp2, uncompiled
+from fsdp_compat.fsdp.units import Holder, is_fsdp1, is_fsdp2, uncompiled, units
 from fsdp_compat.fsdp.weights.parts import FlatPart
 
 
 def fsdp1_units(model: Any) -> list[Any]:
-    """The FSDP1 units in this model, and those around it if it was unwrapped."""
-    modules = list(model.modules())
-    inside = [module for module in modules if is_fsdp1(module)]
-    if any(map(is_fsdp2, modules)) or is_fsdp1(uncompiled(model)):
+    """List the FSDP1 units in this model, and those around it if it was unwrapped."""
+    found = units(model)
+    inside = list(filter(is_fsdp1, found))
+    if any(map(is_fsdp2, found)) or is_fsdp1(uncompiled(model)):
         return inside
     return [*filter(is_fsdp1, units_around(uncompiled(model))), *inside]
 
@@ -28,12 +28,12 @@ def is_summoned(unit: Any) -> bool:
 
 @dataclass
 class FlatSlot:
-    """Where one original parameter lies in a unit's flat parameter."""
+    """Tells where one original parameter lies in a unit's flat parameter."""
 
     unit: Any
     index: int
     offset: int
-    holders: list[tuple[Any, str]]  # the modules that have it, and under which attribute
+    holders: list[Holder]
 
     @property
     def flat(self) -> Any:
@@ -45,17 +45,17 @@ class FlatSlot:
 
     @property
     def parameter(self) -> Any:
-        """What an optimizer holds for it."""
+        """This is what an optimizer holds for it."""
         return self.flat._params[self.index] if self.unit._use_orig_params else self.flat
 
     @property
     def is_flattened(self) -> bool:
-        """False only for an original parameter under NO_SHARD, which keeps its shape."""
+        """It is false only for an original parameter under NO_SHARD, which keeps its shape."""
         return self.unit._handle.uses_sharded_strategy or not self.unit._use_orig_params
 
     @property
     def ranks(self) -> range:
-        """Those that hold a part of it, by their place in the unit's group."""
+        """These hold a part of it, by their place in the unit's group."""
         size = self.flat._sharded_size.numel()
         return range(self.offset // size, (self.offset + math.prod(self.shape) - 1) // size + 1)
 
@@ -71,8 +71,12 @@ class FlatSlot:
             part.local = self.parameter.detach().reshape(-1).to(shard.dtype)
         return part
 
+    def in_own_shard(self) -> FlatPart:
+        """Unlike `weight`, it looks past what the caller has summoned or replaced."""
+        return self._in_shard(_shard(self.flat))
+
     def in_copy(self) -> FlatPart:
-        """From what a pass has left gathered."""
+        """Read it from what a pass has left gathered."""
         whole = self.flat._full_param_padded[self.offset :][: math.prod(self.shape)]
         return self._part(whole, 0, self._strides(), gathers=False)
 
@@ -92,7 +96,7 @@ class FlatSlot:
         return bool(storage.nbytes()) and storage.data_ptr() != shard.untyped_storage().data_ptr()
 
     def state(self, tensor: Any) -> FlatPart:
-        """This parameter's elements in an optimizer state that is shaped like `parameter`."""
+        """Find this parameter's elements in an optimizer state that is shaped like `parameter`."""
         if self.unit._use_orig_params:
             return self._part(tensor.reshape(-1), self._span()[0], None)
         return self._in_shard(tensor)
@@ -131,7 +135,7 @@ def slots(unit: Any) -> Iterator[FlatSlot]:
     if unit._handle is None:
         return
     flat = unit._handle.flat_param
-    aliases: dict[tuple[int, str], list[tuple[Any, str]]] = {}
+    aliases: dict[tuple[int, str], list[Holder]] = {}
     for info in flat._shared_param_infos:
         aliases.setdefault((id(info.prim_module), info.prim_param_name), []).append((info.module, info.param_name))
     index = offset = 0

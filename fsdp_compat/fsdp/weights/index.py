@@ -1,6 +1,7 @@
-"""Lists a sharded model's tensors under the names and shapes that they have on one process."""
+"""The index of a sharded model: its tensors, under the names and shapes that they have on one process."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.states import param_groups, state_of
 from fsdp_compat.fsdp.tensors import is_dtensor
-from fsdp_compat.fsdp.units import is_fsdp2, plain_name
+from fsdp_compat.fsdp.units import Holder, is_fsdp2, plain_name, units
 from fsdp_compat.fsdp.weights import flat_parameters
 from fsdp_compat.fsdp.weights.flat_parameters import FlatSlot
 from fsdp_compat.fsdp.weights.parts import Part, part_of
@@ -27,7 +28,7 @@ class Weight:
     slot: FlatSlot | None = None
     is_buffer: bool = False
     names: list[str] = field(default_factory=list)
-    holders: list[tuple[Any, str]] = field(default_factory=list)
+    holders: list[Holder] = field(default_factory=list)
     compiled_name: str = ""  # the first name with torch.compile's prefix left in, as FSDP1 checkpoints have it
 
     def __post_init__(self) -> None:
@@ -38,6 +39,10 @@ class Weight:
         return self.names[0]
 
     @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def trainable(self) -> bool:
         return not self.is_buffer and self.tensor.requires_grad
 
@@ -45,18 +50,18 @@ class Weight:
         return self.slot.weight() if self.slot else part_of(self.tensor)
 
     def gradient(self) -> Part | None:
-        """None too while FSDP1 holds it unreduced."""
+        """It is None too while FSDP1 holds it unreduced."""
         gradient = self.tensor.grad
         if gradient is None or gradient.shape != self.tensor.shape:
             return None
         return self.state(gradient)
 
     def state(self, tensor: Any) -> Part:
-        """This weight's elements in a tensor that is shaped and sharded like `self.tensor`."""
+        """Find this weight's elements in a tensor that is shaped and sharded like `self.tensor`."""
         return self.slot.state(tensor) if self.slot else part_of(tensor)
 
     def cut(self, whole: Any) -> Any:
-        """A new tensor of that kind, with this rank's elements of the whole one."""
+        """Make a tensor that is sharded like `self.tensor`, with this rank's elements of the whole one."""
         shard = torch.zeros_like(self.tensor, dtype=whole.dtype)
         part = self.state(shard)
         part.fill(part.box.cut(whole))
@@ -64,12 +69,12 @@ class Weight:
 
 
 class Layout:
-    """The weights of a model, wrapped or unwrapped, in the same order on every rank. Needs no collective."""
+    """Lists the weights of a model, wrapped or unwrapped, in the same order on every rank. It needs no collective."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.fsdp1_units = flat_parameters.fsdp1_units(model)
-        self._fsdp2_units = list(filter(is_fsdp2, (*units_around(model), *model.modules())))
+        self._fsdp2_units = list(filter(is_fsdp2, (*units_around(model), *units(model))))
         self.weights = self._list_weights()
         self.group, self.device = self._find_ranks()
         if self.device.type != "cpu":  # FSDP's side streams may still be using the shards
@@ -91,7 +96,7 @@ class Layout:
 
     @property
     def needs_gather(self) -> bool:
-        """False if this rank holds every weight whole, so that it may save them alone."""
+        """It is false if this rank holds every weight whole, so that it may save them alone."""
         return any(is_split(weight) for weight in self.weights)
 
     @property
@@ -111,17 +116,19 @@ class Layout:
     def _list_weights(self) -> list[Weight]:
         flattened: dict[int, dict[str, Weight]] = {}
         buffer_dtypes: dict[int, Any] = {}
+        by_tensor: dict[int, Weight] = {}
         for unit in self.fsdp1_units:
             buffer_dtypes.update(_dtypes_before_mixed_precision(unit))
             for slot in flat_parameters.slots(unit):
                 shard = getattr(slot.flat, "_local_shard", slot.flat)
                 weight = Weight(slot.parameter, shard.dtype, slot)
+                if slot.parameter is not slot.flat:  # a module outside the unit may hold it too
+                    by_tensor[id(slot.parameter)] = weight
                 for module, attribute in slot.holders:
                     flattened.setdefault(id(module), {})[attribute] = weight
         flats = {id(unit._handle.flat_param) for unit in self.fsdp1_units if unit._handle is not None}
 
         shards = _shards_behind_copies(self._fsdp2_units)
-        others: dict[int, Weight] = {}
         found: dict[Weight, None] = {}
         for path, module in self.model.named_modules(remove_duplicate=False):
             own = flattened.get(id(module), {})
@@ -129,14 +136,15 @@ class Layout:
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is None or name in own or id(tensor) in flats or name in module._non_persistent_buffers_set:
                     continue
-                if getattr(tensor, "_fsdp_flattened", False) and (name == "_flat_param" or tensor.dim() == 1):
+                is_shard = getattr(tensor, "_fsdp_flattened", False) and (name == "_flat_param" or tensor.dim() == 1)
+                if is_shard and id(tensor) not in by_tensor:
                     raise FsdpCompatError(
                         f"{plain_name(f'{path}.{name}').lstrip('.')} is a shard whose FSDP wrapper cannot be found. "
                         "Keep a reference to the wrapped model, and save that."
                     )
                 tensor = shards.get(id(tensor), tensor)
                 dtype = buffer_dtypes.get(id(tensor), tensor.dtype)
-                held[name] = others.setdefault(id(tensor), Weight(tensor, dtype, is_buffer=name in module._buffers))
+                held[name] = by_tensor.setdefault(id(tensor), Weight(tensor, dtype, is_buffer=name in module._buffers))
             for name, weight in held.items():
                 full_name = f"{path}.{name}".lstrip(".")
                 weight.names.append(plain_name(full_name))
@@ -146,7 +154,7 @@ class Layout:
         return list(found)
 
     def _find_ranks(self) -> tuple[Any, Any]:
-        """The group that holds the model, or None for all ranks, and the device on which it communicates."""
+        """Find the group that holds the model, or None for all ranks, and the device on which it communicates."""
         size, group, device = 0, None, torch.device("cpu")
         for weight in self.weights:
             if weight.slot:
@@ -173,12 +181,12 @@ def outside_autograd() -> Iterator[None]:
         yield
 
 
-def _shards_behind_copies(units: list[Any]) -> dict[int, Any]:
+def _shards_behind_copies(fsdp2_units: list[Any]) -> dict[int, Any]:
     """A forward without a backward leaves FSDP2's gathered copies, perhaps in lower precision, in the shards' place.
 
     Resharding here would put one rank out of step with the others, if it is the only one that saves.
     """
-    params = (param for unit in units for group in param_groups(state_of(unit)) for param in group.fsdp_params)
+    params = (param for unit in fsdp2_units for group in param_groups(state_of(unit)) for param in group.fsdp_params)
     return {
         id(getattr(param._module_info.module, param._module_info.param_name)): param.sharded_param
         for param in params

@@ -1,4 +1,4 @@
-"""The index of a model before it is sharded: who contains whom, and who holds each weight. Imports no torch at the top."""
+"""The index of a model before it is sharded: its modules, weights and ties. Imports no torch at the top."""
 
 import functools
 from collections.abc import Iterable, Iterator

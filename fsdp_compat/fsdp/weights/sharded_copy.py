@@ -1,4 +1,4 @@
-"""Copies a sharded model into one that is sharded alike. Holds no collective, and one whole unit at a time."""
+"""Copies a sharded model into one sharded alike. It needs no collective, and holds one whole unit at a time."""
 
 import copy
 import functools
@@ -31,10 +31,11 @@ def sharded_copy(model: Any, memo: dict[int, Any]) -> Any:
     for module in model.modules():
         memo[id(module)] = memo[id(copies[bare(module)])] = copies[bare(module)]
     for weight in layout.weights:
-        for module, name in weight.holders if not weight.is_buffer else ():
-            copies[module]._parameters[name] = None  # until its unit is made, so that no other takes it
-        for module, name in weight.holders if weight.is_buffer else ():
-            copies[module]._buffers[name] = weight.tensor
+        for module, name in weight.holders:
+            if weight.is_buffer:
+                copies[module]._buffers[name] = weight.tensor
+            else:
+                copies[module]._parameters[name] = None  # until its unit is made, so that no other takes it
     for module, shell in copies.items():
         own = _without_fsdp(module, vars(shell))
         vars(shell).clear()
@@ -59,8 +60,9 @@ def sharded_copy(model: Any, memo: dict[int, Any]) -> Any:
                 else:
                     made = _wrap_fsdp1(state, shell)
                 states[state] = state_of(made)
-            for parent in copies.values() if made is not shell else ():
-                parent._modules.update({name: made for name, child in parent._modules.items() if child is shell})
+            if made is not shell:
+                for parent in copies.values():
+                    parent._modules.update({name: made for name, child in parent._modules.items() if child is shell})
             outermost[bare(module)] = made
         for weight in ignored:
             if weight.trainable:  # whatever keeps it alike on the ranks would not reach the copy
@@ -92,7 +94,7 @@ def _without_fsdp(module: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _forward_methods(module: Any) -> list[str]:
-    """Those of `register_fsdp_forward_method`, whose copies would still call the original."""
+    """List those of `register_fsdp_forward_method`, whose copies would still call the original."""
     bound = {name: value for name, value in vars(module).items() if isinstance(value, types.MethodType)}
     inner = {name: getattr(method, "__wrapped__", None) for name, method in bound.items() if is_fsdp2(module)}
     return [name for name, method in inner.items() if getattr(method, "__self__", None) is module]

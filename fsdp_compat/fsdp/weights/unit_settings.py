@@ -23,7 +23,7 @@ def refuse(reason: str) -> NoReturn:
 
 
 def copy_settings(states: dict[Any, Any], memo: dict[int, Any]) -> None:
-    """From each unit's state to its copy's. `memo` has the copies of the modules and ignored parameters."""
+    """`states` maps each unit's state to its copy's. `memo` has the copies of modules and ignored parameters."""
     for old, new in states.items():
         if fsdp_version(old) == 1:
             _check_hooks(old, new)

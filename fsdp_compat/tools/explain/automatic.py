@@ -58,7 +58,7 @@ def _report(model: Any) -> Any:
 
 
 def _optimizer_of(model: Any) -> Any:
-    """The one that holds the model's parameters. Failing that, one that holds no sharded model's is likely stale."""
+    """Find the one with the model's parameters. Failing that, one that holds no sharded model's is likely stale."""
     mine = set(map(id, model.parameters()))
     held = {found: [param for group in found.param_groups for param in group["params"]] for found in _optimizers}
     own = [found for found, params in held.items() if not mine.isdisjoint(map(id, params))]

@@ -3,47 +3,50 @@
 import re
 
 from fsdp_compat.fsdp.units import class_name, is_checkpoint_wrapper
-from fsdp_compat.fsdp.weights.summary import Layout, Unit
 from fsdp_compat.tools.explain import memory
 from fsdp_compat.tools.explain.findings import findings
 from fsdp_compat.tools.explain.job import Job
 from fsdp_compat.tools.explain.result import Report, UnitRow
+from fsdp_compat.tools.explain.units import (
+    Unit,
+    UnitTree,
+)
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 def report_on(job: Job) -> Report:
-    layout = Layout(job.model)
-    state = memory.optimizer_state(layout, job.optimizer) if job.optimizer else None
+    tree = UnitTree(job.model)
+    state = memory.optimizer_state(tree, job.optimizer) if job.optimizer else None
     return Report(
         model=class_name(job.model),
-        fsdp=layout.units[0].fsdp if layout.units else None,
+        fsdp=tree.units[0].fsdp if tree.units else None,
         rank=job.rank,
         ranks=job.ranks,
-        parameters=sum(weight.shape.numel() for weight in layout.weights),
-        trainable=sum(weight.shape.numel() for weight in layout.weights if weight.trains),
-        settings=_settings(job, layout),
-        units=_folded(layout.units),
-        parameters_outside_units=layout.outside.parameters,
-        weights=memory.weights(layout),
+        parameters=sum(weight.numel for weight in tree.weights),
+        trainable=sum(weight.numel for weight in tree.weights if weight.trainable),
+        settings=_settings(job, tree),
+        units=_folded(tree.units),
+        parameters_outside_units=tree.outside.parameters,
+        weights=memory.weights(tree),
         buffers=memory.buffers(job.model),
-        gradients=memory.gradients(layout),
+        gradients=memory.gradients(tree),
         optimizer_state=state,
         optimizer_state_expected=bool(state and not job.optimizer.state),
-        most_gathered_bytes=memory.most_gathered(layout),
-        findings=findings(job, layout),
+        most_gathered_bytes=memory.most_gathered(tree),
+        findings=findings(job, tree),
     )
 
 
-def _settings(job: Job, layout: Layout) -> dict[str, str]:
-    """Read from the units themselves, so that a setting which was asked for and ignored does not show."""
+def _settings(job: Job, tree: UnitTree) -> dict[str, str]:
+    """Read them from the units themselves, so that a setting which was asked for and ignored does not show."""
     values: dict[str, dict[str, None]] = {}
-    for unit in layout.units:
+    for unit in tree.units:
         for name, value in {"shards": str(unit.shards), **unit.settings}.items():
             values.setdefault(name, {})[value] = None
     settings = {name: "/".join(found) for name, found in values.items()}
     recomputes = any(
-        is_checkpoint_wrapper(module) or vars(module).get("gradient_checkpointing") for module in layout.paths
+        is_checkpoint_wrapper(module) or vars(module).get("gradient_checkpointing") for module in tree.paths
     )
     settings["activation_checkpointing"] = str(recomputes)
     if job.trainer or job.plugin:

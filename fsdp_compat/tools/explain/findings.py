@@ -5,15 +5,19 @@ from collections.abc import Iterator
 from fsdp_compat.engine import running, settings
 from fsdp_compat.features.optimizers import old_parameters
 from fsdp_compat.fsdp.quantized import is_packed
-from fsdp_compat.fsdp.weights.summary import Layout, Weight
+from fsdp_compat.fsdp.weights.index import Weight
 from fsdp_compat.tools.explain.broken_ties import broken_ties, vocabulary_weights
 from fsdp_compat.tools.explain.job import ACCUMULATION_PATCH, Job
 from fsdp_compat.tools.explain.result import Finding, size
+from fsdp_compat.tools.explain.units import (
+    UnitTree,
+    whole_bytes,
+)
 
 PACKED_PATCH = "packed-weights"
 
 
-def findings(job: Job, layout: Layout) -> list[Finding]:
+def findings(job: Job, tree: UnitTree) -> list[Finding]:
     checks = (
         _not_sharded,
         _one_rank,
@@ -24,11 +28,11 @@ def findings(job: Job, layout: Layout) -> list[Finding]:
         _stale_optimizer,
         _whole_gradients,
     )
-    return [finding for check in checks for finding in check(job, layout)]
+    return [finding for check in checks for finding in check(job, tree)]
 
 
-def _not_sharded(job: Job, layout: Layout) -> Iterator[Finding]:
-    if layout.units:
+def _not_sharded(job: Job, tree: UnitTree) -> Iterator[Finding]:
+    if tree.units:
         return
     if job.trainer and not job.trainer.is_fsdp_enabled:
         problem = "The model is not sharded, and this Trainer will not shard it."
@@ -39,24 +43,24 @@ def _not_sharded(job: Job, layout: Layout) -> Iterator[Finding]:
     yield Finding("not-sharded", problem, fix)
 
 
-def _one_rank(job: Job, layout: Layout) -> Iterator[Finding]:
+def _one_rank(job: Job, tree: UnitTree) -> Iterator[Finding]:
     if job.ranks == 1:
         fix = "Start one process for each GPU, with torchrun --nproc-per-node N or accelerate launch."
         yield Finding("one-rank", "There is only one rank, so FSDP can save no memory.", fix)
 
 
-def _large_unit(job: Job, layout: Layout) -> Iterator[Finding]:
-    if all(unit.shards == 1 for unit in layout.units):
+def _large_unit(job: Job, tree: UnitTree) -> Iterator[Finding]:
+    if all(unit.shards == 1 for unit in tree.units):
         return
     # An embedding cannot be split, and may well be most of a small model.
-    tables = {*vocabulary_weights(layout), *filter(_is_packed, layout.outside.weights)}
-    units = [*layout.units, layout.outside]
-    rest = {unit: sum(weight.shape.numel() for weight in unit.weights if weight not in tables) for unit in units}
+    tables = {*vocabulary_weights(tree), *filter(_is_packed, tree.outside.weights)}
+    units = [*tree.units, tree.outside]
+    rest = {unit: sum(weight.numel for weight in unit.weights if weight not in tables) for unit in units}
     unit = max(units, key=rest.__getitem__)
     share = unit.parameters / sum(each.parameters for each in units)
     if share <= 0.5 or rest[unit] * 2 <= sum(rest.values()):
         return
-    if unit is layout.outside:
+    if unit is tree.outside:
         problem = f"{share:.0%} of the model is in no unit, so every rank holds it whole."
     else:
         where = f"One unit, {unit.path or 'the root'}, holds {share:.0%} of the model."
@@ -66,7 +70,7 @@ def _large_unit(job: Job, layout: Layout) -> Iterator[Finding]:
             'Turn auto wrap on, and name the block class in fsdp_config ("transformer_layer_cls_to_wrap"). '
             'Or use SIZE_BASED_WRAP, with "min_num_params" below the size of one block.'
         )
-    elif layout.units[0].fsdp == 1:
+    elif tree.units[0].fsdp == 1:
         fix = "Make each block a unit: FSDP(model, auto_wrap_policy=ModuleWrapPolicy({YourBlock}))."
     else:
         fix = "Call fully_shard on each block, and then on the whole model."
@@ -74,40 +78,40 @@ def _large_unit(job: Job, layout: Layout) -> Iterator[Finding]:
 
 
 def _is_packed(weight: Weight) -> bool:
-    return any(is_packed(*slot) for slot in weight.slots)
+    return any(is_packed(*holder) for holder in weight.holders)
 
 
-def _packed_base(job: Job, layout: Layout) -> Iterator[Finding]:
+def _packed_base(job: Job, tree: UnitTree) -> Iterator[Finding]:
     fix = f"Leave the patch {PACKED_PATCH} on, or set bnb_4bit_quant_storage to the dtype that the model computes in."
-    if layout.units and (whole := list(filter(_is_packed, layout.outside.weights))):
-        stored, held = whole[0].local.dtype, size(sum(weight.whole_bytes for weight in whole))
+    if tree.units and (whole := list(filter(_is_packed, tree.outside.weights))):
+        stored, held = whole[0].dtype, size(sum(whole_bytes(weight) for weight in whole))
         problem = f"The quantized base is stored as {stored} and left out of the units, so every rank holds all {held}."
         yield Finding("unsharded-base", problem, fix)
-    packed = [weight for unit in layout.units for weight in unit.weights if _is_packed(weight)]
+    packed = {weight: dtype for unit in tree.units for weight, dtype in unit.weights.items() if _is_packed(weight)}
     # FSDP2 settles its dtypes in the first forward pass, and the patch corrects them then.
     is_mended = running.registry.is_on(PACKED_PATCH)
-    if not is_mended and (cast := [weight for weight in packed if weight.gathered_as != weight.local.dtype]):
+    if not is_mended and (cast := [weight for weight in packed if packed[weight] != weight.dtype]):
         problem = (
-            f"Mixed precision casts quantized weights from {cast[0].local.dtype} to {cast[0].gathered_as}, which "
-            f"corrupts them: {layout.name(cast[0].slots[0])}{_more(len(cast))}."
+            f"Mixed precision casts quantized weights from {cast[0].dtype} to {packed[cast[0]]}, which "
+            f"corrupts them: {tree.name(cast[0].holders[0])}{_more(len(cast))}."
         )
         yield Finding("cast-base", problem, fix)
 
 
-def _broken_tie(job: Job, layout: Layout) -> Iterator[Finding]:
-    if ties := list(broken_ties(layout)):
+def _broken_tie(job: Job, tree: UnitTree) -> Iterator[Finding]:
+    if ties := list(broken_ties(tree)):
         first, second, wrong = ties[0]
-        problem = f"A tie is broken: {layout.name(first)} and {layout.name(second)} {wrong}{_more(len(ties))}."
+        problem = f"A tie is broken: {tree.name(first)} and {tree.name(second)} {wrong}{_more(len(ties))}."
         fix = "Tie them after loading and before wrapping (model.tie_weights()), and keep both modules in one unit."
         yield Finding("broken-tie", problem, fix)
 
 
-def _on_meta(job: Job, layout: Layout) -> Iterator[Finding]:
-    slots = [weight.slots[0] for weight in layout.weights if weight.local.is_meta]
-    for module in layout.paths:
-        slots += [(module, name) for name, buffer in module._buffers.items() if buffer is not None and buffer.is_meta]
-    if slots:
-        problem = f"Tensors are still on the meta device, with no values: {layout.name(slots[0])}{_more(len(slots))}."
+def _on_meta(job: Job, tree: UnitTree) -> Iterator[Finding]:
+    holders = [weight.holders[0] for weight in tree.weights if weight.tensor.is_meta]
+    for module in tree.paths:
+        holders += [(module, name) for name, buffer in module._buffers.items() if buffer is not None and buffer.is_meta]
+    if holders:
+        problem = f"Tensors are still on the meta device, with no values: {tree.name(holders[0])}{_more(len(holders))}."
         fix = (
             "Under FSDP2, call model.to_empty(device=...) after sharding, then load or initialise them. "
             "Under FSDP1, wrap with param_init_fn and sync_module_states=True."
@@ -115,22 +119,22 @@ def _on_meta(job: Job, layout: Layout) -> Iterator[Finding]:
         yield Finding("on-meta", problem, fix)
 
 
-def _stale_optimizer(job: Job, layout: Layout) -> Iterator[Finding]:
+def _stale_optimizer(job: Job, tree: UnitTree) -> Iterator[Finding]:
     params = [param for group in job.optimizer.param_groups for param in group["params"]] if job.optimizer else []
-    current = {id(weight.handed_out) for weight in layout.weights}
+    current = {id(weight.tensor) for weight in tree.weights}
     if running.registry.is_on("early-optimizer"):  # it follows at its first step
-        current.update(id(param) for param in params if old_parameters.place_of(param) in layout.by_slot)
+        current.update(id(param) for param in params if old_parameters.place_of(param) in tree.by_holder)
     if stale := sum(id(param) not in current for param in params):
         problem = f"{stale} of the optimizer's {len(params)} parameters are not the model's, so they do not train it."
         fix = "Create the optimizer after the model is sharded and loaded, or pass both to one accelerator.prepare."
-        if any(unit.settings.get("use_orig_params") == "False" for unit in layout.units):
+        if any(unit.settings.get("use_orig_params") == "False" for unit in tree.units):
             problem += " With use_orig_params=False, FSDP1 replaces the parameters by flat ones."
             fix = "Create the optimizer after the model is sharded, or set use_orig_params=True."
         yield Finding("stale-optimizer", problem, fix)
 
 
-def _whole_gradients(job: Job, layout: Layout) -> Iterator[Finding]:
-    units = [unit for unit in layout.units if unit.shards > 1 and unit.gradient_bytes]
+def _whole_gradients(job: Job, tree: UnitTree) -> Iterator[Finding]:
+    units = [unit for unit in tree.units if unit.shards > 1 and unit.gradient_bytes]
     if not units:
         return
     patch_helps = units[0].fsdp == 2 or units[0].settings["cpu_offload"] == "False"

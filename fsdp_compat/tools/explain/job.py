@@ -65,7 +65,7 @@ def job_of(subject: Any, optimizer: Any) -> Job:
 
 
 def plain_optimizer(optimizer: Any) -> Any:
-    """Without accelerate's wrapper."""
+    """Take off accelerate's wrapper."""
     return getattr(optimizer, "optimizer", optimizer)
 
 

@@ -58,7 +58,7 @@ class Report:
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Report":
-        """The reverse of `to_dict`."""
+        """This is the reverse of `to_dict`."""
         own = {field.name: fields[field.name] for field in dataclasses.fields(cls)}
         for name in ("weights", "buffers", "gradients", "optimizer_state"):
             own[name] = own[name] and Bytes(**own[name])
@@ -96,7 +96,7 @@ def heading_lines(report: Report) -> list[str]:
 
 
 def listed(items: list[str], lead: str = "") -> list[str]:
-    """Breaks lines only between items."""
+    """Break lines only between items."""
     lines = wrapped(", ".join(item.replace(" ", "\xa0") for item in items), lead)
     return [line.replace("\xa0", " ") for line in lines]
 

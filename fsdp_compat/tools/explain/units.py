@@ -1,32 +1,15 @@
-"""Reads FSDP1's and FSDP2's bookkeeping into one form. It gathers nothing and starts no lazy initialisation."""
+"""Sorts a model's weights into its units, with their sizes. It gathers nothing and starts no lazy initialisation."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.fsdp.states import is_root, modules_of, param_groups, runs_on_copy, state_of
+from fsdp_compat.fsdp.param_groups import holders_of
+from fsdp_compat.fsdp.states import modules_of, param_groups, runs_on_copy, state_of
 from fsdp_compat.fsdp.tensors import local_part
-from fsdp_compat.fsdp.units import class_name, is_fsdp1, is_unit, plain_name
-
-Slot = tuple[Any, str]  # a module, and a parameter's name in it
-
-
-@dataclass(eq=False)
-class Weight:
-    """One parameter of the unsharded model."""
-
-    slots: list[Slot]
-    shape: Any
-    trains: bool
-    local: Any  # this rank's part of it, flat
-    start: int = 0  # where that part begins, as far as it is needed to line up two weights of one shape
-    handed_out: Any = None  # what an optimizer is given for it
-    gathered_as: Any = None  # the dtype, if it is in a unit
-
-    @property
-    def whole_bytes(self) -> int:
-        return self.shape.numel() * self.local.element_size()
+from fsdp_compat.fsdp.units import Holder, class_name, is_fsdp1, is_unit, plain_name, units
+from fsdp_compat.fsdp.weights.index import Layout, Weight
 
 
 @dataclass(eq=False)
@@ -35,7 +18,7 @@ class Unit:
 
     path: str
     kind: str
-    weights: list[Weight]
+    weights: dict[Weight, Any]  # each with the dtype that it is gathered as
     shard_bytes: int
     gradient_bytes: int
     fsdp: int | None = None
@@ -50,34 +33,31 @@ class Unit:
 
     @property
     def parameters(self) -> int:
-        return sum(weight.shape.numel() for weight in self.weights)
+        return sum(weight.numel for weight in self.weights)
 
 
-class Layout:
+class UnitTree:
     def __init__(self, model: Any) -> None:
+        if any(runs_on_copy(state_of(unit)) for unit in units(model)):
+            raise FsdpCompatError("explain cannot see the shards inside generate or gathered. Call it before or after.")
+        self.weights = [weight for weight in Layout(model).weights if not weight.is_buffer]
+        self.by_holder = {holder: weight for weight in self.weights for holder in weight.holders}
         self.paths: dict[Any, str] = {}
         self.units: list[Unit] = []  # children before their parent, as forward passes end
-        self.around: dict[Any, Unit | None] = {}  # module -> the innermost unit that is gathered when it runs
+        self.around: dict[Any, Unit | None] = {}  # for each module, the innermost unit that is gathered when it runs
         self._by_state: dict[int, list[Unit]] = {}
         self._visit(model, "", None, root=True)
-        managed = [weight for unit in self.units for weight in unit.weights]
-        self.outside = _unmanaged(self.paths, managed)
-        self.weights = managed + self.outside.weights
-        self.by_slot = {slot: weight for weight in self.weights for slot in weight.slots}
+        self.outside = self._outside_units()
 
-    @property
-    def has_run(self) -> bool:
-        return any(is_root(state_of(module)) for module in self.paths if is_unit(module))
-
-    def name(self, slot: Slot) -> str:
-        return f"{self.paths.get(slot[0], '')}.{slot[1]}".lstrip(".")
+    def name(self, holder: Holder) -> str:
+        return f"{self.paths.get(holder[0], '')}.{holder[1]}".lstrip(".")
 
     def _visit(self, module: Any, path: str, around: Unit | None, root: bool) -> None:
         self.paths[module], new = plain_name(path), []
         if is_unit(module):
             state = id(state_of(module))  # FSDP2 modules that were sharded as one list share it
             if state not in self._by_state:
-                new = self._by_state[state] = _units_of(module, self.paths[module], root)
+                new = self._by_state[state] = self._units_of(module, root)
             for unit in new:
                 unit.parent, around = around, unit
             around, root = next(reversed(self._by_state[state]), around), False
@@ -87,6 +67,17 @@ class Layout:
                 self._visit(child, f"{path}.{name}".lstrip("."), around, root)
         self.units += reversed(new)
 
+    def _units_of(self, module: Any, root: bool) -> list[Unit]:
+        describe = _fsdp1_unit if is_fsdp1(module) else _fsdp2_unit
+        groups = filter(holders_of, param_groups(state_of(module)))
+        return [describe(self, module, group, root) for group in groups]
+
+    def _outside_units(self) -> Unit:
+        managed = {weight for unit in self.units for weight in unit.weights}
+        weights = {weight: weight.dtype for weight in self.weights if weight not in managed}
+        sizes = [(own_bytes(weight), weight.trainable) for weight in weights]
+        return Unit("", "", weights, sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
+
 
 def with_parents(unit: Unit | None) -> Iterator[Unit]:
     while unit:
@@ -94,42 +85,28 @@ def with_parents(unit: Unit | None) -> Iterator[Unit]:
         unit = unit.parent
 
 
+def own_elements(weight: Weight) -> tuple[Any, int]:
+    """Return this rank's elements, flat, and where they begin, as far as that lines up two weights of one shape."""
+    if weight.slot:
+        part = weight.slot.in_own_shard()
+        return part.local.detach(), part.start
+    return local_part(weight.tensor).detach().flatten(), 0
+
+
+def own_bytes(weight: Weight) -> int:
+    return local_bytes(own_elements(weight)[0])
+
+
+def whole_bytes(weight: Weight) -> int:
+    return weight.numel * weight.dtype.itemsize
+
+
 def local_bytes(tensor: Any) -> int:
     return local_part(tensor).numel() * tensor.element_size()
 
 
-def _units_of(module: Any, path: str, root: bool) -> list[Unit]:
-    if runs_on_copy(state_of(module)):
-        raise FsdpCompatError("explain cannot see the shards inside generate or gathered. Call it before or after.")
-    if is_fsdp1(module):
-        return [_fsdp1_unit(module, path, root)] if module._handle else []
-    state = state_of(module)
-    return [_fsdp2_unit(state, group, module, path, root) for group in param_groups(state) if group.fsdp_params]
-
-
-def _unmanaged(modules: dict[Any, str], managed: list[Weight]) -> Unit:
-    taken = {slot for weight in managed for slot in weight.slots}
-    known = {id(weight.handed_out): weight for weight in managed}
-    weights = []
-    for module in modules:
-        for name, tensor in module._parameters.items():
-            if tensor is None or (module, name) in taken or name == "_flat_param":
-                continue
-            if id(tensor) not in known:
-                known[id(tensor)] = _weight([], tensor)
-                weights.append(known[id(tensor)])
-            known[id(tensor)].slots.append((module, name))
-    sizes = [(local_bytes(weight.local), weight.trains) for weight in weights]
-    return Unit("", "", weights, sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains))
-
-
-def _weight(slots: list[Slot], tensor: Any) -> Weight:
-    return Weight(slots, tensor.shape, tensor.requires_grad, local_part(tensor).detach().flatten(), handed_out=tensor)
-
-
-def _fsdp1_unit(module: Any, path: str, root: bool) -> Unit:
-    handle, precision = module._handle, module.mixed_precision
-    flat = handle.flat_param
+def _fsdp1_unit(tree: UnitTree, module: Any, handle: Any, root: bool) -> Unit:
+    flat, precision = handle.flat_param, module.mixed_precision
     shard = getattr(flat, "_local_shard", flat).detach()
     shards = handle.world_size if handle.uses_sharded_strategy else 1
     compute = precision.param_dtype if handle._low_prec_param_dtype_specified else shard.dtype
@@ -137,9 +114,9 @@ def _fsdp1_unit(module: Any, path: str, root: bool) -> Unit:
     copied = shards > 1 or compute != shard.dtype or handle._offload_params
     unreduced = shards > 1 and flat.grad is not None and flat.grad.numel() > shard.numel()
     return Unit(
-        path,
+        tree.paths[module],
         class_name(module),
-        list(_flat_weights(flat, shard, compute)),
+        {tree.by_holder[holder]: compute for holder in holders_of(handle) if holder in tree.by_holder},
         shard_bytes=local_bytes(shard),
         gradient_bytes=flat.requires_grad * shard.numel() * gradient.itemsize,
         fsdp=1,
@@ -158,29 +135,19 @@ def _fsdp1_unit(module: Any, path: str, root: bool) -> Unit:
     )
 
 
-def _flat_weights(flat: Any, shard: Any, compute: Any) -> Iterator[Weight]:
-    slots = {(module, name): [(module, name)] for name, module, _ in flat._param_infos}
-    for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
-        slots[first_module, first_name].append((module, name))
-    tensors = flat._params or [flat] * len(slots)
-    for places, shape, tensor, part in zip(slots.values(), flat._shapes, tensors, flat._shard_param_infos, strict=True):
-        local = shard[part.offset_in_shard or 0 :][: part.numel_in_shard or 0]
-        yield Weight(places, shape, tensor.requires_grad, local, part.intra_param_start_idx or 0, tensor, compute)
-
-
-def _fsdp2_unit(state: Any, group: Any, module: Any, path: str, root: bool) -> Unit:
-    weights, stored, gradients, gathered, unreduced = [], 0, 0, 0, 0
+def _fsdp2_unit(tree: UnitTree, module: Any, group: Any, root: bool) -> Unit:
+    state: Any = state_of(module)
     shards, policy = getattr(group.mesh_info, "shard_mesh_size", 1), state._mp_policy
+    weights, dtypes, stored, gradients, gathered, unreduced = {}, [], 0, 0, 0, 0
     for param in group.fsdp_params:
-        info = param._module_info
-        slots = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
         # Loading may replace a sharded parameter, and FSDP2 learns of it only at the first forward pass.
-        current = [vars(holder)["_parameters"].get(name) for holder, name in slots]
-        tensor = current[0] if group.is_sharded and current[0] is not None else param.sharded_param
-        slots = [slot for slot, held in zip(slots, current, strict=True) if held is current[0]]
-        weights.append(_weight(slots, tensor))
+        weight = tree.by_holder.get((param._module_info.module, param._module_info.param_name))
+        tensor = weight.tensor if weight else param.sharded_param
         planned = policy.param_dtype if tensor.is_floating_point() else None
-        weights[-1].gathered_as = compute = getattr(param, "param_dtype", planned) or tensor.dtype
+        compute = getattr(param, "param_dtype", planned) or tensor.dtype
+        if weight:
+            weights[weight] = compute
+        dtypes.append(tensor.dtype)
         padded = param.padded_sharded_param_size.numel()
         stored += padded * tensor.element_size()
         gradients += tensor.requires_grad * padded * tensor.element_size()
@@ -191,7 +158,7 @@ def _fsdp2_unit(state: Any, group: Any, module: Any, path: str, root: bool) -> U
     reshards = group.post_forward_mesh_info is not None
     replicas = getattr(group.mesh_info, "replicate_mesh_size", 1)
     return Unit(
-        path,
+        tree.paths[module],
         class_name(module) + (f" +{others}" if (others := len(modules_of(state)) - 1) else ""),
         weights,
         shard_bytes=stored,
@@ -206,7 +173,7 @@ def _fsdp2_unit(state: Any, group: Any, module: Any, path: str, root: bool) -> U
         settings={
             **({"replicas": str(replicas)} if replicas > 1 else {}),
             **({} if root else {"reshard_after_forward": str(reshards)}),
-            **_dtypes(weights[0].local.dtype, policy),
+            **_dtypes(dtypes[0], policy),
             "cpu_offload": str(group.fsdp_params[0].offload_to_cpu),
         },
     )
