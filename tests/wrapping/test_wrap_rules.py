@@ -314,7 +314,8 @@ def test_a_file_that_is_edited_after_its_import_is_read_from_bytecode(tmp_path):
     assert "self.read.weight" in map(ast.unparse, statements(code, str(file)))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.stacks("v4.57")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_scripted_module_is_no_obstacle():
     class Layer(nn.Sequential):
         def __init__(self):
