@@ -84,7 +84,7 @@ class _Finder:
 
     def _is_block(self, module: nn.Module) -> bool:
         is_adapted_layer = "base_layer" in module._modules or "original_module" in module._modules  # peft's
-        is_one_layer = is_adapted_layer or module._modules.keys() <= {"parametrizations"}
+        is_one_layer = is_adapted_layer or all(name == "parametrizations" for name, _ in module._modules.items())
         is_one_layer |= isinstance(module, ParametrizationList)
         return has_forward(module) and not is_one_layer and module not in self.around_named
 

@@ -21,7 +21,7 @@ from torch import nn
 
 from fsdp_compat.features.wrapping import syntax
 from fsdp_compat.fsdp.units import bare
-from fsdp_compat.fsdp.weights.module_tree import ModuleTree, WholeWeight
+from fsdp_compat.fsdp.weights.module_tree import ModuleTree, WholeWeight, forward_of
 
 _MAX_DEPTH = 16
 _PLACE = {"device", "is_cuda", "is_cpu", "get_device"}
@@ -58,7 +58,7 @@ def find_uses(tree: ModuleTree, *, forward_is_call: bool = False, offloaded: boo
     instances, plain_once = defaultdict(set), functools.cache(syntax.plain_function)
     for module in tree.bottom_up:
         if module._modules or not type(module).__module__.startswith("torch."):
-            instances[plain_once(type(module).forward)].add(_Ref(module, module))
+            instances[plain_once(forward_of(module))].add(_Ref(module, module))
             if "forward" in vars(module):
                 instances[syntax.plain_function(module.forward)].add(_Ref(module, module))
     for function, refs in instances.items():
@@ -454,7 +454,7 @@ class _Frame:
         if self.compute_with(_union([*args, *kwargs.values()])):  # the callee may read the modules that it is handed
             receivers = defaultdict(set)
             for module in (bare(ref.module) for ref in callees):
-                receivers[type(module).forward].add(_Ref(module, module))
+                receivers[forward_of(module)].add(_Ref(module, module))
             for function, refs in receivers.items():
                 self.follow(function, frozenset(refs), node)
 

@@ -162,7 +162,12 @@ def has_forward(module: Any) -> bool:
     import torch
 
     module = bare(module)
-    return type(module).forward is not torch.nn.Module.forward or "forward" in vars(module)
+    return forward_of(module) is not torch.nn.Module.forward or "forward" in vars(module)
+
+
+def forward_of(module: Any) -> Any:
+    """Return its class's `forward`. A TorchScript module has none that can be read."""
+    return getattr(type(module), "forward", None)
 
 
 def is_container(module: Any) -> bool:
