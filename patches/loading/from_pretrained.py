@@ -176,6 +176,15 @@ def find_files(original: Original, *args: Any, **kwargs: Any) -> Any:
     return found
 
 
+def initialize_missing(original: Original, model: Any, is_quantized: bool) -> Any:
+    """These releases draw random values for every blank weight, which takes memory and would pass for a user's edit."""
+    library = sys.modules[LIBRARY]
+    if library.is_fsdp_enabled() and not library.is_local_dist_rank_0() and not is_quantized:
+        for parameter in model.parameters():
+            parameter._is_hf_initialized = True
+    return original(model, is_quantized)
+
+
 def unit_made(unit: Any) -> None:
     if BLANK in sys.modules:
         sys.modules[BLANK].leave_blank(own_modules(unit))
@@ -198,6 +207,12 @@ SECOND_MODEL = Patch(
         Wrap(LIBRARY, "PreTrainedModel.from_pretrained", from_pretrained),
         Wrap(LIBRARY, "load_state_dict", read_file, when={"transformers": Range(fixed="4.51.0")}, only_here=True),
         Wrap(LIBRARY, "_get_resolved_checkpoint_files", find_files, optional=True),
+        Wrap(
+            LIBRARY,
+            "PreTrainedModel._initialize_missing_keys",
+            initialize_missing,
+            when={"transformers": Range("5.0.0", "5.4.0")},
+        ),
         *events.unit_made(unit_made),
     ),
 )
