@@ -14,6 +14,8 @@ from typing import Any
 
 import wrapt
 
+from fsdp_compat.engine.aliases import function_in
+
 
 def install() -> None:
     wrapt.register_post_import_hook(_mark_package, "torch._dynamo.eval_frame")
@@ -52,8 +54,8 @@ def _code_in(value: Any, home: str) -> Iterator[CodeType]:
     if isinstance(value, CodeType):
         yield value
         inner = list(value.co_consts)
-    elif isinstance(value, property):
-        inner = [value.fget]
+    elif isinstance(value, property | classmethod | staticmethod):
+        inner = [function_in(value)]
     elif inspect.isfunction(value) and value.__module__ == home:
         inner = [inspect.unwrap(value).__code__]
     elif (inspect.ismodule(value) and value.__name__ == home) or (inspect.isclass(value) and value.__module__ == home):

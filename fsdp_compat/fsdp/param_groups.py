@@ -14,6 +14,14 @@ def has_shards(group: ParamGroup) -> bool:
     return not _is_handle(group) or group.uses_sharded_strategy
 
 
+def is_frozen(handle: ParamGroup) -> bool:
+    return not handle.flat_param.requires_grad
+
+
+def has_frozen(handles: list[ParamGroup]) -> bool:
+    return False in [handle.flat_param.requires_grad for handle in handles]
+
+
 def has_whole_gradient(handle: ParamGroup) -> bool:
     """As FSDP1's `no_sync` leaves it: this rank's own, and not reduced."""
     flat = handle.flat_param
@@ -29,10 +37,16 @@ def is_gathered(group: ParamGroup) -> bool:
 
 
 def is_resting(group: ParamGroup) -> bool:
-    """Gathered from shards, in any precision, and not in use."""
-    if stage_of(group) != "IDLE":
+    """Is it gathered from shards, in any precision, and not in use?"""
+    if group._training_state.name != "IDLE":
         return False
-    return any(_is_allocated(group, name) for name in _WHOLE) if _is_handle(group) else not group.is_sharded
+    if "flat_param" not in vars(group):
+        return not group.is_sharded
+    for name in _WHOLE:
+        whole = getattr(group.flat_param, name, None)
+        if whole is not None and whole.untyped_storage().nbytes():
+            return True
+    return False
 
 
 def shards_of(group: ParamGroup) -> list[Any]:
@@ -109,8 +123,8 @@ def shard_behind(root: Any, module: Any, name: str) -> Any:
     for unit in units(root):
         for group in param_groups(state_of(unit)):
             if is_fsdp2(unit):
-                for param in group.fsdp_params if not group.is_sharded else ():
-                    if param.unsharded_param is getattr(module, name):
+                for param in group.fsdp_params:
+                    if not group.is_sharded and param.unsharded_param is getattr(module, name):
                         return param.sharded_param
             elif group.flat_param._params is None and (module, name) in holders_of(group):
                 return group.flat_param

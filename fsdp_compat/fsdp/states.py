@@ -38,12 +38,6 @@ def root_of(state: UnitState) -> UnitState | None:
     return next(iter(state._state_ctx.all_states), None)
 
 
-def shared_by_model(state: UnitState) -> dict[str, Any]:
-    """A place for notes that all units of one model see, after its first use."""
-    shared: object = state._state_ctx if fsdp_version(state) == 2 else state._exec_order_data
-    return vars(shared)
-
-
 def device_of(state: UnitState) -> Any:
     """Where the unit computes, also if its shards are offloaded."""
     return state._device if fsdp_version(state) == 2 else state.compute_device

@@ -35,6 +35,10 @@ class TensorTable:
     def clear(self) -> None:
         self._entries.clear()
 
+    def among(self, tensors: list[Any]) -> list[tuple[int, Any]]:
+        """List the position and the note of each tensor that has one."""
+        return [(at, entry[1]) for at, tensor in enumerate(tensors) if (entry := self._entries.get(id(tensor)))]
+
 
 _tables: list[TensorTable] = []
 

@@ -1,6 +1,6 @@
 """Tensors, autograd and process groups, where torch has no public way. Imports no torch at the top."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 NORM_OF_EACH = "_foreach_norm"
@@ -75,11 +75,25 @@ def tensors_in(value: Any) -> list[Any]:
     return found
 
 
+def leaves(value: Any) -> list[Any]:
+    """List what lies in nested containers of any class. Unlike FSDP's own walk, it rebuilds none of them."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, list | tuple) else [value]
+
+
 def as_plain_tensors() -> Any:
     """A block in which subclasses' `__torch_function__` is not called."""
     import torch
 
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def active_modes() -> list[Any]:
+    """List this thread's torch function modes, the outermost first."""
+    import torch
+
+    return torch.overrides._get_current_function_mode_stack()
 
 
 def integers_as_parameters() -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 from fsdp_compat.engine import marks, running
 from fsdp_compat.engine.record import Harm, Kind, Patch, Range
 from fsdp_compat.fsdp import devices, events, owners, tensor_table
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.units import inner, is_fsdp1
 
 _checked: set[str] = set()  # since the last model's first use: the check is too slow to run for each unit
@@ -23,6 +24,14 @@ def _record_unit(unit: Any) -> None:
     tensor_table.clear_on_undo(BASE.id)
 
 
+class _Tracked(Handler):
+    """Its subscription gives every model its record."""
+
+    @classmethod
+    def start(cls, model: ShardedModel) -> None:
+        _checked.clear()
+
+
 BASE = Patch(
     id="the check of the patches",
     fixes="",
@@ -34,6 +43,6 @@ BASE = Patch(
         *events.before_sharding(_check_patches),
         *events.unit_made(_record_unit),
         *events.state_made(devices.record_device),
-        *events.first_use(lambda root: _checked.clear()),
+        *events.each_model(_Tracked),
     ),
 )

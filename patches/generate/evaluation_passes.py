@@ -1,11 +1,11 @@
 """Forward passes that leave FSDP unfit to train on."""
 
-import functools
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import ordinary_tensors
-from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import (
     computes_in_lower_precision,
@@ -14,16 +14,19 @@ from fsdp_compat.fsdp.param_groups import (
     keeps_original_parameters,
 )
 from fsdp_compat.fsdp.passes.unfinished import end_forward, is_in_forward
-from fsdp_compat.fsdp.states import ParamGroup, UnitState, is_root, param_groups, runs_on_copy, stage_of, states_under
+from fsdp_compat.fsdp.sharded_model import Handler
+from fsdp_compat.fsdp.states import ParamGroup, UnitState, is_root, param_groups, runs_on_copy, stage_of
 from fsdp_compat.fsdp.targets import FSDP1, FSDP1_RUNTIME, FSDP2_GROUP, FSDP2_STATE, HAS_FSDP2
 from fsdp_compat.fsdp.units import is_fsdp1, units
 
 WRITES_BACK = "_fsdp_compat_writes_back"
+SUMMONS, INFERENCE = Demand(), Demand()
 
 
 def before_summon(state: UnitState, writeback: bool) -> None:
     if stage_of(state) != "SUMMON_FULL_PARAMS":  # torch ignores a summon inside another
-        vars(state)[WRITES_BACK] = writeback
+        marks.mark(IN_SUMMON.id, state, WRITES_BACK, writeback)
+    SUMMONS.turn_on()
 
 
 def forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +82,7 @@ IN_SUMMON = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(
-        Wrap(FSDP1, "FullyShardedDataParallel.forward", forward),
+        Wrap(FSDP1, "FullyShardedDataParallel.forward", forward, demand=SUMMONS),
         *events.before_summon(before_summon),
     ),
     upstream="https://github.com/huggingface/transformers/issues/34530",
@@ -89,7 +92,10 @@ IN_SUMMON = Patch(
 def outside_inference_mode(original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     import torch
 
-    if not torch.is_inference_mode_enabled() or (is_fsdp1(owner) and is_for_inference_only(owner)):
+    if not torch.is_inference_mode_enabled():
+        return original(owner, *args, **kwargs)
+    INFERENCE.turn_on()  # FSDP1 begins every pass, save and load with `_lazy_init`
+    if is_fsdp1(owner) and is_for_inference_only(owner):
         return original(owner, *args, **kwargs)
     note(INFERENCE_MODE.id, "FSDP's own tensors are made outside inference mode")
     with ordinary_tensors():
@@ -111,8 +117,8 @@ INFERENCE_MODE = Patch(
     affects={"torch": Range()},
     targets=(
         Wrap(FSDP1_RUNTIME, "_lazy_init", outside_inference_mode),
-        Wrap(FSDP1_RUNTIME, "_unshard", outside_inference_mode),
-        Wrap(FSDP1_RUNTIME, "_reshard", outside_inference_mode),
+        Wrap(FSDP1_RUNTIME, "_unshard", outside_inference_mode, demand=INFERENCE),
+        Wrap(FSDP1_RUNTIME, "_reshard", outside_inference_mode, demand=INFERENCE),
         Wrap(FSDP2_STATE, "FSDPState._lazy_init", outside_inference_mode, when=HAS_FSDP2),
         *(
             Wrap(FSDP2_GROUP, f"FSDPParamGroup.{name}", outside_inference_mode, when=HAS_FSDP2)
@@ -123,7 +129,6 @@ INFERENCE_MODE = Patch(
 )
 
 
-HOOKED = "_fsdp_compat_unwinds"
 CHANGE = "units that a failed evaluation left gathered are freed"
 
 
@@ -141,20 +146,30 @@ def fsdp1_forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -
         raise
 
 
-def fsdp2_forward(root: UnitState, module: Any, *_: Any) -> None:
-    import torch
+class Unwinding(Handler):
+    """FSDP2's own hook does not run after an exception, so the first evaluation adds one that does."""
 
-    if not torch.is_grad_enabled() and HOOKED not in vars(root):
-        vars(root)[HOOKED] = module.register_forward_hook(functools.partial(_unwind, root), always_call=True)
+    fsdp = 2
+    hook: Any = None
 
+    def forward_begun(self, module: Any, *_: Any) -> None:
+        import torch
 
-def _unwind(root: Any, module: Any, args: Any, output: Any) -> None:
-    import torch
+        if not torch.is_grad_enabled():
+            self.hook = module.register_forward_hook(self.unwind, always_call=True)
+            self.stand_down()
 
-    if output is None and not torch.is_grad_enabled():  # torch passes no output after an exception
-        for state in filter(is_in_forward, reversed(states_under(root))):
-            announce(INTERRUPTED.id, CHANGE)
-            end_forward(state, module, args)
+    def unwind(self, module: Any, args: Any, output: Any) -> None:
+        import torch
+
+        if output is None and not torch.is_grad_enabled():  # torch passes no output after an exception
+            for state in filter(is_in_forward, reversed(self.model.states)):
+                announce(INTERRUPTED.id, CHANGE)
+                end_forward(state, module, args)
+
+    def close(self) -> None:
+        if self.hook:
+            self.hook.remove()
 
 
 INTERRUPTED = Patch(
@@ -175,6 +190,6 @@ INTERRUPTED = Patch(
     affects={"torch": Range()},
     targets=(
         Wrap(FSDP1, "FullyShardedDataParallel.forward", fsdp1_forward),
-        *events.forward_begun(fsdp2_forward, only=2),
+        *events.each_model(Unwinding),
     ),
 )

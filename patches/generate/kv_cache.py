@@ -5,22 +5,23 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.generate.caches import is_cache, without
+from fsdp_compat.features.training.frozen_units import HAS_FROZEN_UNITS, Freezing
+from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.param_groups import is_frozen
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_GROUP, FSDP2_STATE
+from fsdp_compat.fsdp.tensors import leaves
+
+
+def is_cache(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
 
 
 def hook_outputs(original: Original, register_hook: Any, outputs: Any, /) -> Any:
-    caches: list[Any] = []
-
-    def set_aside(value: Any) -> bool:
-        caches.extend(filter(is_cache, [value]))
-        return is_cache(value)
-
-    others = without(outputs, set_aside)
-    if not caches:
+    values = leaves(outputs)
+    if not any(map(is_cache, values)):
         return original(register_hook, outputs)
     note(AS_DATACLASS.id, "FSDP leaves the KV cache as it is")
-    original(register_hook, others)  # hooks each tensor in place
+    original(register_hook, [value for value in values if not is_cache(value)])  # hooks each tensor in place
     return outputs
 
 
@@ -59,8 +60,8 @@ def is_opaque(value: Any) -> bool:
 
 
 def register_reshard_hook(original: Original, state: Any, handle: Any, args: Any, kwargs: Any) -> Any:
-    if handle and not handle.flat_param.requires_grad:  # the inputs are read only to find tensors to wait for
-        args, kwargs = tuple(without(args, is_opaque)), without(kwargs, is_opaque)
+    if handle and is_frozen(handle):  # the inputs are read only to find tensors to wait for
+        args, kwargs = tuple(value for value in leaves((args, kwargs)) if not is_opaque(value)), {}
     return original(state, handle, args, kwargs)
 
 
@@ -83,7 +84,10 @@ AS_PYTREE = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.50.0"), "torch": Range()},
     targets=(
-        Wrap(FSDP1_RUNTIME, "_register_post_backward_reshard_only_hook", register_reshard_hook),
+        Wrap(
+            FSDP1_RUNTIME, "_register_post_backward_reshard_only_hook", register_reshard_hook, demand=HAS_FROZEN_UNITS
+        ),
+        *events.each_model(Freezing),
         # Newer FSDP2 has walkers of its own, which never enter a cache.
         *(
             Wrap(module, name, stop_at_caches, optional=True, only_here=True)

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.generate import generation, own_generate
@@ -76,7 +77,7 @@ GENERATE = Patch(
 
 
 def state_made(state: UnitState) -> None:
-    vars(state)[MAY_STAY] = True
+    marks.mark(KEEP_GATHERED.id, state, MAY_STAY)
 
 
 KEEP_GATHERED = Patch(

@@ -8,12 +8,14 @@ from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Supply
 from fsdp_compat.features.generate.left_gathered import (
     AFTER_EVAL,
     AFTER_STEP,
+    LeftGathered,
     free_copies_of,
     left_gathered,
     shards_behind_copies,
 )
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import reshard_before_summon
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import (
     UnitState,
     is_in_own_pass,
@@ -27,26 +29,34 @@ from fsdp_compat.fsdp.targets import FSDP2, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import is_compiling
 
 EMA = "diffusers.training_utils"
-_IN_PASS, _IS_NESTED = "_fsdp_compat_evaluates", "_fsdp_compat_nested_pass"
 
 
-def before_forward(state: UnitState, *_: Any) -> None:
-    vars(state)[_IS_NESTED] = is_nested = is_in_own_pass(state) or runs_on_copy(state)
-    if is_root(state) and not is_nested:
-        left_gathered(state).refresh()
+class Evaluations(Handler):
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model)
+        self.left = model.shared(LeftGathered)
+        self.is_nested = self.is_evaluating = False
 
+    def before_forward(self, *_: Any) -> None:
+        self.is_nested = is_in_own_pass(self.root) or runs_on_copy(self.root)
+        if not self.is_nested:
+            self.left.refresh()
 
-def forward_begun(root: UnitState, *_: Any) -> None:
-    import torch
+    def forward_begun(self, *_: Any) -> None:
+        import torch
 
-    if not vars(root).get(_IS_NESTED):
-        vars(root)[_IN_PASS] = not torch.is_grad_enabled()
-        left_gathered(root).hand_over() if torch.is_grad_enabled() else left_gathered(root).begin_pass()
+        if self.is_nested:
+            return
+        self.is_evaluating = not torch.is_grad_enabled()
+        if self.is_evaluating:
+            self.left.begin_pass()
+        else:
+            self.left.hand_over()
 
-
-def after_forward(root: UnitState) -> None:
-    if vars(root).pop(_IN_PASS, False):
-        left_gathered(root).end_pass()
+    def after_forward(self) -> None:
+        if self.is_evaluating:
+            self.is_evaluating = False
+            self.left.end_pass()
 
 
 def before_summon(state: UnitState, writeback: bool) -> None:
@@ -131,9 +141,7 @@ STALE_AFTER_EVAL = Patch(
     affects={"torch": Range()},
     collective="none; the ranks meet in the store after an edit",
     targets=(
-        *events.before_forward(before_forward),
-        *events.forward_begun(forward_begun),
-        *events.after_forward(after_forward),
+        *events.each_model(Evaluations),
         *events.before_summon(before_summon),
         Wrap(FSDP2, "FSDPModule.unshard", fsdp2_unshard, when=HAS_FSDP2),
         Wrap("torch.optim.optimizer", "Optimizer.add_param_group", add_param_group, when=HAS_FSDP2),
@@ -152,20 +160,23 @@ STALE_AFTER_EVAL = Patch(
 SCHEDULE_FREE = {"AdamW": Range(), "SGD": Range(), "RAdam": Range("1.4")}
 
 
-def refresh_after_step(state: UnitState, *_: Any) -> None:
-    if is_root(state) and not runs_on_copy(state) and not is_in_pass(state):
-        left_gathered(state).refresh()
+class TrainingPasses(Handler):
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model)
+        self.left = model.shared(LeftGathered)
 
+    def before_forward(self, *_: Any) -> None:
+        if not runs_on_copy(self.root) and not is_in_pass(self.root):
+            self.left.refresh()
 
-def after_training_pass(root: UnitState) -> None:
-    import torch
+    def after_forward(self) -> None:
+        import torch
 
-    if torch.is_grad_enabled() and not runs_on_copy(root):
-        left_gathered(root).end_pass(AFTER_STEP)
+        if torch.is_grad_enabled() and not runs_on_copy(self.root):
+            self.left.end_pass(AFTER_STEP)
 
-
-def end_backward(root: UnitState) -> None:
-    left_gathered(root).hand_over()
+    def before_backward_ends(self) -> None:
+        self.left.hand_over()
 
 
 def switch_mode(trains: bool, original: Original, optimizer: Any) -> Any:
@@ -190,9 +201,7 @@ STALE_AFTER_STEP = Patch(
     affects={"torch": Range()},
     collective="none; the ranks meet in the store after an edit",
     targets=(
-        *events.before_forward(refresh_after_step),
-        *events.after_forward(after_training_pass),
-        *events.before_backward_ends(end_backward),
+        *events.each_model(TrainingPasses),
         *(
             Wrap(
                 f"schedulefree.{kind.lower()}_schedulefree",

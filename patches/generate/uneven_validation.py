@@ -11,7 +11,8 @@ from typing import Any
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.generate import uneven_evaluation
 from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.states import UnitState, is_in_pass, runs_on_copy
+from fsdp_compat.fsdp.sharded_model import Handler
+from fsdp_compat.fsdp.states import is_in_pass, runs_on_copy
 from fsdp_compat.fsdp.tensors import is_in_backward
 
 COLLECTIVES = ("gather", "gather_object", "reduce", "pad_across_processes", "broadcast", "broadcast_object_list")
@@ -26,14 +27,14 @@ def configure(original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> A
     return result
 
 
-def before_forward(state: UnitState, *_: Any) -> None:
-    if _may_be_uneven and not is_in_pass(state) and not runs_on_copy(state) and not is_in_backward():
-        uneven_evaluation.before_pass(state)
+class Passes(Handler):
+    def before_forward(self, *_: Any) -> None:
+        if _may_be_uneven and not is_in_pass(self.root) and not runs_on_copy(self.root) and not is_in_backward():
+            uneven_evaluation.before_pass(self.root)
 
-
-def forward_begun(root: UnitState, module: Any, args: Any, kwargs: Any) -> None:
-    if _may_be_uneven and not runs_on_copy(root) and not is_in_backward():
-        uneven_evaluation.remember_pass(root, module, args, kwargs)
+    def forward_begun(self, module: Any, args: Any, kwargs: Any) -> None:
+        if _may_be_uneven and not runs_on_copy(self.root) and not is_in_backward():
+            uneven_evaluation.remember_pass(self.root, module, args, kwargs)
 
 
 def collective(original: Original, /, *args: Any, **kwargs: Any) -> Any:
@@ -62,8 +63,7 @@ PATCH = Patch(
     targets=(
         Wrap("accelerate.accelerator", "Accelerator.__init__", configure),
         Wrap("accelerate.data_loader", "BatchSamplerShard.__init__", configure),
-        *events.before_forward(before_forward),
-        *events.forward_begun(forward_begun),
+        *events.each_model(Passes),
         *(Wrap("accelerate.utils.operations", name, collective) for name in COLLECTIVES),
         Wrap("accelerate.state", "PartialState.wait_for_everyone", collective),
         Wrap("accelerate.accelerator", "Accelerator.join_uneven_inputs", join),

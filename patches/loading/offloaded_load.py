@@ -11,26 +11,27 @@ from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.offload import is_offloaded, use_pinned_weights
 from fsdp_compat.fsdp.param_groups import has_shards, keeps_original_parameters
-from fsdp_compat.fsdp.states import UnitState, groups_under
-
-BEFORE_FIRST_PASS = "_fsdp_compat_pinned_early"
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 
 
-def first_use(root: UnitState) -> None:
-    for handle in filter(is_offloaded, groups_under(root)):
-        if keeps_original_parameters(handle) and not has_shards(handle):
-            note(PATCH.id, "the parameters are views of the pinned copy from their first use")
+class Pinning(Handler):
+    fsdp = 1
+
+    @classmethod
+    def start(cls, model: ShardedModel) -> "Pinning | None":
+        offloaded = filter(is_offloaded, model.groups)
+        handles = [handle for handle in offloaded if keeps_original_parameters(handle) and not has_shards(handle)]
+        if model.has_run or not handles:
+            return None
+        note(PATCH.id, "the parameters are views of the pinned copy from their first use")
+        for handle in handles:
             use_pinned_weights(handle)
-            vars(root)[BEFORE_FIRST_PASS] = True
-
-
-def forward_begun(root: UnitState, *_: Any) -> None:
-    vars(root).pop(BEFORE_FIRST_PASS, None)
+        return cls(model)
 
 
 def before_load(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(module, *args, **kwargs)
-    if BEFORE_FIRST_PASS in vars(module):
+    if (pinning := Pinning.of(module)) and not pinning.model.has_run:
         announce(PATCH.id, "with CPU offload, weights that are loaded before the first pass last")
     return result
 
@@ -43,8 +44,7 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(
-        *events.first_use(first_use, only=1),
-        *events.forward_begun(forward_begun, only=1),
+        *events.each_model(Pinning),
         Wrap("torch.distributed.fsdp._state_dict_utils", "_pre_load_state_dict_hook", before_load),
     ),
 )

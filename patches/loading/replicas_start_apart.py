@@ -12,7 +12,7 @@ from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.loading.checksums import checksum, differ_beyond_rounding, replicas_differ
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
@@ -26,12 +26,13 @@ from fsdp_compat.fsdp.replicas import (
     stepped_values,
     trained_shards,
 )
-from fsdp_compat.fsdp.states import ParamGroup, UnitState, param_groups, shared_by_model, state_of, states_under
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
+from fsdp_compat.fsdp.states import ParamGroup, param_groups, state_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_GROUP, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward, is_shard
 from fsdp_compat.fsdp.units import is_sharded, units
 
-_HAS_BEGUN, _AT_START = "_fsdp_compat_has_begun", "_fsdp_compat_checksum_at_start"
+HAS_REPLICAS = Demand()
 _averaged: "weakref.WeakKeyDictionary[ParamGroup, tuple[Peers, int]]" = weakref.WeakKeyDictionary()
 
 
@@ -56,8 +57,10 @@ def send_first_replica(model: Any) -> None:
     import torch
     import torch.distributed as dist
 
+    if not any(param.requires_grad for param in model.parameters()):
+        return
     shards: dict[Peers, list[Any]] = {}
-    for state in map(state_of, units(model) if any(param.requires_grad for param in model.parameters()) else ()):
+    for state in map(state_of, units(model)):
         for group in param_groups(state):
             if peers := replicated_over(state, group):
                 shards.setdefault(peers, []).extend(fresh_shards(state, group))
@@ -71,34 +74,42 @@ def send_first_replica(model: Any) -> None:
                 shard.copy_(sent)
 
 
-def forward_begun(root: UnitState, *_: Any) -> None:
-    """Weights that come apart only after this, as in a sharpness-aware step, were moved on purpose."""
-    import torch
+class Replicas(Handler):
+    """Weights that come apart only after the first pass, as in a sharpness-aware step, were moved on purpose."""
 
-    if _HAS_BEGUN not in shared_by_model(root) and torch.is_grad_enabled():
-        shared_by_model(root)[_HAS_BEGUN] = True
-        for state in states_under(root):
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model)
+        self.at_start: dict[ParamGroup, tuple[Peers, int]] = {}  # the checksums of units that await their reduction
+
+    def forward_begun(self, *_: Any) -> None:
+        import torch
+
+        if not torch.is_grad_enabled():
+            return
+        self.stand_down()
+        for state in self.model.states:
             for group in param_groups(state):
                 if peers := replicated_over(state, group):
-                    vars(group)[_AT_START] = peers, checksum(trained_shards(group))
+                    self.at_start[group] = peers, checksum(trained_shards(group))
+                    HAS_REPLICAS.turn_on()
+
+    def await_step(self, group: ParamGroup) -> None:
+        _averaged[group] = self.at_start.pop(group)
+        watch_optimizers()
 
 
 def reduce_grad(original: Original, state: Any, handle: Any) -> None:
-    (own,) = param_groups(state)  # the handle may be a stand-in
-    if _AT_START in vars(own) and not has_own_reduction(state):
-        await_step(own)
+    replicas, (own,) = Replicas.of(state), param_groups(state)  # the handle may be a stand-in
+    if replicas and own in replicas.at_start and not has_own_reduction(state):
+        replicas.await_step(own)
     original(state, handle)
 
 
 def post_backward(original: Original, group: Any, *args: Any) -> None:
-    if _AT_START in vars(group) and averages_replicas(group) and will_reduce(group):
-        await_step(group)
+    replicas = Replicas.of(group)
+    if replicas and group in replicas.at_start and averages_replicas(group) and will_reduce(group):
+        replicas.await_step(group)
     original(group, *args)
-
-
-def await_step(group: ParamGroup) -> None:
-    _averaged[group] = vars(group).pop(_AT_START)
-    watch_optimizers()
 
 
 @functools.cache
@@ -110,9 +121,9 @@ def watch_optimizers() -> None:
 
 def before_step(optimizer: Any, *_: Any) -> None:
     """By now a checkpoint may have been loaded. What has no gradient, such as an unused head, may differ."""
-    if is_compiling() or not _averaged or is_in_backward():
+    if is_compiling() or not _averaged or is_in_backward() or not any(map(is_shard, held_by(optimizer))):
         return
-    for group in list(_averaged) if any(map(is_shard, held_by(optimizer))) else ():
+    for group in list(_averaged):
         peers, at_start = _averaged.pop(group)
         if replicas_differ(peers, at_start) and differ_beyond_rounding(peers, stepped_values(group)):
             raise FsdpCompatError(
@@ -143,9 +154,9 @@ PATCH = Patch(
             when={"accelerate": Range()},
             optional=True,
         ),
-        *events.forward_begun(forward_begun),
-        Wrap(FSDP1_RUNTIME, "_reduce_grad", reduce_grad),
-        Wrap(FSDP1_RUNTIME, "_reduce_grad_no_shard", reduce_grad),
-        Wrap(FSDP2_GROUP, "FSDPParamGroup.post_backward", post_backward, when=HAS_FSDP2),
+        *events.each_model(Replicas),
+        Wrap(FSDP1_RUNTIME, "_reduce_grad", reduce_grad, demand=HAS_REPLICAS),
+        Wrap(FSDP1_RUNTIME, "_reduce_grad_no_shard", reduce_grad, demand=HAS_REPLICAS),
+        Wrap(FSDP2_GROUP, "FSDPParamGroup.post_backward", post_backward, when=HAS_FSDP2, demand=HAS_REPLICAS),
     ),
 )

@@ -12,6 +12,7 @@ from fsdp_compat.features.optimizers import old_parameters, pairing
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.owners import own_modules
+from fsdp_compat.fsdp.sharded_model import Handler
 from fsdp_compat.fsdp.states import UnitState
 from fsdp_compat.fsdp.targets import FSDP1, FSDP1_INIT, FSDP2_INIT, HAS_FSDP2
 from fsdp_compat.fsdp.tensor_table import SWAPS
@@ -54,9 +55,10 @@ def first_use(root: UnitState) -> None:
         moving().tidy_up()
 
 
-def before_forward(*_: Any) -> None:
-    if _early:
-        moving().tidy_up()
+class Passes(Handler):
+    def before_forward(self, *_: Any) -> None:
+        if _early:
+            moving().tidy_up()
 
 
 def follow(*optimizers: Any) -> None:
@@ -123,7 +125,7 @@ PATCH = Patch(
         Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_from_module),
         Wrap(FSDP2_INIT, "_get_managed_states", get_managed_states, when=HAS_FSDP2),
         *events.first_use(first_use),
-        *events.before_forward(before_forward),
+        *events.each_model(Passes),
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare, when={"accelerate": Range()}),
         Wrap(FSDP1, "FullyShardedDataParallel.optim_state_dict", with_fsdp1_model),
         Wrap(FSDP1, "FullyShardedDataParallel.optim_state_dict_to_load", with_fsdp1_model),

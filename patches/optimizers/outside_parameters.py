@@ -9,15 +9,14 @@ from typing import Any
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import extra_parameters
+from fsdp_compat.features.training.averaging import Averaging, average_with, averaged_with
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.process_groups import fsdp1_peers, fsdp2_peers
-from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups, reduces_gradients, root_of, state_of
+from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups, state_of
 from fsdp_compat.fsdp.tensor_table import SWAPS
 from fsdp_compat.fsdp.tensors import is_shard
 from fsdp_compat.fsdp.units import is_sharded, units
-
-AVERAGED = "_fsdp_compat_outside"
 
 
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
@@ -66,9 +65,8 @@ def beside_models(groups: list[Any], models: list[Any]) -> list[list[tuple[int, 
 
 
 def share_among_ranks(parameters: list[Any], states: list[UnitState]) -> None:
-    if earlier := vars(states[0]).get(AVERAGED):
+    if earlier := averaged_with(states[0]).get(PATCH.id):
         parameters = list(dict.fromkeys([*earlier.parameters(), *parameters]))
-        earlier.remove_hooks()
     groups = (group for state in states for group in param_groups(state))
     peers = fsdp1_peers(states[0]) if fsdp_version(states[0]) == 1 else fsdp2_peers(next(groups))
     if peers:
@@ -79,17 +77,7 @@ def share_among_ranks(parameters: list[Any], states: list[UnitState]) -> None:
         announce(PATCH.id, "parameters that the optimizer holds beside the model's get the gradient of all ranks")
         holder = nn.ParameterList(parameters)
         slots = [(holder, name) for name, _ in holder.named_parameters()]
-        vars(states[0])[AVERAGED] = Averaged(slots, list(peers.groups), peers.device)
-
-
-def backward_begun(state: UnitState) -> None:
-    if averaged := vars(state if fsdp_version(state) == 1 else root_of(state) or state).get(AVERAGED):
-        averaged.is_in_model = True
-
-
-def after_backward(root: UnitState) -> None:
-    if averaged := vars(root).get(AVERAGED):
-        averaged.after_model(averages=any(reduces_gradients(root)))
+        average_with(states[0], PATCH.id, Averaged(slots, list(peers.groups), peers.device))
 
 
 PATCH = Patch(
@@ -105,7 +93,6 @@ PATCH = Patch(
     targets=(
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare),
         SWAPS,
-        *events.backward_begun(backward_begun),
-        *events.after_backward(after_backward),
+        *events.each_model(Averaging),
     ),
 )

@@ -6,12 +6,25 @@ from typing import Any
 from fsdp_compat.engine import running
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping.trainer_sharding import uses_fsdp
+from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.offload import fetch_gradient, has_gradient_on_device, host_gradient, is_offloaded
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import stage_of
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE
 from fsdp_compat.fsdp.units import is_fsdp1, is_fsdp2, uncompiled
+
+OFFLOADS = Demand()
+
+
+class Offloading(Handler):
+    fsdp = 1
+
+    @classmethod
+    def start(cls, model: ShardedModel) -> None:
+        if any(map(is_offloaded, model.groups)):
+            OFFLOADS.turn_on()
 
 
 def prepare_gradient(original: Original, handle: Any) -> None:
@@ -47,8 +60,9 @@ WITH_OFFLOAD = Patch(
     upstream="https://github.com/pytorch/pytorch/issues/73784",
     needs=("unused-parameters-fsdp1",),  # or a unit that a pass has skipped holds an old gradient
     targets=(
-        Wrap(FSDP1_HANDLE, "FlatParamHandle.prepare_gradient_for_backward", prepare_gradient),
-        Wrap(FSDP1_HANDLE, "FlatParamHandle.sharded_grad", sharded_grad),
+        Wrap(FSDP1_HANDLE, "FlatParamHandle.prepare_gradient_for_backward", prepare_gradient, demand=OFFLOADS),
+        Wrap(FSDP1_HANDLE, "FlatParamHandle.sharded_grad", sharded_grad, demand=OFFLOADS),
+        *events.each_model(Offloading),
     ),
 )
 

@@ -4,6 +4,7 @@ import functools
 import sys
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
@@ -14,6 +15,7 @@ from fsdp_compat.fsdp.param_groups import (
     holders_of,
     keeps_original_parameters,
 )
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import (
     UnitState,
     cast_inputs,
@@ -34,11 +36,16 @@ def changes_dtype(unit: UnitState) -> bool:
 
 
 def first_use(root: UnitState) -> None:
+    if fsdp_version(root) == 2:
+        return
     for layer in modules_of(root)[0].modules():
-        adapters = layer._modules.get("lora_A", {}).values() if "cast_input_dtype_enabled" in vars(layer) else ()
+        if not vars(layer).get("cast_input_dtype_enabled"):
+            continue
+        adapters = layer._modules.get("lora_A", {}).values()
         if any(is_fsdp1(adapter) and recomputes(inner(adapter)) and changes_dtype(adapter) for adapter in adapters):
             note(ADAPTERS.id, "a checkpointed adapter gets its input in the same dtype on both runs")
             layer.cast_input_dtype_enabled = False
+            marks.on_undo(ADAPTERS.id, layer, lambda layer: setattr(layer, "cast_input_dtype_enabled", True))
 
 
 ADAPTERS = Patch(
@@ -55,7 +62,7 @@ ADAPTERS = Patch(
     kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"peft": Range(), "torch": Range()},
-    targets=events.first_use(first_use, only=1),
+    targets=events.first_use(first_use),
 )
 
 
@@ -86,6 +93,13 @@ def checkpoint_wrappers(model: Any) -> set[Any]:
 def keep_random_state(wrappers: set[Any]) -> None:
     for wrapper in wrappers:
         wrapper.checkpoint_fn = functools.partial(checkpoint_with_random_state, wrapper.checkpoint_fn)
+        marks.on_undo(DROPOUT.id, wrapper, drop_random_state)
+
+
+def drop_random_state(wrapper: Any) -> None:
+    if getattr(wrapper.checkpoint_fn, "func", None) is checkpoint_with_random_state:
+        (wrapper.checkpoint_fn,) = wrapper.checkpoint_fn.args
+        vars(wrapper.checkpoint_fn).pop(WATCHED, None)
 
 
 def checkpoint_with_random_state(checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -188,7 +202,6 @@ RECOMPUTE = Patch(
 
 
 _FUNCTION = "_gradient_checkpointing_func"
-_CHECKED = "_fsdp_compat_checkpointing"
 _settings = 0  # counts the changes of any model's checkpointing, which may come after its first forward pass
 
 
@@ -198,27 +211,41 @@ def set_checkpointing(original: Original, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def forward_begun(root: UnitState, module: Any, *_: Any) -> None:
-    if vars(root).get(_CHECKED) != _settings:
-        vars(root)[_CHECKED] = _settings
+class Reentry(Handler):
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model)
+        self.checked_at: int | None = None
+        self.replaced: dict[Any, tuple[Any, Any]] = {}  # each module's own function, and ours
+
+    def forward_begun(self, module: Any, *_: Any) -> None:
+        if self.checked_at == _settings:
+            return
+        self.checked_at = _settings
+        self.close()
         holders = [found for found in module.modules() if _reenters(found)]
         layers = [layer for holder in holders for layer in _layers(holder)]
-        if layers and fsdp_version(root) == 1 and _uses_outer_unit(layers, root):
+        never_reenters = layers and self.model.fsdp == 1 and _uses_outer_unit(layers, self.root)
+        if never_reenters:
             _say("checkpointed layers share an FSDP1 unit, so gradient checkpointing uses use_reentrant=False")
-            for holder in holders:
-                vars(holder)[_FUNCTION] = functools.partial(vars(holder)[_FUNCTION], use_reentrant=False)
-        else:
-            for holder in holders:
-                if (function := vars(holder)[_FUNCTION]).func is not checkpoint:
-                    vars(holder)[_FUNCTION] = functools.partial(
-                        checkpoint, function.func, *function.args, **function.keywords
-                    )
+        for holder in holders:
+            own = vars(holder)[_FUNCTION]
+            if never_reenters:
+                ours = functools.partial(own, use_reentrant=False)
+            else:
+                ours = functools.partial(checkpoint, own.func, *own.args, **own.keywords)
+            vars(holder)[_FUNCTION], self.replaced[holder] = ours, (own, ours)
+
+    def close(self) -> None:
+        while self.replaced:
+            holder, (own, ours) = self.replaced.popitem()
+            if vars(holder).get(_FUNCTION) is ours:
+                vars(holder)[_FUNCTION] = own
 
 
 def checkpoint(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Only positional tensors are cut off from the graph outside the layer."""
-    keywords = function.keywords.values() if isinstance(function, functools.partial) else ()
-    if any(getattr(value, "grad_fn", None) for value in keywords):
+    is_partial = isinstance(function, functools.partial)
+    if is_partial and any(getattr(value, "grad_fn", None) for value in function.keywords.values()):
         _say("checkpointed layers get a trained tensor by keyword, so they use use_reentrant=False")
         kwargs["use_reentrant"] = False
     return original(function, *args, **kwargs)
@@ -271,7 +298,7 @@ REENTRANT = Patch(
     harm=Harm.CRASH,
     affects={"torch": Range(), "transformers": Range()},
     targets=(
-        *events.forward_begun(forward_begun),
+        *events.each_model(Reentry),
         Wrap("transformers.modeling_utils", "PreTrainedModel._set_gradient_checkpointing", set_checkpointing),
     ),
 )

@@ -8,8 +8,9 @@ from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.owners import states_around
 from fsdp_compat.fsdp.param_groups import has_shards
 from fsdp_compat.fsdp.passes import late_hooks
-from fsdp_compat.fsdp.passes.unfinished import backward_hook_of, forget_later_passes, hook_later_pass
-from fsdp_compat.fsdp.states import UnitState, modules_of, runs_on_copy, stage_of
+from fsdp_compat.fsdp.passes.unfinished import forget_later_passes, hook_later_pass
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
+from fsdp_compat.fsdp.states import runs_on_copy
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward
 from fsdp_compat.fsdp.units import is_fsdp2
@@ -18,12 +19,10 @@ CHANGE = "gradients are reduced although an earlier forward pass had no backward
 
 
 def register_hook(original: Original, state: Any, handle: Any) -> None:
-    is_hooked = handle and backward_hook_of(handle)
+    is_later = handle and forget_later_passes(handle)
     original(state, handle)
-    if is_hooked:
+    if is_later:
         hook_later_pass(state, handle, lambda: announce(DISCARDED_FORWARD.id, CHANGE))
-    elif handle:
-        forget_later_passes(handle)
 
 
 DISCARDED_FORWARD = Patch(
@@ -45,20 +44,11 @@ DISCARDED_FORWARD = Patch(
 )
 
 
-def pre_backward_hook(original: Original, state: Any, module: Any, handle: Any, *args: Any) -> Any:
-    if handle and stage_of(handle) == "IDLE":
-        if late_hooks.has_passed(handle):
-            say = note if has_shards(handle) else announce
-            say(SECOND_BACKWARD.id, "a second backward pass gathers and reduces as the first did")
-            late_hooks.restore_pass(state, handle)
-        late_hooks.remember_pass(handle)
-    return original(state, module, handle, *args)
-
-
-def forget_last_pass(original: Original, state: Any, handle: Any) -> None:
-    if handle:
-        late_hooks.forget_pass(handle)
-    original(state, handle)
+def pre_backward_hook(original: Original, state: Any, module: Any, handle: Any, *args: Any, **kwargs: Any) -> Any:
+    if handle and late_hooks.keep_pass(state, handle):
+        say = note if has_shards(handle) else announce
+        say(SECOND_BACKWARD.id, "a second backward pass gathers and reduces as the first did")
+    return original(state, module, handle, *args, **kwargs)
 
 
 SECOND_BACKWARD = Patch(
@@ -76,52 +66,44 @@ SECOND_BACKWARD = Patch(
     affects={"torch": Range()},
     targets=(
         Wrap(FSDP1_RUNTIME, "_pre_backward_hook", pre_backward_hook),
-        Wrap(FSDP1_RUNTIME, "_register_post_backward_hook", forget_last_pass),
+        Wrap(FSDP1_RUNTIME, "_register_post_backward_hook", late_hooks.forget_pass),
     ),
 )
 
 
-PARTS, HOOKED = "_fsdp_compat_parts", "_fsdp_compat_hooked"
-
-
-def hook_the_rest(state: UnitState, output: Any) -> None:
-    import torch
-
-    if not torch.is_grad_enabled() or runs_on_copy(state) or is_in_backward() or is_compiling():
-        return
-    # A cache among the outputs holds other units' tensors, so objects are entered only if there is nothing else.
-    tensors = list(late_hooks.tensors_in(output)) or list(late_hooks.tensors_in(output, objects=True))
-    for tensor in tensors:
-        if not late_hooks.has_hooks(tensor):
-            late_hooks.begin_backward_at(tensor, states_around(modules_of(state)[0]), UNHOOKED_OUTPUTS.id)
-        if late_hooks.is_view(tensor):
-            late_hooks.begin_backward_if_edited(tensor, states_around(modules_of(state)[0]), UNHOOKED_OUTPUTS.id)
-
-
 def fsdp1_output(original: Original, state: Any, module: Any, outputs: Any, handle: Any) -> Any:
     original(state, module, outputs, handle)  # it hooks the tensors themselves, and returns them in new containers
-    hook_the_rest(state, outputs)
+    late_hooks.hook_missed_outputs(state, outputs, UNHOOKED_OUTPUTS.id)
     return outputs
 
 
 def fsdp2_output(original: Original, state: Any, output: Any) -> Any:
-    hook_the_rest(state, output := original(state, output))
+    output = original(state, output)
+    late_hooks.hook_missed_outputs(state, output, UNHOOKED_OUTPUTS.id)
     return output
 
 
-def forward_begun(root: UnitState, module: Any, *_: Any) -> None:
-    """A hook of the user's may come at any time."""
-    import torch
+class HookedFeatures(Handler):
+    """The user may add a forward hook at any time, so each pass looks for them anew."""
 
-    if PARTS not in vars(root):
-        vars(root)[PARTS] = [part for part in module.modules() if part is not module and not is_fsdp2(part)]
-    unhook(root)  # after a pass that raised
-    if torch.is_grad_enabled() and not runs_on_copy(root):
-        vars(root)[HOOKED] = late_hooks.precede_forward_hooks(vars(root)[PARTS], hook_feature)
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model)
+        self.parts = [part for part in model.module.modules() if part is not model.module and not is_fsdp2(part)]
+        self.hooked: list[Any] = []
 
+    def forward_begun(self, *_: Any) -> None:
+        import torch
 
-def unhook(root: UnitState) -> None:
-    late_hooks.remove_hooks(vars(root).pop(HOOKED, []))
+        self.after_forward()  # the last pass may have raised
+        if torch.is_grad_enabled() and not runs_on_copy(self.root):
+            self.hooked = late_hooks.precede_forward_hooks(self.parts, hook_feature)
+
+    def after_forward(self) -> None:
+        if self.hooked:
+            late_hooks.remove_hooks(self.hooked)
+            self.hooked = []
+
+    close = after_forward
 
 
 def hook_feature(module: Any, inputs: Any, output: Any) -> None:
@@ -148,7 +130,6 @@ UNHOOKED_OUTPUTS = Patch(
     targets=(
         Wrap(FSDP1_RUNTIME, "_register_pre_backward_hooks", fsdp1_output),
         Wrap(FSDP2_STATE, "FSDPState._register_pre_backward_hook", fsdp2_output, when=HAS_FSDP2),
-        *events.forward_begun(forward_begun),
-        *events.after_forward(unhook),
+        *events.each_model(HookedFeatures),
     ),
 )

@@ -95,7 +95,7 @@ def clip_in_accelerate(original: Original, accelerator: Any, parameters: Any, *a
 
 def listed(parameters: Any) -> list[Any]:
     given = [parameters] if hasattr(parameters, "grad") else list(parameters)
-    params = list(map(old_parameters.current, given))
+    params = old_parameters.current(given)
     if not all(map(operator.is_, given, params)):
         announce(BY_NORM.id, "a list of parameters from before sharding is clipped as the shards that replaced them")
     return params

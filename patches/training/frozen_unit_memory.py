@@ -9,6 +9,9 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.training.frozen_units import HAS_FROZEN_UNITS, Freezing
+from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.param_groups import has_shards, is_frozen
 from fsdp_compat.fsdp.passes.unfinished import backward_hook_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
 from fsdp_compat.fsdp.tensor_table import TensorTable
@@ -21,7 +24,7 @@ def pre_forward(
 ) -> Any:
     from fsdp_compat.fsdp.user_hooks import watches_pass
 
-    if handle and not handle.flat_param.requires_grad and will_wait_for_inputs(handle) and not watches_pass(module):
+    if handle and is_frozen(handle) and will_wait_for_inputs(handle) and not watches_pass(module):
         views: dict[int, Any] = {}
         viewed = own_view(args, views), {name: own_view(value, views) for name, value in kwargs.items()}
         if views:
@@ -48,7 +51,7 @@ def will_wait_for_inputs(handle: Any) -> bool:
 
     # A unit that runs several times waits for the inputs of its first run, whose backward pass is the last.
     first_run = backward_hook_of(handle) is None
-    return first_run and handle.uses_sharded_strategy and torch.is_grad_enabled()
+    return first_run and has_shards(handle) and torch.is_grad_enabled()
 
 
 def own_view(value: Any, views: dict[int, Any]) -> Any:
@@ -73,5 +76,5 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.MEMORY,
     affects={"torch": Range()},
-    targets=(Wrap(FSDP1_RUNTIME, "_pre_forward", pre_forward),),
+    targets=(Wrap(FSDP1_RUNTIME, "_pre_forward", pre_forward, demand=HAS_FROZEN_UNITS), *events.each_model(Freezing)),
 )

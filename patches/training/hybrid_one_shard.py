@@ -16,6 +16,7 @@ from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import shards_of
 from fsdp_compat.fsdp.process_groups import fsdp1_peers
 from fsdp_compat.fsdp.replicas import divide_reductions, reduce_over_replicas
+from fsdp_compat.fsdp.sharded_model import Handler
 from fsdp_compat.fsdp.states import UnitState, groups_under, reduces_gradients, states_under
 from fsdp_compat.fsdp.targets import FSDP1_INIT
 
@@ -31,10 +32,15 @@ def init_from_module(original: Original, state: Any, *args: Any, **kwargs: Any) 
     return original(state, *args, **kwargs)
 
 
-def after_backward(root: UnitState) -> None:
-    if root in _before_first_step and reduces_gradients(root)[0]:
-        watch_optimizers()
-        _norms[root] = norm_of(with_gradients(root))
+class FirstStep(Handler):
+    fsdp = 1
+
+    def after_backward(self) -> None:
+        if self.root not in _before_first_step:
+            self.stand_down()
+        elif reduces_gradients(self.root)[0]:
+            watch_optimizers()
+            _norms[self.root] = norm_of(with_gradients(self.root))
 
 
 @functools.cache
@@ -78,6 +84,6 @@ PATCH = Patch(
     collective="the all-reduce of the gradients that was missing",
     targets=(
         Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_from_module),
-        *events.after_backward(after_backward, only=1),
+        *events.each_model(FirstStep),
     ),
 )

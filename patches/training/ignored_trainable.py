@@ -8,27 +8,28 @@ patch when Trainer reduces them.
 import weakref
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import kinds, pairing
+from fsdp_compat.features.training.averaging import Averaging, average_with, averaged_with
 from fsdp_compat.features.wrapping.scalars import kept_whole
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import take_over_step
 from fsdp_compat.fsdp.param_groups import holders_of
 from fsdp_compat.fsdp.process_groups import Peers, peers_of
+from fsdp_compat.fsdp.sharded_model import Handler
 from fsdp_compat.fsdp.states import (
     UnitState,
     fsdp_version,
     groups_under,
     modules_of,
-    reduces_gradients,
-    shared_by_model,
     state_of,
 )
 from fsdp_compat.fsdp.tensors import is_shard
 from fsdp_compat.fsdp.units import is_sharded, plain_name, units
 
-ASKED, AVERAGED = "_fsdp_compat_ignored_by_plugin", "_fsdp_compat_ignored"
+ASKED = "_fsdp_compat_ignored_by_plugin"
 TRAINER = "transformers.trainer"
 Slots = list[tuple[Any, str]]
 _asked: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
@@ -36,7 +37,8 @@ _asked: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
 
 def make_accelerator(original: Original, trainer: Any) -> None:
     original(trainer)
-    vars(trainer.accelerator)[ASKED] = trainer.is_fsdp_enabled
+    if trainer.is_fsdp_enabled:
+        marks.mark(PATCH.id, trainer.accelerator, ASKED)
 
 
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
@@ -44,7 +46,7 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
     if vars(accelerator).get(ASKED) and getattr(accelerator.state.fsdp_plugin, "ignored_modules", None):
         for model in filter(is_sharded, result if len(objects) > 1 else [result]):
             for unit in units(model)[:1]:
-                vars(state_of(unit))[ASKED] = accelerator.state.fsdp_plugin
+                marks.mark(PATCH.id, state_of(unit), ASKED, accelerator.state.fsdp_plugin)
                 _asked.add(state_of(unit))
     return result
 
@@ -70,12 +72,16 @@ def paths_down_to(path: str) -> list[str]:
     return [".".join(parts[:count]) for count in range(len(parts) + 1)]
 
 
-def forward_begun(root: UnitState, *_: Any) -> None:
-    import torch
+class FirstTrainingPass(Handler):
+    def forward_begun(self, *_: Any) -> None:
+        import torch
 
-    if AVERAGED in shared_by_model(root) or not torch.is_grad_enabled():
-        return
-    shared_by_model(root)[AVERAGED] = None
+        if torch.is_grad_enabled():
+            self.stand_down()
+            average_replicas(self.root)
+
+
+def average_replicas(root: UnitState) -> None:
     if not (peers := peers_of(root)) or peers.size == 1 or not peers.can_talk():
         return
     ignored = ignored_modules(root)
@@ -89,7 +95,7 @@ def forward_begun(root: UnitState, *_: Any) -> None:
         from fsdp_compat.features.training.unsharded_parameters import Replicated
 
         announce(PATCH.id, "the gradients of ignored_modules that start equal on all ranks are averaged over them")
-        shared_by_model(root)[AVERAGED] = Replicated(slots, list(peers.groups), peers.device)
+        average_with(root, PATCH.id, Replicated(slots, list(peers.groups), peers.device))
 
 
 def find_replicas(ignored: dict[str, Slots], peers: Peers, plugin: Any) -> dict[str, Slots]:
@@ -118,13 +124,8 @@ def paired(optimizer: Any) -> None:
 
 
 def averaged() -> set[Any]:
-    models = filter(None, (shared_by_model(root).get(AVERAGED) for root in _asked))
+    models = filter(None, (averaged_with(root).get(PATCH.id) for root in _asked))
     return {parameter for ignored in models for parameter in ignored.parameters()}
-
-
-def after_backward(state: UnitState) -> None:
-    if (ignored := shared_by_model(state).get(AVERAGED)) and any(reduces_gradients(state)):
-        ignored.average_gradients()
 
 
 PATCH = Patch(
@@ -140,7 +141,7 @@ PATCH = Patch(
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare, when={"accelerate": Range()}),
         Wrap(TRAINER, "Trainer.create_accelerator_and_postprocess", make_accelerator, when={"transformers": Range()}),
         *pairing.when_paired(paired),
-        *events.forward_begun(forward_begun),
-        *events.after_backward(after_backward),
+        *events.each_model(FirstTrainingPass),
+        *events.each_model(Averaging),
     ),
 )

@@ -3,11 +3,14 @@
 import sys
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.training.precision import passes
+from fsdp_compat.features.training.precision.passes import MendedPasses
 from fsdp_compat.fsdp import compiling, events
-from fsdp_compat.fsdp.states import UnitState, is_root, precision_of, state_of
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
+from fsdp_compat.fsdp.states import precision_of, state_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import tensors_in
 from fsdp_compat.fsdp.units import is_fsdp2, uncompiled
@@ -20,15 +23,17 @@ def mark_implied_policy(original: Original, plugin: Any, *args: Any, **kwargs: A
     original(plugin, *args, **kwargs)
     policy = plugin.mixed_precision_policy
     if policy is not before and not isinstance(before, dict) and hasattr(policy, "buffer_dtype"):
-        setattr(policy, _IMPLIED, True)
+        marks.mark(BUFFERS.id, policy, _IMPLIED)
 
 
 def buffers_and_dtypes(original: Original, state: Any, root_module: Any) -> Any:
     buffers, dtypes = original(state, root_module)
     rounded = {id(buffer) for buffer, dtype in zip(buffers, dtypes, strict=True) if is_rounded(buffer, dtype)}
+    if not rounded:
+        return buffers, dtypes
     kept = [
         (module, name, buffer)
-        for module in (root_module.modules() if rounded else ())
+        for module in root_module.modules()
         for name, buffer in module._buffers.items()
         if id(buffer) in rounded and may_stay_wide(module, name)
     ]
@@ -42,14 +47,21 @@ def buffers_and_dtypes(original: Original, state: Any, root_module: Any) -> Any:
             )
         return buffers, dtypes
     announce(BUFFERS.id, f"mixed precision does not round the buffer {kept[0][1]}")
-    vars(state)[_MIXES] = not all(is_constant(module, name) for module, name, _ in kept)
+    marks.mark(BUFFERS.id, state, _MIXES, not all(is_constant(module, name) for module, name, _ in kept))
     pairs = zip(buffers, dtypes, strict=True)
     return buffers, [buffer.dtype if id(buffer) in rounded else dtype for buffer, dtype in pairs]
 
 
-def forward_begun(root: UnitState, *_: Any) -> None:
-    if vars(root).get(_MIXES) and not compiling.has_been_asked():
-        passes.mend(root)
+class WideBuffers(Handler):
+    fsdp = 1
+
+    @classmethod
+    def start(cls, model: ShardedModel) -> "WideBuffers | None":
+        return cls(model) if hasattr(precision_of(model.root), _IMPLIED) else None
+
+    def forward_begun(self, *_: Any) -> None:
+        if vars(self.root).get(_MIXES) and not compiling.has_been_asked():
+            self.model.handlers[MendedPasses].mend()
 
 
 def is_constant(module: Any, name: str) -> bool:
@@ -93,13 +105,13 @@ BUFFERS = Patch(
     targets=(
         Wrap("accelerate.utils.dataclasses", "FullyShardedDataParallelPlugin.set_mixed_precision", mark_implied_policy),
         Wrap(FSDP1_RUNTIME, "_get_buffers_and_dtypes_for_computation", buffers_and_dtypes),
-        *events.forward_begun(forward_begun, only=1),
+        *events.each_model(WideBuffers),
         *passes.targets(),
     ),
 )
 
 
-BY_ACCELERATE, MIXES = "_fsdp_compat_by_accelerate", "_fsdp_compat_mixes_dtypes"
+BY_ACCELERATE = "_fsdp_compat_by_accelerate"
 _given: set[int] = set()  # the ids of the inputs of the FSDP2 pass that is running
 
 
@@ -107,17 +119,17 @@ def mark_accelerates_policy(original: Original, plugin: Any, mixed_precision: An
     chosen = plugin.mixed_precision_policy
     result = original(plugin, mixed_precision, *args, **kwargs)
     if chosen is None and mixed_precision in ("bf16", "fp16"):
-        vars(plugin.mixed_precision_policy)[BY_ACCELERATE] = True
+        marks.mark(INPUTS.id, plugin.mixed_precision_policy, BY_ACCELERATE)
     return result
 
 
 def cast_root_input(original: Original, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
     result = original(state, module, args, kwargs)
-    if BY_ACCELERATE not in vars(precision_of(state)):
+    if not (inputs := FloatInputs.of(state)):
         return result
     pairs = list(zip(tensors_in(result), tensors_in((args, kwargs)), strict=True))
     if any(cast is not given for cast, given in pairs):  # autocast leaves out some operations, such as norms on a CPU
-        help_own_tensors(state, module)
+        inputs.help_own_tensors()
     for cast, given in pairs:
         with_values(cast, given)
     return result
@@ -141,18 +153,8 @@ def prepare_fsdp2(original: Original, accelerator: Any, model: Any, *args: Any, 
     model = original(accelerator, model, *args, **kwargs)
     if hasattr(accelerator.state.fsdp_plugin.mixed_precision_policy, BY_ACCELERATE):
         for root in filter(is_fsdp2, (model, uncompiled(model))):
-            vars(state_of(root))[BY_ACCELERATE] = True
+            marks.mark(INPUTS.id, state_of(root), BY_ACCELERATE)
     return model
-
-
-def root_pre_forward(original: Original, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = original(state, module, args, kwargs)
-    if is_root(state) and BY_ACCELERATE in vars(state):
-        passes.end(state)  # a pass that was interrupted
-        help_own_tensors(state, module)
-        _given.clear()
-        _given.update(map(id, tensors_in((args, kwargs))))
-    return args, kwargs
 
 
 def cast_tensor(original: Original, dtype: Any, x: Any) -> Any:
@@ -161,24 +163,40 @@ def cast_tensor(original: Original, dtype: Any, x: Any) -> Any:
     return with_values(cast, x) if id(x) in _given else cast
 
 
-def forget_inputs(root: UnitState) -> None:
-    _given.clear()
+class FloatInputs(Handler):
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model)
+        self.mixes: dict[bool, bool] = {}  # by the model's `training`: has a pass needed help?
 
+    @classmethod
+    def start(cls, model: ShardedModel) -> "FloatInputs | None":
+        marked = precision_of(model.root) if model.fsdp == 1 else model.root
+        return cls(model) if BY_ACCELERATE in vars(marked) else None
 
-def help_own_tensors(root: UnitState, module: Any) -> None:
-    """In the first pass of training and of evaluation, and in later ones if that needed it."""
-    mixes = vars(root).setdefault(MIXES, {})
-    if module.training not in mixes and does_without(module):
-        mixes[module.training] = False
-    if not mixes.get(module.training, True) or compiling.has_been_asked():  # a mode would break its graphs
-        return
-    mode, at_end = passes.mend(root)
+    def inputs_ready(self, args: Any, kwargs: Any) -> None:
+        if self.model.fsdp == 2:
+            self.model.handlers[MendedPasses].after_forward()  # the last pass may have been interrupted
+            self.help_own_tensors()
+            _given.clear()
+            _given.update(map(id, tensors_in((args, kwargs))))
 
-    @at_end.callback
-    def learn() -> None:
-        mixes.setdefault(module.training, mode.has_mended)
-        if mode.has_mended:
-            note(INPUTS.id, "an operation that refuses the model's own fp32 tensor gets one dtype")
+    def after_forward(self) -> None:
+        _given.clear()
+
+    def help_own_tensors(self) -> None:
+        """It helps in the first pass of training and of evaluation, and in later ones if that needed it."""
+        module = self.model.module
+        if module.training not in self.mixes and does_without(module):
+            self.mixes[module.training] = False
+        if not self.mixes.get(module.training, True) or compiling.has_been_asked():  # a mode would break its graphs
+            return
+        mode, at_end = self.model.handlers[MendedPasses].mend()
+
+        @at_end.callback
+        def learn() -> None:
+            self.mixes.setdefault(module.training, mode.has_mended)
+            if mode.has_mended:
+                note(INPUTS.id, "an operation that refuses the model's own fp32 tensor gets one dtype")
 
 
 def does_without(model: Any) -> bool:
@@ -210,9 +228,8 @@ INPUTS = Patch(
         ),
         Wrap(FSDP1_RUNTIME, "_root_cast_forward_input", cast_root_input),
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_fsdp2, when={"accelerate": Range("1.6")}),
-        Wrap(FSDP2_STATE, "FSDPState._root_pre_forward", root_pre_forward, when=HAS_FSDP2),
         Wrap(FSDP2_STATE, "_cast_fp_tensor", cast_tensor, when=HAS_FSDP2, only_here=True),
-        *events.after_forward(forget_inputs),
+        *events.each_model(FloatInputs),
         *passes.targets(),
     ),
 )

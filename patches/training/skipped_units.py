@@ -5,14 +5,9 @@ from typing import Any
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.training.uneven_ranks.lockstep import (
+    IN_LOCKSTEP,
     Action,
-    attach,
-    following_passes,
-    is_watched,
-    lockstep_of,
-    negotiating,
-    record,
-    wait_for_turn,
+    Lockstep,
 )
 from fsdp_compat.features.training.uneven_ranks.skipping import survey
 from fsdp_compat.fsdp import events
@@ -21,51 +16,52 @@ from fsdp_compat.fsdp.passes.skipped_units import (
     Fsdp1Shadow,
     Fsdp2Shadow,
     free_idle,
-    has_leftover,
     reduce_leftover,
     reset_unfinished,
     will_gather,
+    with_leftovers,
 )
 from fsdp_compat.fsdp.replicas import has_own_reduction
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import (
-    UnitState,
-    groups_under,
     modules_of,
     param_groups,
     reduces_gradients,
     stage_of,
-    states_under,
 )
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP1_RUNTIME, FSDP2_GROUP
 
 
-def fsdp2_first_use(root: UnitState) -> None:
-    layout = survey(modules_of(root)[0], [modules_of(group)[0] for group in groups_under(root)])
-    attach(root, layout, Fsdp2Shadow(FSDP2_SKIPS.id))
+class Fsdp2Lockstep(Lockstep):
+    fsdp = 2
 
+    @classmethod
+    def start(cls, model: ShardedModel) -> Lockstep | None:
+        found = survey(model.module, [modules_of(group)[0] for group in model.groups])
+        return cls.if_needed(model, found, Fsdp2Shadow(FSDP2_SKIPS.id))
 
-def fsdp2_end_backward(state: UnitState) -> None:
-    if lockstep := lockstep_of(state):
-        groups: list[Any] = lockstep.units
-        # torch reduces the remaining units in this callback, and a rank is done only after those.
-        for group in groups if lockstep.negotiating else ():
-            if stage_of(group) != "POST_BACKWARD" and missing_gradients(group) is not None:
-                group.post_backward()
-        lockstep.end_backward(reduced=all(group.reduce_grads and group.all_reduce_grads for group in groups))
+    def before_backward_ends(self) -> None:
+        groups: list[Any] = self.units
+        if self.negotiating:  # torch reduces the remaining units in this callback, and a rank is done only after those
+            for group in groups:
+                if stage_of(group) != "POST_BACKWARD" and missing_gradients(group) is not None:
+                    group.post_backward()
+        self.end_backward(reduced=all(group.reduce_grads and group.all_reduce_grads for group in groups))
 
 
 def unshard(original: Original, group: Any, *args: Any, **kwargs: Any) -> None:
-    if is_watched(group) and will_gather(group):
-        wait_for_turn(group, Action.GATHER)
-        record(group, Action.GATHER)
+    if (lockstep := Lockstep.of(group)) and will_gather(group):
+        lockstep.wait_for_turn(group, Action.GATHER)
+        lockstep.record(group, Action.GATHER)
     original(group, *args, **kwargs)
 
 
 def post_backward(original: Original, group: Any, *args: Any) -> None:
-    if negotiating(group) and complete_gradients(group):
-        wait_for_turn(group, Action.REDUCE)
-    if is_watched(group) and will_reduce(group):
-        record(group, Action.REDUCE)
+    if lockstep := Lockstep.of(group):
+        if lockstep.negotiating and complete_gradients(group):
+            lockstep.wait_for_turn(group, Action.REDUCE)
+        if will_reduce(group):
+            lockstep.record(group, Action.REDUCE)
     original(group, *args)
 
 
@@ -96,49 +92,59 @@ FSDP2_SKIPS = Patch(
     ),
     upstream="https://github.com/pytorch/torchtitan/pull/4777",
     targets=(
-        *events.first_use(fsdp2_first_use, only=2),
-        *following_passes(fsdp=2),
-        *events.before_backward_ends(fsdp2_end_backward, only=2),
-        Wrap(FSDP2_GROUP, "FSDPParamGroup.unshard", unshard),
-        Wrap(FSDP2_GROUP, "FSDPParamGroup.post_backward", post_backward),
+        *events.each_model(Fsdp2Lockstep),
+        Wrap(FSDP2_GROUP, "FSDPParamGroup.unshard", unshard, demand=IN_LOCKSTEP),
+        Wrap(FSDP2_GROUP, "FSDPParamGroup.post_backward", post_backward, demand=IN_LOCKSTEP),
     ),
 )
 
 
-def fsdp1_first_use(root: UnitState) -> None:
-    states = list(filter(param_groups, states_under(root)))
-    attach(root, survey(modules_of(root)[0], states), Fsdp1Shadow(FSDP1_SKIPS.id, states))
+class Fsdp1Lockstep(Lockstep):
+    fsdp = 1
+
+    @classmethod
+    def start(cls, model: ShardedModel) -> Lockstep | None:
+        states = list(filter(param_groups, model.states))
+        return cls.if_needed(model, survey(model.module, states), Fsdp1Shadow(FSDP1_SKIPS.id, states))
 
 
-def fsdp1_end_backward(root: UnitState) -> None:
-    reduces, _ = reduces_gradients(root)
-    for state in filter(has_leftover, states_under(root) if reduces else ()):
-        announce(FSDP1_SKIPS.id, "gradients from no_sync are reduced although the last batch skipped their unit")
-        reduce_leftover(state)
-    if lockstep := lockstep_of(root):
-        lockstep.end_backward(reduced=reduces)
-        assert isinstance(lockstep.shadow, Fsdp1Shadow)
-        lockstep.shadow.hand_over()
-    reset_unfinished(root)
+class UnfinishedUnits(Handler):
+    """A pass may skip a unit on all ranks alike, so this is also for models that need no lockstep."""
 
+    fsdp = 1
 
-def after_backward(root: UnitState) -> None:
-    """SHARD_GRAD_OP leaves a unit gathered if its backward did not run here. After the step that would be stale."""
-    if reduces_gradients(root)[0]:
-        lockstep = lockstep_of(root)
-        free_idle(root, frozen_too=bool(lockstep and lockstep.ever_contested))
+    def before_backward_ends(self) -> None:
+        reduces, _ = reduces_gradients(self.root)
+        if reduces:
+            for state in with_leftovers(self.model.states):
+                announce(
+                    FSDP1_SKIPS.id, "gradients from no_sync are reduced although the last batch skipped their unit"
+                )
+                reduce_leftover(state)
+        if lockstep := Lockstep.of(self.root):
+            lockstep.end_backward(reduced=reduces)
+            assert isinstance(lockstep.shadow, Fsdp1Shadow)
+            lockstep.shadow.hand_over()
+        reset_unfinished(self.root)
+
+    def after_backward(self) -> None:
+        """SHARD_GRAD_OP leaves a unit gathered if its backward did not run here. After the step that would be stale."""
+        if reduces_gradients(self.root)[0]:
+            lockstep = Lockstep.of(self.root)
+            free_idle(self.root, frozen_too=bool(lockstep and lockstep.ever_contested))
 
 
 def all_gather(original: Original, handle: Any, *args: Any) -> Any:
-    wait_for_turn(handle, Action.GATHER)
-    record(handle, Action.GATHER)
+    if lockstep := Lockstep.of(handle):
+        lockstep.wait_for_turn(handle, Action.GATHER)
+        lockstep.record(handle, Action.GATHER)
     return original(handle, *args)
 
 
 def reduce_grad(original: Original, state: Any, handle: Any) -> None:
-    if not has_own_reduction(state):  # which may send nothing
-        wait_for_turn(handle, Action.REDUCE)
-        record(handle, Action.REDUCE)
+    if (lockstep := Lockstep.of(handle)) and not has_own_reduction(state):  # which may send nothing
+        lockstep.wait_for_turn(handle, Action.REDUCE)
+        lockstep.record(handle, Action.REDUCE)
     original(state, handle)
 
 
@@ -168,12 +174,10 @@ FSDP1_SKIPS = Patch(
         "own in the first three steps and while ranks run different units, and otherwise only meetings in the store"
     ),
     targets=(
-        *events.first_use(fsdp1_first_use, only=1),
-        *following_passes(fsdp=1),
-        *events.before_backward_ends(fsdp1_end_backward, only=1),
-        *events.after_backward(after_backward, only=1),
-        Wrap(FSDP1_RUNTIME, "_reduce_grad", reduce_grad),
-        Wrap(FSDP1_RUNTIME, "_reduce_grad_no_shard", reduce_grad),
-        Wrap(FSDP1_HANDLE, "FlatParamHandle._all_gather_flat_param", all_gather),
+        *events.each_model(Fsdp1Lockstep),
+        *events.each_model(UnfinishedUnits),
+        Wrap(FSDP1_RUNTIME, "_reduce_grad", reduce_grad, demand=IN_LOCKSTEP),
+        Wrap(FSDP1_RUNTIME, "_reduce_grad_no_shard", reduce_grad, demand=IN_LOCKSTEP),
+        Wrap(FSDP1_HANDLE, "FlatParamHandle._all_gather_flat_param", all_gather, demand=IN_LOCKSTEP),
     ),
 )

@@ -5,6 +5,7 @@ import functools
 import inspect
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -42,7 +43,7 @@ def are_shifted(trainer: Any, inputs: Any) -> bool:
         are_present = bool((ignored | (labels == tokens)).all())
         are_next = bool((ignored[..., :-1] | (labels[..., :-1] == tokens[..., 1:])).all())
         if not (are_present and are_next):
-            vars(trainer)[_SHIFTED] = are_next
+            marks.mark(LABEL_SMOOTHING.id, trainer, _SHIFTED, are_next)
     return vars(trainer).get(_SHIFTED, False)
 
 
@@ -76,7 +77,9 @@ def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
     if (not is_known or trainer.is_in_train > was_in_training) and has_sharded_model(trainer):
         if is_known:
             trainer.model_accepts_loss_kwargs = accepted
-        own[_JUDGED] = id(trainer.model), trainer.is_in_train, trainer.model_accepts_loss_kwargs
+        judged = id(trainer.model), trainer.is_in_train, trainer.model_accepts_loss_kwargs
+        marks.mark(TIMES_RANKS.id, trainer, _JUDGED, judged)
+        marks.on_undo(TIMES_RANKS.id, trainer, stop_watching)
         if multiplies_by_ranks(trainer) and relies_on_the_model(trainer):
             stand_ins = own.setdefault(_STAND_INS, contextlib.ExitStack())
             stand_ins.close()
@@ -84,6 +87,10 @@ def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
             first = functools.partial(first_call, trainer, name, getattr(trainer, name))
             stand_ins.enter_context(overriding(trainer, {name: first}))
     return original(trainer, *args, **kwargs)
+
+
+def stop_watching(trainer: Any) -> None:
+    vars(trainer).pop(_STAND_INS, contextlib.ExitStack()).close()
 
 
 def first_call(trainer: Any, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,31 +1,35 @@
 """Parameters that some or all ranks do not use in a pass."""
 
+import contextlib
 import inspect
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers.pairing import unwrapped
-from fsdp_compat.features.training.uneven_ranks.lockstep import Action, turn
-from fsdp_compat.features.training.uneven_ranks.unused_parameters import ledger_for, ledgers
+from fsdp_compat.features.training.uneven_ranks.lockstep import Action, Lockstep
+from fsdp_compat.features.training.uneven_ranks.unused_parameters import Ledger
 from fsdp_compat.features.training.uneven_ranks.unused_spans import leave_unchanged
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.offload import is_offloaded
 from fsdp_compat.fsdp.param_groups import flat_shards, keeps_original_parameters, shards_of
-from fsdp_compat.fsdp.passes.flat_usage import drop_gradient, number_of, spans_in_shard, usage_of
+from fsdp_compat.fsdp.passes.flat_usage import Usage, spans_in_shard
 from fsdp_compat.fsdp.passes.fsdp2_gradients import (
     give_zeros,
     has_partial_sum,
     has_run,
     missing_gradients,
-    name_of,
-    shared_by_groups,
     take_back_zeros,
     trained_sizes,
 )
-from fsdp_compat.fsdp.passes.gradient_hooks import holding_hooks, run_hooks, take_held_hooks
-from fsdp_compat.fsdp.process_groups import fsdp1_peers, fsdp2_peers
-from fsdp_compat.fsdp.states import UnitState, groups_under, param_groups, reduces_gradients, shared_by_model, stage_of
+from fsdp_compat.fsdp.passes.gradient_hooks import holding_hooks, run_hooks
+from fsdp_compat.fsdp.process_groups import Peers, fsdp1_peers, fsdp2_peers
+from fsdp_compat.fsdp.sharded_model import RECORD, Handler, ShardedModel, position_of
+from fsdp_compat.fsdp.states import (
+    ParamGroup,
+    param_groups,
+    reduces_gradients,
+)
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP1_OPTIM, FSDP1_RUNTIME, FSDP2_GROUP, FSDP2_PARAM, FSDP2_STATE
 from fsdp_compat.fsdp.tensors import backward_pass_id
 from fsdp_compat.fsdp.units import is_fsdp1, units
@@ -33,24 +37,63 @@ from fsdp_compat.fsdp.units import is_fsdp1, units
 _ADDS_ZEROS = "a rank that did not use a parameter adds zeros to the other ranks' gradients for it"
 
 
+class Ledgers(Handler):
+    """Units that are sharded over the same ranks share a ledger."""
+
+    def __init__(self, model: ShardedModel, peers: dict[ParamGroup, Peers | None]) -> None:
+        super().__init__(model)
+        by_peers = {ranks: Ledger(ranks) for ranks in dict.fromkeys(peers.values()) if ranks}
+        self.ledgers = list(by_peers.values())
+        self.ledger_of = {group: by_peers[ranks] for group, ranks in peers.items() if ranks}
+
+
+class Fsdp2Ledgers(Ledgers):
+    fsdp = 2
+
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model, {group: fsdp2_peers(group) for group in model.groups})
+        self.owed_hooks: dict[int, Any] = {}  # by id, the shards whose hooks have been held back
+
+    def after_backward(self) -> None:
+        owed, self.owed_hooks = self.owed_hooks, {}
+        for ledger in self.ledgers:
+            for group, unused, empty in ledger.settle():
+                ledger.weigh(group, trained_sizes(group), unused)
+                shards = shards_of(group)
+                for position in unused:
+                    owed.pop(id(shards[position]), None)
+                for position in empty:
+                    shards[position].grad = None
+            if ledger.have_differed:
+                announce(FSDP2_UNUSED.id, _ADDS_ZEROS)
+        run_hooks(owed.values())
+
+
 def post_backward(original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
-    peers = fsdp2_peers(group)
-    if not peers or getattr(group, "reduce_scatter_unused_params", False):
+    handler = Fsdp2Ledgers.of(group)
+    if not handler or group not in handler.ledger_of or getattr(group, "reduce_scatter_unused_params", False):
         return original(group, *args, **kwargs)
     take_back_zeros(group)
     if (idle := missing_gradients(group)) is None:
         return original(group, *args, **kwargs)
-    with turn(group, Action.REDUCE):
-        ledger, shards = ledger_for(vars(group.comm_ctx), peers), [param.sharded_param for param in group.fsdp_params]
-        is_partial = len(peers.groups) > 1 and not group.all_reduce_grads
-        unused = None if is_partial else ledger.compare_ahead(group, trained_sizes(group), idle, has_partial_sum(group))
+    with contextlib.ExitStack() as stack:
+        if lockstep := Lockstep.of(group):
+            lockstep.wait_for_turn(group, Action.REDUCE)
+            stack.enter_context(lockstep.in_turn())  # or the wrapper inside this one would wait again
+        ledger, unused = handler.ledger_of[group], None
+        is_partial = len(ledger.peers.groups) > 1 and not group.all_reduce_grads
+        if not is_partial and ledger.compares_ahead(group):
+            unused = ledger.compare_ahead(group, trained_sizes(group), idle, has_partial_sum(group))
         give_zeros(group, idle - (unused or set()))
-        unsure = idle if unused is None else set()
-        empty = {position for position in unsure if shards[position].grad is None}
-        ledger.record(group, name_of(group), len(shards), unsure, empty)
+        unsure = (
+            {at: shard for at, shard in enumerate(shards_of(group)) if at in idle} if idle and unused is None else {}
+        )
+        empty = {position for position, shard in unsure.items() if shard.grad is None}
+        ledger.record(group, position_of(group), len(group.fsdp_params), set(unsure), empty)
         ledger.partial = is_partial
-        with holding_hooks([] if is_partial else [shards[position] for position in unsure], group.comm_ctx):
-            return original(group, *args, **kwargs)
+        if unsure and not is_partial:
+            stack.enter_context(holding_hooks(list(unsure.values()), handler.owed_hooks))
+        return original(group, *args, **kwargs)
 
 
 def widen_gradient(original: Original, param: Any) -> None:
@@ -58,19 +101,10 @@ def widen_gradient(original: Original, param: Any) -> None:
         original(param)
 
 
-def fsdp2_end_backward(original: Original, state: Any, *args: Any, **kwargs: Any) -> Any:
+def finalize_backward(original: Original, state: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(state, *args, **kwargs)
-    held = take_held_hooks(shared_by_groups(state))
-    for ledger in ledgers(vars(shared_by_groups(state))).values():
-        for group, unused, empty in ledger.settle():
-            ledger.weigh(group, trained_sizes(group), unused)
-            for position in unused:
-                held.pop(id(group.fsdp_params[position].sharded_param), None)
-            for position in empty:
-                group.fsdp_params[position].sharded_param.grad = None
-        if ledger.have_differed:
-            announce(FSDP2_UNUSED.id, _ADDS_ZEROS)
-    run_hooks(held.values())
+    if handler := Fsdp2Ledgers.of(state):
+        handler.after_backward()
     return result
 
 
@@ -98,65 +132,84 @@ FSDP2_UNUSED = Patch(
     targets=(
         Wrap(FSDP2_GROUP, "FSDPParamGroup.post_backward", post_backward),
         Wrap(FSDP2_PARAM, "FSDPParam.to_accumulated_grad_if_needed", widen_gradient, optional=True),
-        Wrap(FSDP2_STATE, "FSDPState._root_post_backward_final_callback", fsdp2_end_backward),
-        Wrap(FSDP2_STATE, "FSDPState.finalize_backward", fsdp2_end_backward, optional=True),
+        *events.each_model(Fsdp2Ledgers),
+        Wrap(FSDP2_STATE, "FSDPState.finalize_backward", finalize_backward, optional=True),
     ),
 )
 
 
-_OUTER_PASS = "_fsdp_compat_outer_pass"
 _DROPS_GRADIENT = "a parameter that no rank used gets no gradient, so no weight decay or momentum moves it"
 
 
-def use_unsharded_views(original: Original, handle: Any, as_params: bool) -> None:
-    original(handle, as_params)
-    if not as_params and stage_of(handle) == "FORWARD" and handle.flat_param.requires_grad:
-        usage_of(handle).watch_views()
+class Fsdp1Ledgers(Ledgers):
+    fsdp = 1
+
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model, {handle: fsdp1_peers(unit) for unit in model.states for handle in param_groups(unit)})
+        for handle in model.groups:
+            vars(handle)[RECORD].usage = Usage(handle)
+        self.offloaded = [vars(handle)[RECORD].usage for handle in filter(is_offloaded, model.groups)]
+        self.without_gradient: list[ParamGroup] = []  # offloaded units, to which torch will hand an old one
+        self.outer_pass: int | None = None
+
+    def backward_begun(self) -> None:
+        if self.outer_pass is None:
+            self.outer_pass = backward_pass_id()
+
+    def before_reduction(self, handle: ParamGroup) -> None:
+        """A rank that skipped the unit reduces zeros, through a stand-in for its handle."""
+        record = vars(handle)[RECORD]
+        usage = record.usage
+        if usage.dropped:
+            leave_unchanged(usage, [])
+        idle, empty = usage.take(shadow=handle is not usage.handle)
+        if idle and handle is usage.handle and backward_pass_id() != self.outer_pass:
+            idle, empty = set(), set()  # reentrant checkpointing, whose later passes may reach the other weights
+        self.ledger_of[usage.handle].record(usage.handle, record.position, len(usage.pieces), idle, empty)
+
+    def before_backward_ends(self) -> None:
+        self.without_gradient = []
+        if self.offloaded and reduces_gradients(self.root)[0]:
+            self.without_gradient = [usage.handle for usage in self.offloaded if not usage.has_gradient()]
+
+    def after_backward(self) -> None:
+        self.outer_pass = None
+        for handle in self.without_gradient:
+            if id(handle) not in self.ledger_of[handle].entries:
+                for param in flat_shards(handle):
+                    if param.grad is not None:
+                        announce(FSDP1_UNUSED.id, _DROPS_GRADIENT)
+                        param.grad = None
+        for ledger in self.ledgers:
+            for unused in ledger.settle():
+                if unused.empty:
+                    drop_gradients(vars(unused.unit)[RECORD].usage, unused.empty)
 
 
-def backward_begun(root: UnitState) -> None:
-    shared_by_model(root).setdefault(_OUTER_PASS, backward_pass_id())
+def use_unsharded_views(original: Original, handle: Any, as_params: bool, *args: Any, **kwargs: Any) -> None:
+    original(handle, as_params, *args, **kwargs)
+    if not as_params and (record := vars(handle).get(RECORD)) and record.usage:
+        record.usage.watch_views()
 
 
 def reduce_grad(original: Original, state: Any, handle: Any) -> None:
-    (own,) = param_groups(state)  # a rank that skipped the unit reduces zeros, through a stand-in for its handle
-    usage = usage_of(own)
-    if usage.dropped:
-        leave_unchanged(usage, [])
-    idle, empty = usage.take(shadow=handle is not own)
-    if handle is own and backward_pass_id() != shared_by_model(state).get(_OUTER_PASS):
-        idle, empty = set(), set()  # reentrant checkpointing, whose later passes may reach the other weights
-    ledger = ledger_for(shared_by_model(state), fsdp1_peers(state))
-    ledger.record(own, number_of(own), len(usage.pieces), idle, empty)
+    if handler := Fsdp1Ledgers.of(handle):
+        handler.before_reduction(handle)
     original(state, handle)
 
 
-def fsdp1_end_backward(original: Original, state: Any, module: Any) -> None:
-    offloaded = filter(is_offloaded, groups_under(state)) if reduces_gradients(state)[0] else []
-    empty = [handle for handle in offloaded if not usage_of(handle).has_gradient()]  # torch will hand out an old one
-    original(state, module)
-    known = ledgers(shared_by_model(state)).values()
-    shared_by_model(state).pop(_OUTER_PASS, None)
-    for handle in empty:
-        if not any(id(handle) in ledger.entries for ledger in known):
-            for param in flat_shards(handle):
-                if param.grad is not None:
-                    announce(FSDP1_UNUSED.id, _DROPS_GRADIENT)
-                    param.grad = None
-    for ledger in known:
-        for unused in ledger.settle():
-            if unused.empty:
-                drop_gradients(unused.unit, unused.empty)
-
-
-def drop_gradients(handle: Any, positions: set[int]) -> None:
+def drop_gradients(usage: Usage, positions: set[int]) -> None:
     announce(FSDP1_UNUSED.id, _DROPS_GRADIENT)
-    usage_of(handle).dropped = positions
-    if keeps_original_parameters(handle):
+    usage.dropped = positions
+    if keeps_original_parameters(usage.handle):
         for position in positions:
-            drop_gradient(handle, position)
+            usage.drop_gradient(position)
     else:  # the optimizer sees only the flat parameter
-        leave_unchanged(usage_of(handle), spans_in_shard(handle, positions))
+        leave_unchanged(usage, spans_in_shard(usage.handle, positions))
+
+
+def ever_dropped(handle: ParamGroup) -> set[int]:
+    return vars(handle)[RECORD].usage.ever_dropped if Fsdp1Ledgers.of(handle) else set()
 
 
 def optim_state_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -167,7 +220,7 @@ def optim_state_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
     optimizer, saved = call.arguments["optim"], call.arguments["optim_state_dict"]
     if call.arguments.get("use_orig_params"):
         handles = [handle for unit in filter(is_fsdp1, units(call.arguments["model"])) for handle in param_groups(unit)]
-        dropped = {id(shards_of(handle)[position]) for handle in handles for position in usage_of(handle).ever_dropped}
+        dropped = {id(shards_of(handle)[position]) for handle in handles for position in ever_dropped(handle)}
         state = dict(saved["state"])
         for group, keys in zip(optimizer.param_groups, saved["param_groups"], strict=True):
             for param, key in zip(group["params"], keys["params"], strict=True):
@@ -182,7 +235,7 @@ def convert_state(original: Original, keys: Any, key_of: Any, infos: Any, /, *ar
     """Under other optimizers it has none, which torch allows only for a frozen parameter."""
     with_state = {key.unflat_param_names[0] for key in keys}
     for name, info in infos.items():
-        if name not in with_state and info.param_indices[name] in usage_of(info.handle).ever_dropped:
+        if name not in with_state and info.param_indices[name] in ever_dropped(info.handle):
             info.param_requires_grad[info.param_indices[name]] = False
     return original(keys, key_of, infos, *args, **kwargs)
 
@@ -207,10 +260,9 @@ FSDP1_UNUSED = Patch(
     ),
     targets=(
         Wrap(FSDP1_HANDLE, "FlatParamHandle._use_unsharded_views", use_unsharded_views),
-        *events.backward_begun(backward_begun, only=1),
+        *events.each_model(Fsdp1Ledgers),
         Wrap(FSDP1_RUNTIME, "_reduce_grad", reduce_grad),
         Wrap(FSDP1_RUNTIME, "_reduce_grad_no_shard", reduce_grad),
-        Wrap(FSDP1_RUNTIME, "_post_backward_final_callback", fsdp1_end_backward),
         Wrap(FSDP1_OPTIM, "_optim_state_dict", optim_state_dict, arguments=("model", "optim", "optim_state_dict")),
         Wrap(FSDP1_OPTIM, "_convert_state_with_orig_params", convert_state, optional=True),
     ),

@@ -5,12 +5,12 @@ import functools
 import weakref
 from typing import Any
 
-from fsdp_compat.engine import marks
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import pairing
 from fsdp_compat.fsdp import events, tensor_table, wrap_policies
 from fsdp_compat.fsdp.param_groups import holders_of
+from fsdp_compat.fsdp.sharded_model import Handler
 from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups
 from fsdp_compat.fsdp.targets import FSDP1_INIT, FSDP2_GROUP, FSDP2_INIT, HAS_FSDP2
 from fsdp_compat.fsdp.units import inner, is_fsdp2
@@ -197,7 +197,6 @@ FSDP2_UNITS = Patch(
 )
 
 
-CHECKED = "_fsdp_compat_ties_checked"
 WAYS_OUT = {1: "pass an auto_wrap_policy instead", 2: "pass their modules to one fully_shard call as a list"}
 
 
@@ -227,14 +226,22 @@ def get_param_module_infos(original: Original, params: Any, *args: Any, **kwargs
     return infos
 
 
-def before_forward(state: UnitState, module: Any, *_: Any) -> None:
+def check_ties(state: UnitState, module: Any) -> bool:
+    """Returns False if this pass cannot train, so that a later one must be checked."""
     import torch
 
-    if CHECKED not in vars(state) and torch.is_grad_enabled() and (inner(module).training or pairing.live_optimizers()):
+    may_train = torch.is_grad_enabled() and bool(inner(module).training or pairing.live_optimizers())
+    if may_train:
         from fsdp_compat.features.wrapping import split_ties
 
         split_ties.refuse_splits(module, WAYS_OUT[fsdp_version(state)])
-        marks.mark(SPLIT_TIE.id, state, CHECKED)
+    return may_train
+
+
+class LaterPasses(Handler):
+    def before_forward(self, module: Any, *_: Any) -> None:
+        if check_ties(self.root, module):
+            self.stand_down()
 
 
 SPLIT_TIE = Patch(
@@ -257,7 +264,8 @@ SPLIT_TIE = Patch(
     targets=(
         Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_fsdp1_unit),
         Wrap(FSDP2_GROUP, "_get_param_module_infos", get_param_module_infos, when=HAS_FSDP2),
-        *events.before_forward(before_forward),
+        *events.before_first_pass(check_ties),
+        *events.each_model(LaterPasses),
         pairing.when_paired(lambda optimizer: None)[0],
         tensor_table.SWAPS,
     ),

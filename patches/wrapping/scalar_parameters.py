@@ -7,12 +7,14 @@ from typing import Any
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.training.averaging import Averaging, average_with
 from fsdp_compat.features.wrapping.scalars import kept_whole
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import has_shards, whole_shape
 from fsdp_compat.fsdp.passes.fsdp2_gradients import has_own_divisor
 from fsdp_compat.fsdp.process_groups import data_parallel_groups
-from fsdp_compat.fsdp.states import UnitState, device_of, groups_under, modules_of, shared_by_model
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
+from fsdp_compat.fsdp.states import UnitState, device_of
 from fsdp_compat.fsdp.targets import FSDP1_INIT, FSDP1_OPTIM, FSDP2_INIT
 from fsdp_compat.fsdp.tensors import is_dtensor
 
@@ -93,7 +95,6 @@ FSDP1_SCALARS = Patch(
 )
 
 
-AVERAGED = "_fsdp_compat_scalars"
 _models: "weakref.WeakSet[UnitState]" = weakref.WeakSet()  # those that have a scalar
 
 
@@ -113,28 +114,29 @@ def get_managed_states(original: Original, modules: Any, *args: Any, **kwargs: A
     return [parameter for parameter in parameters if parameter.ndim], [*buffers, *scalars]
 
 
-def first_use(root: UnitState) -> None:
-    slots = [(module, name) for module in modules_of(root)[0].modules() for name in kept_whole.get(module, ())]
-    if slots:
+class Scalars(Handler):
+    fsdp = 2
+
+    @classmethod
+    def start(cls, model: ShardedModel) -> "Scalars | None":
+        if not kept_whole:
+            return None
+        if not (slots := [(module, name) for module in model.module.modules() for name in kept_whole.get(module, ())]):
+            return None
         from fsdp_compat.features.training.unsharded_parameters import Averaged
 
-        shared_by_model(root)[AVERAGED] = Averaged(slots, data_parallel_groups(root), device_of(root))
-        _models.add(root)
+        scalars = Averaged(slots, data_parallel_groups(model.root), device_of(model.root))
+        scalars.in_every_pass = True
+        average_with(model.root, FSDP2_SCALARS.id, scalars)
+        _models.add(model.root)
+        return cls(model)
 
-
-def after_backward(state: UnitState) -> None:
-    if scalars := shared_by_model(state).get(AVERAGED):
-        if any(map(has_own_divisor, groups_under(state))):
+    def after_backward(self) -> None:
+        if any(map(has_own_divisor, self.model.groups)):
             raise FsdpCompatError(
                 "A scalar parameter's gradient is averaged, and this model sets its own gradient divide factor. Give "
                 "the parameter the shape (1,), so that FSDP2 reduces it like the others."
             )
-        scalars.after_model(averages=True)
-
-
-def backward_begun(state: UnitState) -> None:
-    if scalars := shared_by_model(state).get(AVERAGED):
-        scalars.is_in_model = True
 
 
 def unscale(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -173,8 +175,7 @@ FSDP2_SCALARS = Patch(
         Wrap(FSDP2_INIT, "_verify_managed_param", verify_managed_param, optional=True),
         Wrap(FSDP2_INIT, "_get_managed_states", get_managed_states),
         Wrap("torch.amp.grad_scaler", "GradScaler._unscale_grads_", unscale),
-        *events.first_use(first_use, only=2),
-        *events.backward_begun(backward_begun, only=2),
-        *events.after_backward(after_backward, only=2),
+        *events.each_model(Scalars),
+        *events.each_model(Averaging),
     ),
 )

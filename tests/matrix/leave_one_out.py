@@ -26,6 +26,9 @@ def patches_called(job: str, *args: Any) -> list[str]:
     def watched(patch_id: str, target: Any) -> Any:
         if not isinstance(target, Wrap):
             return target
+        if target.subscribes:  # it shares its wrapper with other patches
+            called.add(patch_id)
+            return target
 
         @functools.wraps(target.wrapper)
         def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -59,4 +59,11 @@ def _imports(module: str) -> dict[str, str]:
 
 @functools.cache
 def _definitions(module: str) -> dict[str, ast.AST]:
-    return {node.name: node for node in _tree(module).body if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
+    """Functions, classes and tables. A wrapper that names another record does not run that record's code."""
+    found: dict[str, ast.AST] = {}
+    for node in _tree(module).body:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            found[node.name] = node
+        elif isinstance(node, ast.Assign) and not ast.unparse(node.value).startswith("Patch("):
+            found[ast.unparse(node.targets[0])] = node
+    return found

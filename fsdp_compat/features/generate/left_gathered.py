@@ -13,21 +13,21 @@ from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import ordinary_tensors
 from fsdp_compat.fsdp.param_groups import copies_of, is_resting, reshard, shards_of, versions_of
 from fsdp_compat.fsdp.process_groups import peers_of
-from fsdp_compat.fsdp.states import ParamGroup, UnitState, groups_under, is_in_pass, is_root, runs_on_copy
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel, model_of
+from fsdp_compat.fsdp.states import ParamGroup, UnitState, is_in_pass, is_root, runs_on_copy
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 AFTER_EVAL, AFTER_STEP = "stale-after-eval", "stale-after-step"
 CHANGE = "weights that a pass left gathered are gathered again after their shards change"
-_COPIES = "_fsdp_compat_copies"
 _waiting: "weakref.WeakSet[LeftGathered]" = weakref.WeakSet()
 _step_hooks: list[Any] = []  # only while a copy waits: a healthy job's step runs as it did
 
 
-class LeftGathered:
+class LeftGathered(Handler):
     """What forward passes have left gathered of one model."""
 
-    def __init__(self, root: UnitState) -> None:
-        self.root = root
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model)
         self.patch_id = AFTER_EVAL  # AFTER_STEP from a pass with gradients until its backward pass
         self._versions: dict[ParamGroup, Any] = {}  # of the shards, when they were gathered
         self._others: set[ParamGroup] = set()  # what the user has gathered
@@ -38,18 +38,19 @@ class LeftGathered:
         return list(filter(is_resting, self._versions))
 
     def begin_pass(self) -> None:
-        """Of a pass without gradients."""
-        self._others = set(filter(is_resting, groups_under(self.root))) - self._versions.keys()
+        """Call it ahead of a pass without gradients."""
+        self._others = set(filter(is_resting, self.model.groups)) - self._versions.keys()
 
     def end_pass(self, patch_id: str = AFTER_EVAL) -> None:
         from torch.optim.optimizer import register_optimizer_step_pre_hook
 
         if patch_id == AFTER_STEP:
             self.patch_id, self._others = patch_id, set()
-        left = [group for group in groups_under(self.root) if is_resting(group) and group not in self._others]
+        left = [group for group in filter(is_resting, self.model.groups) if group not in self._others]
         self._versions = {group: self._versions.get(group) or versions_of(group) for group in left}
-        pairs = (pair for group in left for pair in copies_of(group)) if patch_id == AFTER_EVAL else ()
-        self.untouched = [(copy, shard) for copy, shard in pairs if copy.grad is None]
+        self.untouched = []
+        if patch_id == AFTER_EVAL:
+            self.untouched = [(copy, shard) for group in left for copy, shard in copies_of(group) if copy.grad is None]
         if left:
             _waiting.add(self)
             if not _step_hooks and any(shard.requires_grad for group in left for shard in shards_of(group)):
@@ -59,7 +60,9 @@ class LeftGathered:
         return any(self._versions[group] != versions_of(group) for group in self.groups)
 
     def refresh(self) -> None:
-        """Ahead of a use of the copies: free them if a shard has been edited."""
+        """Free the copies if a shard has been edited. Call it ahead of their use."""
+        if not self._versions:
+            return
         self._versions = {group: self._versions[group] for group in self.groups}
         if self.is_stale():
             if peers := peers_of(self.root):  # a rank that gathered alone would hang
@@ -75,25 +78,30 @@ class LeftGathered:
                 del self._versions[group]
 
     def hand_over(self) -> None:
-        """To a pass with gradients, to a backward pass or to the user, who will free them."""
+        """Leave the copies to a pass with gradients, to a backward pass or to the user, who will free them."""
         self.patch_id, self._versions, self.untouched = AFTER_EVAL, {}, []
         _waiting.discard(self)
         if _step_hooks and not _waiting:
             _step_hooks.pop().remove()
 
+    def close(self) -> None:
+        self.hand_over()
+
 
 def left_gathered(root: UnitState) -> LeftGathered:
-    return vars(root).get(_COPIES) or vars(root).setdefault(_COPIES, LeftGathered(root))
+    """The root must have had its first use."""
+    model = model_of(root) or ShardedModel(root, has_run=True)
+    return model.shared(LeftGathered)
 
 
 def free_copies(root: UnitState) -> None:
-    """Ahead of an edit that every rank makes: free what passes have left gathered, and not what the user has."""
+    """Free what passes have left gathered, and not what the user has. Every rank must be about to make an edit."""
     if is_root(root) and not runs_on_copy(root) and not is_in_pass(root):
         left_gathered(root).free(left_gathered(root).groups)
 
 
 def free_copies_of(parameters: Iterable[Any], changes_them: bool = True) -> None:
-    """For a call that edits these shards and reaches every rank, also one that holds no part of them."""
+    """Call it where these shards are edited on every rank, also on one that holds no part of them."""
     edited = set(map(id, parameters))
     for left in list(_waiting):
         groups = [group for group in left.groups if not edited.isdisjoint(map(id, shards_of(group)))]
@@ -104,7 +112,7 @@ def free_copies_of(parameters: Iterable[Any], changes_them: bool = True) -> None
 
 
 def shards_behind_copies() -> dict[int, Any]:
-    """By the id of each copy that FSDP2 has left on a module in its shard's place."""
+    """Map the id of each copy that FSDP2 has left on a module to the shard whose place it takes."""
     return {id(copy): shard for left in list(_waiting) for group in left.groups for copy, shard in copies_of(group)}
 
 

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from fsdp_compat.engine import running
+from fsdp_compat.engine import marks, running
 from fsdp_compat.features.generate.generation import generate_gathering, on_ranks_and_sharded
 from fsdp_compat.fsdp.units import inner
 
@@ -22,6 +22,14 @@ def cover(module: Any) -> None:
     is_of_library = definer.__module__.partition(".")[0] in ("transformers", "peft")
     if is_of_library and (callable(replaced) or definer.__module__ != "transformers.generation.utils"):
         vars(module)["generate"] = _Generate(module, replaced)
+        marks.on_undo(ID, module, _uncover)
+
+
+def _uncover(module: Any) -> None:
+    if isinstance(cover := vars(module).get("generate"), _Generate):
+        del vars(module)["generate"]
+        if cover.replaced is not None:
+            vars(module)["generate"] = cover.replaced
 
 
 def _definer(model: Any) -> type:

@@ -7,7 +7,6 @@ would hang, and those that came for the collective first join the pass.
 
 import dataclasses
 import weakref
-from collections.abc import Mapping
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
@@ -15,6 +14,7 @@ from fsdp_compat.engine.messages import announce
 from fsdp_compat.fsdp.param_groups import has_shards, is_gathered
 from fsdp_compat.fsdp.process_groups import Peers, peers_of
 from fsdp_compat.fsdp.states import UnitState, groups_under, keeps_all_gathered
+from fsdp_compat.fsdp.tensors import leaves
 from fsdp_compat.ranks.meetings import agree
 
 ID = "uneven-validation"
@@ -98,10 +98,8 @@ def _evaluates() -> bool:
 
 
 def _are_plain(inputs: Any) -> bool:
-    """Not a cache, which a repeated pass would change and which should not be kept alive."""
-    if isinstance(inputs, Mapping | list | tuple):
-        return all(map(_are_plain, inputs.values() if isinstance(inputs, Mapping) else inputs))
-    return isinstance(inputs, str | int | float | None) or hasattr(inputs, "requires_grad")
+    """A cache is not: a repeated pass would change it, and it should not be kept alive."""
+    return all(isinstance(leaf, str | int | float | None) or hasattr(leaf, "requires_grad") for leaf in leaves(inputs))
 
 
 def _gathers(root: UnitState) -> bool:

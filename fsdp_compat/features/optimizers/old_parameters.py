@@ -24,9 +24,13 @@ def place_of(parameter: Any) -> tuple[Any, str]:
     return holder and holder(), name
 
 
-def current(parameter: Any) -> Any:
-    """The parameter itself if it is still in use."""
-    holder, name = place_of(parameter)
-    if holder is None or parameter.grad is not None or is_dtensor(parameter):
-        return parameter
-    return holder._parameters.get(name, parameter)
+def current(parameters: list[Any]) -> list[Any]:
+    """Put the shard in the place of each parameter that is no longer in use."""
+    found = list(parameters)
+    for position, (reference, name) in _places.among(parameters):
+        holder, parameter = reference(), parameters[position]
+        if holder is None or parameter.grad is not None or holder._parameters.get(name, parameter) is parameter:
+            continue
+        if not is_dtensor(parameter):
+            found[position] = holder._parameters[name]
+    return found

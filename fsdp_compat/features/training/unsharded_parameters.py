@@ -24,6 +24,8 @@ class Replicated:
     def __init__(self, slots: list[tuple[nn.Module, str]], groups: list[Any], device: Any) -> None:
         self.slots, self.groups, self.device = slots, groups, device
         self.ranks = math.prod(map(dist.get_world_size, self.groups))
+        self.in_every_pass = False  # also in a backward pass in which FSDP reduces nothing
+        self.is_in_model = False  # the model's backward pass is running, as it is on every rank
 
     def parameters(self) -> list[nn.Parameter]:
         return list(dict.fromkeys(module._parameters[name] for module, name in self.slots))
@@ -35,6 +37,14 @@ class Replicated:
             for group in self.groups:
                 dist.broadcast(sent, dist.get_global_rank(group, 0), group=group)
             parameter.data.copy_(sent)
+
+    def after_backward(self, reduces: bool) -> None:
+        self.is_in_model = False
+        if reduces or self.in_every_pass:
+            self.average_gradients()
+
+    def close(self) -> None:
+        """Take any hooks off the parameters."""
 
     @torch.no_grad()
     def average_gradients(self) -> None:
@@ -76,21 +86,20 @@ class Replicated:
 
 
 class Averaged(Replicated):
-    """Also after a backward pass that reaches only these parameters. The model's is on every rank in any case."""
+    """They start equal, and are also averaged after a backward pass that reaches only them."""
 
     def __init__(self, slots: list[tuple[nn.Module, str]], groups: list[Any], device: Any) -> None:
         super().__init__(slots, groups, device)
         self.broadcast()
-        self.is_in_model = self._is_due = False
+        self._is_due = False
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         self._hooks = [parameter.register_post_accumulate_grad_hook(self._accumulated) for parameter in trained]
 
-    def after_model(self, averages: bool) -> None:
-        self.is_in_model = self._is_due = False
-        if averages:
-            self.average_gradients()
+    def after_backward(self, reduces: bool) -> None:
+        self._is_due = False
+        super().after_backward(reduces)
 
-    def remove_hooks(self) -> None:
+    def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
@@ -102,7 +111,7 @@ class Averaged(Replicated):
         if self._is_due and not self.is_in_model:
             for group in self.groups:
                 wait_for_all_ranks("A backward pass of unsharded parameters alone", "Run it on all ranks.", group)
-            self.after_model(averages=True)
+            self.after_backward(reduces=True)
 
 
 def is_sparse(module: nn.Module) -> bool:

@@ -8,20 +8,19 @@ from typing import Any
 
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.features.generate.left_gathered import left_gathered
+from fsdp_compat.features.generate.left_gathered import LeftGathered
 from fsdp_compat.fsdp.owners import states_around, unit_around, units_around
 from fsdp_compat.fsdp.param_groups import has_shards, holders_of, is_gathered, shards_of
 from fsdp_compat.fsdp.passes import late_hooks, unit_calls
-from fsdp_compat.fsdp.passes.unit_calls import INTERCEPTOR
+from fsdp_compat.fsdp.passes.unit_calls import INTERCEPTOR, Interceptor
 from fsdp_compat.fsdp.process_groups import fsdp1_peers, fsdp2_peers
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import (
     NEEDS_NO_GATHER,
-    UnitState,
     fsdp_version,
     is_in_use,
     modules_of,
     param_groups,
-    root_of,
     runs_on_copy,
     stage_of,
     state_of,
@@ -31,8 +30,47 @@ from fsdp_compat.fsdp.units import class_name, is_unit, units
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 ID = "call-a-part"
-AWAITS_BACKWARD = "_fsdp_compat_awaits_backward"
-TAKEN_OFF = "_fsdp_compat_interceptors"  # on a root: each module's attributes, with its interceptor
+
+
+class WholePasses(Handler):
+    """A pass of the whole model runs without the interceptors, so it is no slower and torch.compile never sees them."""
+
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model)
+        tables: list[Any] = [vars(module) for module in model.module.modules()]
+        self.interceptors = [(t, t[INTERCEPTOR]) for t in tables if isinstance(t.get(INTERCEPTOR), Interceptor)]
+        self.awaits_backward = False
+
+    def forward_begun(self, *_: Any) -> None:
+        for attributes, interceptor in self.interceptors:
+            if attributes.get(INTERCEPTOR) is interceptor:
+                attributes[INTERCEPTOR] = None
+
+    def after_forward(self) -> None:
+        import torch
+
+        self.awaits_backward |= torch.is_grad_enabled() and not runs_on_copy(self.root)
+        if not is_in_backward():
+            self.put_back()
+
+    def backward_begun(self) -> None:
+        if self.awaits_backward:
+            self.awaits_backward = False
+            self.forward_begun()
+
+    def after_backward(self) -> None:
+        self.awaits_backward = False
+        self.put_back()
+
+    def put_back(self) -> None:
+        for attributes, interceptor in self.interceptors:
+            if attributes.get(INTERCEPTOR) is None:
+                attributes[INTERCEPTOR] = interceptor
+
+    def close(self) -> None:
+        if self.model.fsdp == 1:
+            for handle in self.model.groups:
+                unit_calls.drop_views(handle)
 
 
 def call_part(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,11 +93,12 @@ def call_part(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
     if any(unit_calls.holds_other_weights(group, inside, unit_calls.is_unused(root)) for group in groups):
         return call(*args, **kwargs)
-    if is_whole and (not nested or is_unit(module)) and not (groups and left_gathered(root).is_stale()):
+    left, passes = LeftGathered.of(root), WholePasses.of(root)
+    if is_whole and (not nested or is_unit(module)) and not (groups and left and left.is_stale()):
         if not trains:
             return call(*args, **kwargs)
         # FSDP1 reduces only weights that a pass with gradients has hooked.
-        if AWAITS_BACKWARD in vars(root) or (fsdp_version(root) == 2 and not unit_calls.is_unused(root)):
+        if (passes and passes.awaits_backward) or (fsdp_version(root) == 2 and not unit_calls.is_unused(root)):
             output = call(*args, **kwargs)
             for tensor in late_hooks.tensors_in(output):
                 late_hooks.begin_backward_at(tensor, states_around(around[0]), ID)
@@ -76,39 +115,6 @@ def call_part(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             call = functools.partial(unit_calls.call_in, unit, unit is around[-1], call)
     with overriding(root, {NEEDS_NO_GATHER: is_local}):
         return call(*args, **kwargs)
-
-
-def take_off(root: UnitState, *_: Any) -> None:
-    """A pass of the whole model runs without the interceptors, so it is no slower and torch.compile never sees them."""
-    for table, interceptor in vars(root).get(TAKEN_OFF, ()):
-        if table.get(INTERCEPTOR) is interceptor:
-            table[INTERCEPTOR] = None
-
-
-def backward_begun(state: UnitState) -> None:
-    root = root_of(state) if fsdp_version(state) == 2 else state
-    if root is not None and vars(root).pop(AWAITS_BACKWARD, False):
-        take_off(root)
-
-
-def after_forward(root: UnitState) -> None:
-    import torch
-
-    if torch.is_grad_enabled() and not runs_on_copy(root):
-        vars(root)[AWAITS_BACKWARD] = True
-    if not is_in_backward():
-        put_on(root)
-
-
-def after_backward(root: UnitState) -> None:
-    vars(root).pop(AWAITS_BACKWARD, None)
-    put_on(root)
-
-
-def put_on(root: UnitState) -> None:
-    for table, interceptor in vars(root).get(TAKEN_OFF, ()):
-        if table.get(INTERCEPTOR) is None:
-            table[INTERCEPTOR] = interceptor
 
 
 def _groups_with(unit: Any, modules: set[Any]) -> list[Any]:

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-_USAGE = "_fsdp_compat_usage"
-
 
 class Usage:
     """One unit's backward passes since its gradient was last reduced."""
 
-    def __init__(self, flat_param: Any) -> None:
-        self.flat_param = flat_param
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        self.flat_param = flat_param = handle.flat_param
         self.pieces = [piece for piece, is_padding in enumerate(flat_param._is_padding_mask) if not is_padding]
         self.unreached: set[int] | None = None  # None until a backward pass is seen
         self.had_gradient = False  # before the first of these passes
@@ -18,6 +17,8 @@ class Usage:
 
     def watch_views(self) -> None:
         """The parameters that forward uses are pieces of one split, whose backward gets None for an unused piece."""
+        if self.handle._training_state.name != "FORWARD" or not self.flat_param.requires_grad:
+            return
         name, module, _ = self.flat_param._param_infos[0]
         node = getattr(module, name).grad_fn
         while node is not None and not node.name().startswith("Split"):
@@ -44,25 +45,13 @@ class Usage:
         else:
             self.unreached &= unreached
 
+    def drop_gradient(self, position: int) -> None:
+        """The unit must keep its original parameters."""
+        self.flat_param._params[position].grad, self.flat_param._is_grad_none_mask[position] = None, True
+        self.ever_dropped.add(position)
+
     def has_gradient(self) -> bool:
         return self.flat_param.grad is not None or hasattr(self.flat_param, "_saved_grad_shard")
-
-
-def usage_of(handle: Any) -> Usage:
-    notes = vars(handle)
-    return notes.get(_USAGE) or notes.setdefault(_USAGE, Usage(handle.flat_param))
-
-
-def number_of(handle: Any) -> int:
-    """The same on every rank."""
-    return handle._handle_index
-
-
-def drop_gradient(handle: Any, position: int) -> None:
-    """With original parameters."""
-    flat_param = handle.flat_param
-    flat_param._params[position].grad, flat_param._is_grad_none_mask[position] = None, True
-    usage_of(handle).ever_dropped.add(position)
 
 
 def spans_in_shard(handle: Any, positions: set[int]) -> list[slice]:

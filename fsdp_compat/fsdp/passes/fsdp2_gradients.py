@@ -2,8 +2,10 @@
 
 from typing import Any
 
-_FILLED = "_fsdp_compat_filled"
-_OWED = "_fsdp_compat_owed"
+from fsdp_compat.fsdp.sharded_model import RECORD
+
+# Older torch accumulates in the reduce dtype, beside the parameter. Since 2.15 the name is a mere property.
+_WIDENED = "unsharded_accumulated_grad"
 
 
 def name_of(group: Any) -> str:
@@ -12,11 +14,6 @@ def name_of(group: Any) -> str:
 
 def parameter_name(param: Any) -> str:
     return param._param_fqn or ""
-
-
-def shared_by_groups(state: Any) -> Any:
-    """What each of the model's groups has as `comm_ctx`."""
-    return state._comm_ctx
 
 
 def trained_sizes(group: Any) -> list[int]:
@@ -51,32 +48,32 @@ def will_reduce(group: Any) -> bool:
 
 def missing_gradients(group: Any) -> set[int] | None:
     """Before `post_backward`: the positions at which this rank has no gradient, or None if no reduction will follow."""
-    notes = vars(group)
-    took_part = group._training_state.name == "PRE_BACKWARD" or notes.get(_OWED, False)
+    record = vars(group)[RECORD]
+    took_part = group._training_state.name == "PRE_BACKWARD" or record.owes_reduction
     missing, present = set(), False
     for position, param in enumerate(group.fsdp_params):
         whole = getattr(param, "_unsharded_param", None)
-        if _is_widened(param) or (whole is not None and whole.grad is not None):
+        if (whole is not None and whole.grad is not None) or _is_widened(param):
             present = True
         elif whole is not None and whole.requires_grad:
             missing.add(position)
     if not present and not (took_part and missing):
         return None
-    notes[_OWED] = True  # until `give_zeros` has made the reduction ready
+    record.owes_reduction = True  # until `give_zeros` has made the reduction ready
     return missing if group.reduce_grads else None
 
 
 def give_zeros(group: Any, positions: set[int]) -> None:
     import torch
 
-    vars(group)[_OWED] = not group.all_reduce_grads
+    vars(group)[RECORD].owes_reduction = not group.all_reduce_grads
     for position in positions:
         whole = group.fsdp_params[position]._unsharded_param
         whole.grad = torch.zeros_like(whole, dtype=getattr(whole, "grad_dtype", None))
-    if any(map(_is_widened, group.fsdp_params)):  # older torch refuses a mix of those and fresh gradients
-        for param in group.fsdp_params:
-            if param.unsharded_accumulated_grad is None:
-                param.to_accumulated_grad_if_needed()
+    fresh = [param for param in group.fsdp_params if vars(param).get(_WIDENED) is None]
+    if len(fresh) < len(group.fsdp_params):  # older torch refuses a mix of widened and fresh gradients
+        for param in fresh:
+            param.to_accumulated_grad_if_needed()
 
 
 def complete_gradients(group: Any) -> bool:
@@ -84,19 +81,19 @@ def complete_gradients(group: Any) -> bool:
     missing = missing_gradients(group)
     if missing is not None:
         give_zeros(group, missing)
-        vars(group).setdefault(_FILLED, set()).update(missing)
+        vars(group)[RECORD].zeros.update(missing)
     return missing is not None
 
 
 def take_back_zeros(group: Any) -> None:
     """Undo `complete_gradients`, for a caller that will choose which positions to fill."""
-    for position in vars(group).pop(_FILLED, ()):
-        param = group.fsdp_params[position]
+    zeros = vars(group)[RECORD].zeros
+    while zeros:
+        param = group.fsdp_params[zeros.pop()]
         param._unsharded_param.grad = None
         if _is_widened(param):
             param.unsharded_accumulated_grad = None
 
 
 def _is_widened(param: Any) -> bool:
-    """Older torch accumulates in the reduce dtype, beside the parameter. Since 2.15 the name is a mere property."""
-    return vars(param).get("unsharded_accumulated_grad") is not None
+    return vars(param).get(_WIDENED) is not None

@@ -2,33 +2,58 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.record import Original
+from fsdp_compat.fsdp.owners import states_around
 from fsdp_compat.fsdp.param_groups import is_gathered
-from fsdp_compat.fsdp.states import ParamGroup, UnitState, fsdp_version, param_groups, stage_of
+from fsdp_compat.fsdp.sharded_model import RECORD
+from fsdp_compat.fsdp.states import GATHERING, ParamGroup, UnitState, fsdp_version, modules_of, param_groups, stage_of
+from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward
 
-_LAST_PASS = "_fsdp_compat_last_pass"
 # torch counts its hooks from 0. A key that changed with each pass would make torch.compile start over.
 _FEATURE_HOOK = -1
 
 
-def tensors_in(value: Any, objects: bool = False, depth: int = 6) -> Iterator[Any]:
-    """Those that need a gradient, in any container. With `objects`, also in the attributes of other things."""
+def tensors_in(value: Any, objects: bool = False, depth: int = 6) -> list[Any]:
+    """List those that need a gradient, in any container. With `objects`, also in the attributes of other things."""
     import torch
 
-    if isinstance(value, torch.Tensor):
-        if value.grad_fn is not None:
-            yield value
-    elif value is not None and depth and not isinstance(value, torch.nn.Module | type):
-        inside: Any = ()
-        if isinstance(value, Mapping | list | tuple | set):
-            inside = value.values() if isinstance(value, Mapping) else value
-        elif objects or dataclasses.is_dataclass(value):
-            inside = getattr(value, "__dict__", {}).values()
-        for item in inside:
-            yield from tensors_in(item, objects, depth - 1)
+    found, level = [], [value]
+    for _ in range(depth + 1):
+        items, level = level, []
+        for item in items:
+            if isinstance(item, torch.Tensor):
+                if item.grad_fn is not None:
+                    found.append(item)
+            elif isinstance(item, Mapping):
+                level += item.values()
+            elif isinstance(item, list | tuple | set):
+                level += item
+            elif not isinstance(item, torch.nn.Module | type) and (objects or dataclasses.is_dataclass(item)):
+                level += getattr(item, "__dict__", {}).values()
+        if not level:
+            break
+    return found
+
+
+def hook_missed_outputs(state: UnitState, output: Any, patch_id: str) -> None:
+    """Call it when FSDP has hooked the outputs that it finds."""
+    import torch
+
+    if is_compiling() or not torch.is_grad_enabled() or GATHERING in vars(state):
+        return
+    # A cache among the outputs holds other units' tensors, so objects are entered only if there is nothing else.
+    for tensor in tensors_in(output) or tensors_in(output, objects=True):
+        is_view = not tensor.is_nested and tensor._base is not None and tensor._base.grad_fn is not None
+        if (is_view or not tensor._backward_hooks) and not is_in_backward():
+            states = states_around(modules_of(state)[0])
+            if not tensor._backward_hooks:
+                begin_backward_at(tensor, states, patch_id)
+            if is_view:
+                _begin_backward_if_edited(tensor, states, patch_id)
 
 
 def begin_backward_at(tensor: Any, states: list[UnitState], patch_id: str) -> None:
@@ -39,7 +64,7 @@ def begin_backward_at(tensor: Any, states: list[UnitState], patch_id: str) -> No
     tensor.grad_fn.register_prehook(functools.partial(_begin_if_idle, states, patch_id))
 
 
-def begin_backward_if_edited(view: Any, states: list[UnitState], patch_id: str) -> None:
+def _begin_backward_if_edited(view: Any, states: list[UnitState], patch_id: str) -> None:
     """An in-place operation on a view takes it and its hooks out of the graph. The gradient still reaches its base."""
     counter = view.detach()  # shares the count of edits
     counter.data = counter.new_empty(0)
@@ -62,38 +87,37 @@ def remove_hooks(tables: list[Any]) -> None:
         table.pop(_FEATURE_HOOK, None)
 
 
-def has_hooks(tensor: Any) -> bool:
-    return bool(tensor._backward_hooks)
+def keep_pass(state: UnitState, handle: ParamGroup) -> bool:
+    """Call it as a unit's backward pass begins. Returns whether an earlier one had dropped what this one needs.
+
+    FSDP1 drops its hook and its views at the end of a backward pass, so they are kept until the next forward pass.
+    """
+    record, flat = vars(handle).get(RECORD), handle.flat_param
+    if not record or handle._training_state.name != "IDLE":
+        return False
+    is_second = record.last_pass is not None and not handle._ran_pre_backward_hook
+    if is_second:
+        _restore_pass(state, handle, *record.last_pass)
+    record.last_pass = getattr(flat, "_post_backward_hook_state", ())[:-1], list(flat._tensors or ())
+    return is_second
 
 
-def is_view(tensor: Any) -> bool:
-    return not tensor.is_nested and tensor._base is not None and tensor._base.grad_fn is not None
+def forget_pass(original: Original, state: Any, handle: Any) -> None:
+    """This wraps the function with which FSDP1 hooks a unit in each forward pass."""
+    if handle and (record := vars(handle).get(RECORD)):
+        record.last_pass = None
+    original(state, handle)
 
 
-def remember_pass(handle: ParamGroup) -> None:
-    """FSDP1 drops its hook and its views at the end of a backward pass."""
-    flat = handle.flat_param
-    vars(handle)[_LAST_PASS] = getattr(flat, "_post_backward_hook_state", ())[:-1], list(flat._tensors or ())
-
-
-def forget_pass(handle: ParamGroup) -> None:
-    vars(handle).pop(_LAST_PASS, None)
-
-
-def has_passed(handle: ParamGroup) -> bool:
-    """Has a backward pass ended since the unit's last forward pass?"""
-    return _LAST_PASS in vars(handle) and stage_of(handle) == "IDLE" and not handle._ran_pre_backward_hook
-
-
-def restore_pass(state: UnitState, handle: ParamGroup) -> None:
+def _restore_pass(state: UnitState, handle: ParamGroup, nodes: tuple[Any, ...], views: list[Any]) -> None:
     from torch.distributed.fsdp._runtime_utils import _post_backward_hook
 
-    flat, (nodes, views) = handle.flat_param, vars(handle)[_LAST_PASS]
-    handle._needs_pre_backward_unshard = True
+    flat, handle._needs_pre_backward_unshard = handle.flat_param, True
     if views:
         flat._tensors[:] = views
-    for node in nodes if not hasattr(flat, "_post_backward_hook_state") else ():
-        flat._post_backward_hook_state = node, node.register_hook(functools.partial(_post_backward_hook, state, handle))
+    if nodes and not hasattr(flat, "_post_backward_hook_state"):
+        hook = nodes[0].register_hook(functools.partial(_post_backward_hook, state, handle))
+        flat._post_backward_hook_state = nodes[0], hook
 
 
 def _begin_if_idle(states: list[UnitState], patch_id: str, gradients: Any) -> None:

@@ -84,7 +84,7 @@ class Fsdp1Shadow:
             self.received[handle] = None
 
     def release(self, handle: Any) -> None:
-        free(handle)
+        free([handle])
 
     def hand_over(self) -> None:
         """Add what was received to the gradients. Call it when this rank's own backward is over."""
@@ -108,10 +108,11 @@ class Fsdp1Shadow:
         self.received.clear()
 
 
-def free(handle: Any) -> None:
-    """Free an FSDP1 unit's gathered weights, unless they are in use."""
-    if handle.uses_sharded_strategy and not handle.needs_unshard() and handle._training_state.name == "IDLE":
-        handle.reshard(True)
+def free(handles: list[Any]) -> None:
+    """Free these FSDP1 units' gathered weights, unless they are in use."""
+    for handle in handles:
+        if handle.uses_sharded_strategy and not handle.needs_unshard() and handle._training_state.name == "IDLE":
+            handle.reshard(True)
 
 
 def will_gather(group: Any) -> bool:
@@ -121,9 +122,7 @@ def will_gather(group: Any) -> bool:
 
 
 def free_idle(root: UnitState, frozen_too: bool) -> None:
-    for handle in root._all_handles:
-        if handle.flat_param.requires_grad or frozen_too:
-            free(handle)
+    free([handle for handle in root._all_handles if handle.flat_param.requires_grad or frozen_too])
 
 
 def reset_unfinished(root: UnitState) -> None:
@@ -133,12 +132,12 @@ def reset_unfinished(root: UnitState) -> None:
             handle.reshard(False)
 
 
-def has_leftover(state: UnitState) -> bool:
-    handle = state._handle
+def with_leftovers(states: list[UnitState]) -> list[UnitState]:
+    """Pick the FSDP1 units that this pass has skipped, and that hold a gradient from `no_sync`."""
+    skipped = [state for state in states if state._handle and state._handle._training_state.name != "BACKWARD_POST"]
     # Only a pass that reduces resets `_post_backward_called`.
-    if not handle or stage_of(handle) == "BACKWARD_POST" or not handle.flat_param._post_backward_called:
-        return False
-    return handle.flat_param.grad is not None
+    flats = [(state, state._handle.flat_param) for state in skipped]
+    return [state for state, flat in flats if flat._post_backward_called and flat.grad is not None]
 
 
 def reduce_leftover(state: Any) -> None:

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from fsdp_compat.fsdp.sharded_model import RECORD
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, fsdp_version, stage_of
-
-_NODES = "_fsdp_compat_nodes"  # each later pass's node and hook, since the last backward pass
 
 
 def is_in_forward(state: UnitState) -> bool:
@@ -29,6 +28,17 @@ def backward_hook_of(handle: ParamGroup) -> Any:
     return getattr(handle.flat_param, "_post_backward_hook_state", None)
 
 
+def forget_later_passes(handle: ParamGroup) -> bool:
+    """Call it in each forward pass, before FSDP1 hooks the unit. Returns whether the pass is itself a later one."""
+    if not (record := vars(handle).get(RECORD)):
+        return False
+    if getattr(handle.flat_param, "_post_backward_hook_state", None):
+        return True
+    while record.later_passes:
+        record.later_passes.pop()[1].remove()
+    return False
+
+
 def hook_later_pass(state: UnitState, handle: ParamGroup, on_reduce: Callable[[], object]) -> None:
     """If this forward pass has another autograd node than the first, reduce there when no earlier node will run."""
     import torch
@@ -36,23 +46,18 @@ def hook_later_pass(state: UnitState, handle: ParamGroup, on_reduce: Callable[[]
     first, flat = backward_hook_of(handle), handle.flat_param
     if len(first) == 2 and flat.requires_grad and torch.is_grad_enabled():
         node = flat.expand_as(flat).grad_fn.next_functions[0][0]
-        later = vars(handle).setdefault(_NODES, [])
+        later = vars(handle)[RECORD].later_passes
         if node is not first[0] and not (later and node is later[-1][0]):
-            hook = functools.partial(_reduce_if_last, state, handle, len(later), on_reduce)
+            hook = functools.partial(_reduce_if_last, state, handle, list(later), on_reduce)
             later.append((node, node.register_hook(hook)))
 
 
-def forget_later_passes(handle: ParamGroup) -> None:
-    for _, hook in vars(handle).pop(_NODES, ()):
-        hook.remove()
-
-
-def _reduce_if_last(state: Any, handle: Any, position: int, on_reduce: Callable[[], object], *unused: Any) -> None:
+def _reduce_if_last(state: Any, handle: Any, before: list[Any], on_reduce: Callable[[], object], *unused: Any) -> None:
     import torch
     from torch.distributed.fsdp._runtime_utils import _post_backward_hook
 
     first = backward_hook_of(handle)
-    earlier = [first, *vars(handle)[_NODES][:position]]
+    earlier = [first, *before]
     if first and not any(torch._C._will_engine_execute_node(node) for node, _ in earlier):
         on_reduce()
         _post_backward_hook(state, handle, *unused)

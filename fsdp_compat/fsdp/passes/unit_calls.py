@@ -5,15 +5,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.engine.record import Demand
 from fsdp_compat.fsdp.param_groups import holders_of, is_gathered
 from fsdp_compat.fsdp.passes.unfinished import end_forward, is_in_forward
+from fsdp_compat.fsdp.sharded_model import RECORD
 from fsdp_compat.fsdp.states import UnitState, fsdp_version, modules_of, param_groups, state_of, states_under
 from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.fsdp.units import inner, units
 
 INTERCEPTOR = "_compiled_call_impl"  # nn.Module calls it in place of its hooks and forward
-_RESHARDS, _VIEWS = "_fsdp_compat_reshards", "_fsdp_compat_views"
+_RESHARDS = "_fsdp_compat_reshards"
+LEAVES_VIEWS = Demand()
 
 
 class Interceptor(functools.partial[Any]):
@@ -37,8 +41,9 @@ def call_in(unit: Any, stays: bool, call: Callable[..., Any], /, *args: Any, **k
         args, kwargs = state._pre_forward(unit, args, kwargs)
         output = call(*args, **kwargs)
         with contextlib.ExitStack() as stack:
-            for group in param_groups(state) if stays else ():
-                stack.enter_context(overriding(group, {"post_forward_mesh_info": None}))
+            if stays:
+                for group in param_groups(state):
+                    stack.enter_context(overriding(group, {"post_forward_mesh_info": None}))
             return state._post_forward(unit, args, output)
     except Exception:
         if is_in_forward(state):
@@ -52,7 +57,8 @@ def _call_in_fsdp1(unit: Any, stays: bool, call: Callable[..., Any], args: Any, 
 
     def run(*args: Any, **kwargs: Any) -> Any:
         output = call(*args, **kwargs)
-        views.extend((*holder, getattr(*holder)) for holder in (holders_of(unit._handle) if stays else ()))
+        if stays:
+            views.extend((*holder, getattr(*holder)) for holder in holders_of(unit._handle))
         return output
 
     with contextlib.ExitStack() as stack:
@@ -61,7 +67,8 @@ def _call_in_fsdp1(unit: Any, stays: bool, call: Callable[..., Any], args: Any, 
             stack.enter_context(overriding(unit._handle, {"post_reshard": lambda: None}))
         output = type(unit).forward(unit, *args, **kwargs)
     if stays and unit._use_orig_params and not unit._handle._skipped_use_sharded_views:
-        vars(unit._handle)[_VIEWS] = views
+        LEAVES_VIEWS.turn_on()
+        vars(unit._handle)[RECORD].views = views
         for module, name, view in views:
             vars(module)[name] = view
     return output
@@ -69,7 +76,9 @@ def _call_in_fsdp1(unit: Any, stays: bool, call: Callable[..., Any], args: Any, 
 
 def drop_views(handle: Any) -> None:
     """FSDP1 would take them for parameters that the user has set."""
-    for module, name, view in vars(handle).pop(_VIEWS, ()):
+    record = vars(handle).get(RECORD)
+    while record and record.views:
+        module, name, view = record.views.pop()
         if vars(module).get(name) is view:
             vars(module)[name] = module._parameters[name]
 
@@ -100,10 +109,11 @@ def holds_other_weights(group: Any, modules: set[Any], is_first_use: bool) -> bo
     return any(id(weight) not in own and not (is_first_use and is_dtensor(weight)) for weight in held)
 
 
-def remember_resharding(state: UnitState) -> None:
-    """Ahead of a unit's first use, in which FSDP2 turns it off for a root."""
-    for group in param_groups(state) if fsdp_version(state) == 2 else ():
-        vars(group).setdefault(_RESHARDS, group.post_forward_mesh_info)
+def remember_resharding(state: UnitState, patch_id: str) -> None:
+    """Call it ahead of a unit's first use, in which FSDP2 turns resharding off for a root."""
+    for group in param_groups(state):
+        if fsdp_version(state) == 2 and _RESHARDS not in vars(group):
+            marks.mark(patch_id, group, _RESHARDS, group.post_forward_mesh_info)
 
 
 def demote_inner_roots(state: UnitState) -> bool:
@@ -112,9 +122,10 @@ def demote_inner_roots(state: UnitState) -> bool:
     earlier = [used for root in inside if root._is_root for used in states_under(root)]
     for used in earlier:
         used._is_root = None
-        for group in param_groups(used) if fsdp_version(used) == 2 else ():
-            group.post_forward_mesh_info = vars(group).get(_RESHARDS, group.post_forward_mesh_info)
-            group._post_forward_indices.clear()
+        if fsdp_version(used) == 2:
+            for group in param_groups(used):
+                group.post_forward_mesh_info = vars(group).get(_RESHARDS, group.post_forward_mesh_info)
+                group._post_forward_indices.clear()
     return bool(earlier)
 
 

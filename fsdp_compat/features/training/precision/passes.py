@@ -5,62 +5,78 @@ import functools
 import sys
 from typing import Any
 
-from fsdp_compat.engine.record import Original, Wrap
+from fsdp_compat.engine.record import Demand, Original, Wrap
 from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.function_modes import active_modes
-from fsdp_compat.fsdp.states import UnitState, fsdp_version, modules_of, state_of
+from fsdp_compat.fsdp.sharded_model import Handler
+from fsdp_compat.fsdp.states import UnitState, fsdp_version, precision_of
 from fsdp_compat.fsdp.targets import FSDP1
+from fsdp_compat.fsdp.tensors import active_modes
 
-_OPEN, _RECURRENT = "_fsdp_compat_mending", "_fsdp_compat_recurrent"
-
-
-def mend(root: UnitState) -> tuple[Any, contextlib.ExitStack]:
-    """From now until the pass ends. Returns the mode, and a stack that is closed then."""
-    from torch import nn
-
-    from fsdp_compat.features.training.precision.mending import Mending
-
-    notes, module = vars(root), modules_of(root)[0]
-    if _RECURRENT not in notes:
-        notes[_RECURRENT] = [inner for inner in module.modules() if isinstance(inner, nn.RNNBase)]
-        if fsdp_version(root) == 2:  # FSDP's own hook does not run after an exception
-            module.register_forward_hook(_after_call, always_call=True)
-    if _OPEN not in notes:
-        mode, stack = notes[_OPEN] = Mending(notes[_RECURRENT]), contextlib.ExitStack()
-        stack.enter_context(mode.block())
-    return notes[_OPEN]
+_MENDS, _FSDP1_CASTS = Demand(), Demand()
 
 
-def end(root: UnitState) -> None:
-    if _OPEN in vars(root):
-        vars(root).pop(_OPEN)[1].close()
+class MendedPasses(Handler):
+    _recurrent: list[Any] | None = None
+    _open: tuple[Any, contextlib.ExitStack] | None = None
+    _hook: Any = None
+
+    def mend(self) -> tuple[Any, contextlib.ExitStack]:
+        """It lasts until the pass ends. Returns the mode, and a stack that is closed then."""
+        from torch import nn
+
+        from fsdp_compat.features.training.precision.mending import Mending
+
+        if self._recurrent is None:
+            _MENDS.turn_on()
+            self._recurrent = [inner for inner in self.model.module.modules() if isinstance(inner, nn.RNNBase)]
+            if self.model.fsdp == 2:  # FSDP's own hook does not run after an exception
+                self._hook = self.model.module.register_forward_hook(self.after_forward, always_call=True)
+        if self._open is None:
+            mode, stack = self._open = Mending(self._recurrent), contextlib.ExitStack()
+            stack.enter_context(mode.block())
+        return self._open
+
+    def after_forward(self, *_: Any) -> None:
+        if self._open:
+            (_mode, stack), self._open = self._open, None
+            stack.close()
+
+    def close(self) -> None:
+        self.after_forward()
+        if self._hook:
+            self._hook.remove()
 
 
 def current() -> Any:
     """The mode of the pass that is running, if it has one."""
-    home = sys.modules.get("fsdp_compat.features.training.precision.mending")
-    return next((mode for mode in reversed(active_modes()) if isinstance(mode, home.Mending)), None) if home else None
+    home = sys.modules["fsdp_compat.features.training.precision.mending"]
+    return next((mode for mode in reversed(active_modes()) if isinstance(mode, home.Mending)), None)
 
 
 def targets() -> tuple[Wrap, ...]:
-    """For the record of each patch that calls `mend`."""
+    """Each patch that calls `mend` has these in its record."""
     return (
-        *events.after_forward(end),
-        Wrap(FSDP1, "FullyShardedDataParallel.forward", _forward),
-        Wrap("torch.utils.checkpoint", "CheckpointFunction.forward", _checkpoint),
-        Wrap("torch.utils.checkpoint", "_CheckpointFrame.__init__", _checkpoint),
+        *events.each_model(MendedPasses),
+        Wrap(FSDP1, "FullyShardedDataParallel.forward", _forward, demand=_FSDP1_CASTS),
+        *events.state_made(_notice_casts),
+        Wrap("torch.utils.checkpoint", "CheckpointFunction.forward", _checkpoint, demand=_MENDS),
+        Wrap("torch.utils.checkpoint", "_CheckpointFrame.__init__", _checkpoint, demand=_MENDS),
     )
 
 
-def _after_call(module: Any, *_: Any) -> None:
-    end(state_of(module))
+def _notice_casts(state: UnitState) -> None:
+    """By the first `mend` it would be too late to wrap the call that is running."""
+    if fsdp_version(state) == 1 and (precision_of(state).param_dtype or precision_of(state).buffer_dtype):
+        _FSDP1_CASTS.turn_on()
 
 
-def _forward(original: Original, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        return original(wrapper, *args, **kwargs)
-    finally:
-        end(wrapper)
+        return original(unit, *args, **kwargs)
+    except BaseException:
+        if (passes := MendedPasses.of(unit)) and passes.root is unit:
+            passes.after_forward()
+        raise
 
 
 def _checkpoint(original: Original, record: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -19,18 +19,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from fsdp_compat.engine.record import Demand
 from fsdp_compat.features.training.uneven_ranks.skipping import Risk, Survey, fingerprint
 from fsdp_compat.features.training.uneven_ranks.trail import Trail
-from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import has_shards, is_gathered, shards_of
 from fsdp_compat.fsdp.process_groups import Peers, peers_of
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel, position_of
 from fsdp_compat.fsdp.states import (
-    UnitState,
-    groups_under,
     keeps_all_gathered,
     reduces_gradients,
     runs_on_copy,
-    shared_by_model,
 )
 from fsdp_compat.fsdp.tensors import is_in_backward, map_tensors
 from fsdp_compat.ranks.meetings import agree
@@ -38,8 +36,7 @@ from fsdp_compat.ranks.meetings import agree
 WATCHED_PASSES = 3
 _DONE = -1
 _NO_INPUTS = -(1 << 40)  # below every fingerprint and its negative
-_SEAT = "_fsdp_compat_seat"
-_LOCKSTEP = "_fsdp_compat_lockstep"
+IN_LOCKSTEP = Demand()
 
 
 class Action(enum.IntEnum):
@@ -71,9 +68,11 @@ class _Watch:
     ever_contested: bool = False
 
 
-class Lockstep:
-    def __init__(self, root: UnitState, survey: Survey, peers: Peers, shadow: Shadow) -> None:
-        self.root, self.units, self.survey, self.shadow = root, groups_under(root), survey, shadow
+class Lockstep(Handler):
+    def __init__(self, model: ShardedModel, survey: Survey, peers: Peers, shadow: Shadow) -> None:
+        super().__init__(model)
+        IN_LOCKSTEP.turn_on()
+        self.units, self.survey, self.shadow = model.groups, survey, shadow
         passes = math.inf if survey.risk is Risk.DECLARED else WATCHED_PASSES
         self.everyone = _Watch(peers, passes)
         self.replica = _Watch(peers.within_replica(), passes) if len(peers.groups) > 1 else self.everyone
@@ -92,17 +91,24 @@ class Lockstep:
         self.trail = Trail()
         self.is_split = any(map(has_shards, self.units))
 
+    @classmethod
+    def if_needed(cls, model: ShardedModel, survey: Survey, shadow: Shadow) -> "Lockstep | None":
+        peers = peers_of(model.root)
+        if survey.risk is Risk.NONE or len(model.groups) < 2 or not peers or peers.size == 1 or not peers.can_talk():
+            return None
+        return cls(model, survey, peers, shadow)
+
     @property
     def ever_contested(self) -> bool:
         return self.replica.ever_contested or self.everyone.ever_contested
 
-    def begin_forward(self, training: bool, args: Any, kwargs: Any) -> None:
+    def forward_begun(self, module: Any, args: Any, kwargs: Any) -> None:
         import torch
 
-        if is_in_backward():  # activation checkpointing around the whole model
+        if runs_on_copy(self.root) or is_in_backward():  # as with activation checkpointing around the whole model
             return
         self._begin("forward")
-        self.training = training and torch.is_grad_enabled()
+        self.training = module.training and torch.is_grad_enabled()
         self.current = fingerprint(args, kwargs) if self.survey.risk is Risk.BY_INPUT else None
         if torch.is_grad_enabled():
             self.awaits_reduction = True
@@ -114,8 +120,8 @@ class Lockstep:
         if self.is_split and not self.quiet and (self.training or may_gather):
             self._open()
 
-    def end_forward(self, output: Any) -> Any:
-        if is_in_backward() or self.phase != "forward":
+    def forward_output(self, output: Any) -> Any:
+        if runs_on_copy(self.root) or is_in_backward() or self.phase != "forward":
             return output
         is_last = not self.awaits_reduction or not _trains(self.units)  # no reduction will end this step
         if self.opened and self.watch.passes:
@@ -130,7 +136,10 @@ class Lockstep:
         may_have_skipped = self.contested or (is_unsure and self.training and self.survey.is_of_transformers)
         return _in_the_graph(output, self.units) if may_have_skipped else output
 
-    def begin_backward(self, reduces: bool, across_replicas: bool) -> None:
+    def backward_begun(self) -> None:
+        if self.phase == "backward":
+            return
+        reduces, across_replicas = reduces_gradients(self.root)
         self._begin("backward")
         self.trail.reductions_of_pass = 0
         follows_quiet = self.may_be_quiet and keeps_all_gathered(self.root)
@@ -169,8 +178,15 @@ class Lockstep:
             return self.watch.passes > 0 or self.survey.risk is Risk.BY_INPUT
         return self.watch.passes > 0 or not self.opened
 
-    def wait_for_turn(self, index: int, action: Action) -> None:
+    def record(self, unit: Any, action: Action) -> None:
+        """Call it for each collective of a unit, in a pass or not, and for a shadow's too."""
+        self.trail.add(position_of(unit), is_gather=action is Action.GATHER)
+
+    def wait_for_turn(self, unit: Any, action: Action) -> None:
         """Returns when every rank is about to join this collective."""
+        if not self.negotiating:
+            return
+        index = position_of(unit)
         if not self.opened and not self.quiet:
             self._open()
         if self.negotiating:
@@ -228,74 +244,6 @@ class Lockstep:
     def _urgency(self, index: int, forward: bool) -> int:
         """Maps a unit's index to its urgency, and back."""
         return len(self.units) - 1 - index if forward else index
-
-
-def attach(root: UnitState, survey: Survey, shadow: Shadow) -> None:
-    """Give a model a lockstep if it needs one."""
-    units, peers = groups_under(root), peers_of(root)
-    if survey.risk is not Risk.NONE and len(units) > 1 and peers and peers.size > 1 and peers.can_talk():
-        shared_by_model(root)[_LOCKSTEP] = lockstep = Lockstep(root, survey, peers, shadow)
-        for index, unit in enumerate(units):
-            vars(unit)[_SEAT] = lockstep, index
-
-
-def lockstep_of(state: UnitState) -> Lockstep | None:
-    return shared_by_model(state).get(_LOCKSTEP)
-
-
-def following_passes(fsdp: int) -> events.Targets:
-    """Tells each model's lockstep where its passes begin and end."""
-
-    def begin_forward(root: UnitState, module: Any, args: Any, kwargs: Any) -> None:
-        if not runs_on_copy(root) and (lockstep := lockstep_of(root)):
-            lockstep.begin_forward(module.training, args, kwargs)
-
-    def end_forward(root: UnitState, output: Any) -> Any:
-        lockstep = None if runs_on_copy(root) else lockstep_of(root)
-        return lockstep.end_forward(output) if lockstep else output
-
-    def begin_backward(state: UnitState) -> None:
-        if (lockstep := lockstep_of(state)) and lockstep.phase != "backward":
-            lockstep.begin_backward(*reduces_gradients(state))
-
-    def after_backward(root: UnitState) -> None:
-        if lockstep := lockstep_of(root):
-            lockstep.after_backward()
-
-    return (
-        *events.forward_begun(begin_forward, fsdp),
-        *events.forward_output(end_forward, fsdp),
-        *events.backward_begun(begin_backward, fsdp),
-        *events.after_backward(after_backward, fsdp),
-    )
-
-
-def is_watched(unit: Any) -> bool:
-    return _SEAT in vars(unit)
-
-
-def record(unit: Any, action: Action) -> None:
-    """Call for each collective of a unit, in a pass or not, and for a shadow's too."""
-    if is_watched(unit):
-        lockstep, index = vars(unit)[_SEAT]
-        lockstep.trail.add(index, is_gather=action is Action.GATHER)
-
-
-def negotiating(unit: Any) -> bool:
-    seat = vars(unit).get(_SEAT)
-    return seat is not None and seat[0].negotiating
-
-
-def wait_for_turn(unit: Any, action: Action) -> None:
-    if negotiating(unit):
-        lockstep, index = vars(unit)[_SEAT]
-        lockstep.wait_for_turn(index, action)
-
-
-def turn(unit: Any, action: Action) -> contextlib.AbstractContextManager[None]:
-    """As `wait_for_turn`, for a block in which other wrappers would wait again."""
-    wait_for_turn(unit, action)
-    return vars(unit)[_SEAT][0].in_turn() if is_watched(unit) else contextlib.nullcontext()
 
 
 def _trains(units: list[Any]) -> bool:

@@ -19,7 +19,6 @@ from fsdp_compat.ranks.meetings import agree, holds_everywhere
 from fsdp_compat.ranks.rendezvous import Headcount
 from fsdp_compat.ranks.store import StoreLost, store_is_a_server
 
-_LEDGERS = "_fsdp_compat_ledgers"
 _WORTH_LEAVING_OUT = 0.05  # of a unit's elements
 _COMPARISONS_IN_VAIN = 16
 
@@ -53,10 +52,11 @@ class Ledger:
         self.headcount = Headcount(secrets.randbits(62))
         self.ahead: dict[int, int] = {}  # by a unit's id: for how many more reductions to compare ahead of them
 
+    def compares_ahead(self, unit: Any) -> bool:
+        return (not self.round or bool(self.ahead.get(id(unit)))) and self.peers.size > 1 and self.peers.can_talk()
+
     def compare_ahead(self, unit: Any, sizes: list[int], idle: set[int], is_bound: bool) -> set[int] | None:
-        """The positions that no rank used, if the ranks compare now. `is_bound`: this rank cannot leave any out."""
-        if (self.round and not self.ahead.get(id(unit))) or self.peers.size == 1 or not self.peers.can_talk():
-            return None
+        """Find the positions that no rank used. It is None if some rank `is_bound`, and cannot leave any out."""
         bound, unused = int(is_bound), idle
         if not (self.round and agree(self.peers, "idle", (is_bound, sorted(idle)))):
             ballot = [is_bound, len(idle), *(position not in idle for position in range(len(sizes)))]
@@ -131,13 +131,3 @@ class Ledger:
                 found.append(Unused(entry.unit, unused, unused & entry.empty))
             start += entry.size
         return found
-
-
-def ledgers(shared: dict[str, Any]) -> dict[Peers, Ledger]:
-    """The ledgers among the notes that all units of one model share."""
-    return shared.setdefault(_LEDGERS, {})
-
-
-def ledger_for(shared: dict[str, Any], peers: Peers) -> Ledger:
-    known = ledgers(shared)
-    return known.get(peers) or known.setdefault(peers, Ledger(peers))
