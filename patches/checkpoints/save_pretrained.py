@@ -12,21 +12,20 @@ from fsdp_compat.features.checkpoints.trainers import is_overridden, trains_with
 from fsdp_compat.fsdp.owners import states_around, units_around
 from fsdp_compat.fsdp.states import is_in_use
 from fsdp_compat.fsdp.units import is_fsdp1, is_sharded
-from fsdp_compat.ranks.agreement import failing_together
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 
 def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_sharded(model):
         return original(model, *args, **kwargs)
-    from fsdp_compat.features.checkpoints.pretrained import keyword_arguments, save_unsharded
+    from fsdp_compat.features.checkpoints import pretrained
     from fsdp_compat.fsdp.weights.index import Layout
 
-    layout, options = Layout(model), keyword_arguments(original, model, args, kwargs)
+    layout, options = Layout(model), pretrained.keyword_arguments(original, model, args, kwargs)
     if layout.is_extended or options.get("distributed_checkpoint"):
         return original(model, *args, **kwargs)
     note(OF_TRANSFORMERS.id, "save_pretrained gathers the model and writes it as one process would")
-    return save_unsharded(original, layout, options)
+    return pretrained.save_pretrained(original, layout, options, layout.weights)
 
 
 OF_TRANSFORMERS = Patch(
@@ -58,16 +57,17 @@ OF_TRANSFORMERS = Patch(
 def save_adapter(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_sharded(model):
         return original(model, *args, **kwargs)
+    from fsdp_compat.features.checkpoints import pretrained
     from fsdp_compat.features.checkpoints.adapters import weights_peft_may_save
-    from fsdp_compat.features.checkpoints.pretrained import keyword_arguments, save_unsharded
     from fsdp_compat.fsdp.weights.index import Layout
 
-    layout, options = Layout(model), keyword_arguments(original, model, args, kwargs)
+    layout, options = Layout(model), pretrained.keyword_arguments(original, model, args, kwargs)
     if layout.is_extended:
         return original(model, *args, **kwargs)
     note(OF_PEFT.id, "save_pretrained gathers the adapter and writes it as one process would")
     converts = options.get("path_initial_model_for_weight_conversion") or options.get("convert_pissa_to_lora")
-    return save_unsharded(original, layout, options, None if converts else weights_peft_may_save(layout))
+    weights = layout.weights if converts else weights_peft_may_save(layout)
+    return pretrained.save_pretrained(original, layout, options, weights)
 
 
 def adapter_state(original: Original, model: Any, state_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -75,15 +75,14 @@ def adapter_state(original: Original, model: Any, state_dict: Any = None, *args:
     if state_dict is not None or is_fsdp1(model) or not any(map(is_fsdp1, units_around(model))):
         return original(model, state_dict, *args, **kwargs)
     from fsdp_compat.features.checkpoints.adapters import weights_peft_may_save
-    from fsdp_compat.features.checkpoints.gather import gather_weights
+    from fsdp_compat.features.checkpoints.gather import unsharded_model
     from fsdp_compat.fsdp.weights.index import Layout
-    from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 
     if any(map(is_in_use, states_around(model))) or not (layout := Layout(model)).needs_gather:
         return original(model, state_dict, *args, **kwargs)
     wait_for_all_ranks("get_peft_model_state_dict", "Call it on every rank.", layout.group, often_alone=True)
-    unsharded = UnshardedCopy(layout, gather_weights(weights_peft_may_save(layout), True))
-    return original(unsharded.model, None, *args, **kwargs)
+    with unsharded_model(layout, "get_peft_model_state_dict", True, weights_peft_may_save(layout)) as unsharded:
+        return original(unsharded, None, *args, **kwargs)
 
 
 OF_PEFT = Patch(
@@ -116,8 +115,7 @@ def save_model(original: Original, trainer: Any, output_dir: Any = None, _intern
     # A sharded checkpoint is meant to need no gather. The internal call without a folder is push_to_hub's.
     if _internal_call and output_dir is not None and not is_full:
         return original(trainer, output_dir, _internal_call)
-    from fsdp_compat.features.checkpoints.adapters import weights_peft_may_save
-    from fsdp_compat.features.checkpoints.gather import gather_weights, hooked_on_any_rank
+    from fsdp_compat.features.checkpoints.gather import hooked_on_any_rank
     from fsdp_compat.features.checkpoints.room import retrying
     from fsdp_compat.fsdp.weights.index import Layout
 
@@ -130,39 +128,42 @@ def save_model(original: Original, trainer: Any, output_dir: Any = None, _intern
     if is_full and hooked_on_any_rank(layout):
         return original(trainer, output_dir, _internal_call)
     note(OF_TRAINER.id, "save_model gathers the model and writes it as one process would")
-    # Trainer saves only a peft model's adapter. A subclass may want more.
-    needed = layout.weights if is_overridden(trainer, "_save") else weights_peft_may_save(layout)
-
-    def save() -> None:
-        values = gather_weights(needed, trainer.args.should_save, folder)
-        what = f"saving the model to {folder} failed"
-        with failing_together(what) if layout.needs_gather else contextlib.nullcontext():
-            save_unsharded(trainer, layout, values, folder)
-
-    retrying(save, folder)
+    retrying(lambda: save_unsharded(trainer, layout, folder), folder)
     if trainer.args.push_to_hub and not _internal_call:
         revision = {"revision": trainer.args.hub_revision} if hasattr(trainer.args, "hub_revision") else {}
         trainer.push_to_hub(commit_message="Model save", **revision)
     return None
 
 
-def save_unsharded(trainer: Any, layout: Any, values: Any, folder: Any) -> None:
-    from fsdp_compat.features.checkpoints.pretrained import has_own_saver, ready_to_save
+def save_unsharded(trainer: Any, layout: Any, folder: Any) -> None:
+    from fsdp_compat.features.checkpoints.adapters import weights_peft_may_save
+    from fsdp_compat.features.checkpoints.gather import unsharded_model
+    from fsdp_compat.features.checkpoints.pretrained import state_to_save
+    from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
+
+    writes, has_override = trainer.args.should_save, is_overridden(trainer, "_save")
+    # Trainer saves only a peft model's adapter. A subclass may want more.
+    weights = layout.weights if has_override else weights_peft_may_save(layout)
+    with unsharded_model(layout, f"saving the model to {folder}", writes, weights, folder) as model:
+        if writes:
+            call_save(trainer, model, state_to_save(layout, model), folder)
+        elif has_override and versions.matches(transformers=Range("5.18.0")):
+            # These releases call `_save` on every rank, and an override may count on that.
+            call_save(trainer, UnshardedCopy(layout).model, {}, folder)
+
+
+def call_save(trainer: Any, unsharded: Any, state: dict[str, Any], folder: Any) -> None:
+    from fsdp_compat.features.checkpoints.pretrained import has_own_saver
     from fsdp_compat.features.checkpoints.staging import staged_alone
 
-    accelerator, writes = trainer.accelerator, trainer.args.should_save
-    # Newer releases call `_save` on every rank, and an override may count on that.
-    if not writes and not (is_overridden(trainer, "_save") and versions.matches(transformers=Range("5.18.0"))):
-        return
-    (unsharded, state), of_others = ready_to_save(layout, values), accelerator.get_state_dict
-    state = state if writes else {}
+    of_others = trainer.accelerator.get_state_dict
 
     def get_state_dict(model: Any, *args: Any, **kwargs: Any) -> Any:
         return state if model is unsharded else of_others(model, *args, **kwargs)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(overriding(trainer, {"model": unsharded}))
-        stack.enter_context(overriding(accelerator, {"get_state_dict": get_state_dict}))
+        stack.enter_context(overriding(trainer.accelerator, {"get_state_dict": get_state_dict}))
         helpers = (getattr(trainer, "processing_class", None), vars(trainer).get("tokenizer"))
         if not is_overridden(trainer, "_save") and not has_own_saver(unsharded, *helpers):
             folder = str(stack.enter_context(staged_alone(Path(folder))))

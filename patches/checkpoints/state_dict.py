@@ -1,10 +1,10 @@
 """accelerate's `get_state_dict` and `save_model`."""
 
+import contextvars
 import inspect
 from typing import Any
 
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import is_fsdp1, is_sharded, uncompiled
 
@@ -33,13 +33,14 @@ KEEPS_WRAPPER = Patch(
 )
 
 
-FILES, READS = "_fsdp_compat_files", ("save_directory", "max_shard_size")
+READS = ("save_directory", "max_shard_size")
+_saving_to: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("saving_to", default=())  # their values
 
 
 def get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if accelerator.distributed_type != "FSDP" or not is_sharded(model):
         return original(accelerator, model, *args, **kwargs)
-    from fsdp_compat.features.checkpoints.gather import gather_state_dict, hooked_on_any_rank
+    from fsdp_compat.features.checkpoints.gather import hooked_on_any_rank, unsharded_model
     from fsdp_compat.fsdp.weights.index import Layout
     from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
@@ -54,17 +55,21 @@ def get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any,
         return original(accelerator, model, *args, **kwargs)
     note(WHOLE_STATE_DICT.id, "the state dict is gathered one tensor at a time, with its ties and plain names")
     each_node = accelerator.project_configuration.save_on_each_node
-    is_local = not layout.needs_gather and FILES not in vars(accelerator)  # then stock gives every rank its own
+    is_local = not layout.needs_gather and not _saving_to.get()  # then stock gives every rank its own
     keep = layout.is_leader or is_local or (each_node and accelerator.is_local_main_process)
-    return gather_state_dict(layout, keep, *vars(accelerator).get(FILES, ()))
+    with unsharded_model(layout, "accelerator.get_state_dict", keep, layout.weights, *_saving_to.get()) as unsharded:
+        return unsharded.state_dict() if keep else {}
 
 
 def save_model(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     """A model of many files waits on that disk, and not in memory."""
     call = inspect.signature(original).bind(accelerator, *args, **kwargs)
     call.apply_defaults()
-    with overriding(accelerator, {FILES: [call.arguments[name] for name in READS]}):
+    token = _saving_to.set(tuple(call.arguments[name] for name in READS))
+    try:
         return original(accelerator, *args, **kwargs)
+    finally:
+        _saving_to.reset(token)
 
 
 WHOLE_STATE_DICT = Patch(
@@ -85,5 +90,5 @@ WHOLE_STATE_DICT = Patch(
         Wrap("accelerate.accelerator", "Accelerator.get_state_dict", get_state_dict),
         Wrap("accelerate.accelerator", "Accelerator.save_model", save_model, arguments=READS),
     ),
-    collective="one gather for each tensor in place of FSDP's own, in get_state_dict",
+    collective="one gather for each tensor in place of FSDP's own, and an exchange of errors, in get_state_dict",
 )

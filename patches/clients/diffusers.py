@@ -9,7 +9,7 @@ from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.owners import outermost_units
 from fsdp_compat.fsdp.tensors import is_dtensor, is_shard
 from fsdp_compat.fsdp.units import is_sharded, plain_name
-from fsdp_compat.ranks.agreement import failing_together, from_every_rank
+from fsdp_compat.ranks.agreement import failing_together
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 MODULE = "diffusers.training_utils"
@@ -113,13 +113,10 @@ def write_lora_layers(
 ) -> Any:
     if not any(map(is_dtensor, state_dict.values())):
         return original(state_dict, save_directory, is_main_process, *args, **kwargs)
-    import torch.distributed as dist
+    from fsdp_compat.features.checkpoints.gather import choose_writer, gather_state_dict
 
-    from fsdp_compat.fsdp.weights.parts import on_cpu, part_of
-
-    wait_for_all_ranks("save_lora_weights", "Call it on every rank; only one writes.", often_alone=True)
-    whole = {plain_name(key): on_cpu(part_of(value).gather()) for key, value in state_dict.items()}
-    writes = dist.get_rank() == 0 if all(from_every_rank(is_main_process)) else is_main_process
+    writes = choose_writer("save_lora_weights", "Call it on every rank; only one writes.", is_main_process)
+    whole = gather_state_dict({plain_name(key): value for key, value in state_dict.items()}, writes)
     with failing_together(f"saving the LoRA to {save_directory} failed"):
         return original(whole, save_directory, True, *args, **kwargs) if writes else None
 

@@ -1,56 +1,65 @@
 """Brings a sharded model's weights to the CPU of the ranks that write them, one tensor at a time."""
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from fsdp_compat.features.checkpoints.spilling import Spill
 from fsdp_compat.fsdp.user_hooks import takes_part_in_saving
 from fsdp_compat.fsdp.weights.index import Layout, Weight, is_split, outside_autograd
-from fsdp_compat.fsdp.weights.parts import Part, on_cpu
+from fsdp_compat.fsdp.weights.parts import Part, on_cpu, part_of
 from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
-from fsdp_compat.ranks.agreement import from_every_rank, on_any_rank
+from fsdp_compat.ranks.agreement import failing_together, from_every_rank, on_any_rank
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 
-def hooked_on_any_rank(layout: Layout) -> bool:
-    """Does the user's code take part in saving? A collective if the save is one: rank 0 alone may have a hook."""
-    hooked = takes_part_in_saving(layout.model)
-    return on_any_rank(hooked, layout.group) if layout.needs_gather else hooked
+@contextlib.contextmanager
+def unsharded_model(
+    layout: Layout,
+    call: str,
+    keep: bool,
+    weights: list[Weight] | None = None,
+    folder: Any = None,
+    file_size: Any = None,
+) -> Iterator[Any]:
+    """Yield one process's model on the ranks that keep it, and None on the others.
 
-
-def whole_on_cpu(part: Part, keep: bool) -> Any:
-    """The whole tensor on the ranks that keep it, and None on the others. A collective."""
-    whole = part.gather()
-    if not keep:
-        return None
-    return (
-        whole
-        if part.gathers_anew and whole.is_cpu and whole.is_contiguous() and _fills_storage(whole)
-        else on_cpu(whole)
-    )
-
-
-def _fills_storage(tensor: Any) -> bool:
-    return type(tensor) is torch.Tensor and tensor.untyped_storage().nbytes() == tensor.nbytes
-
-
-def gather_weights(
-    weights: Iterable[Weight], keep: bool, folder: Any = None, file_size: Any = None, group: Any = None
-) -> dict[Weight, Any]:
-    """The whole weights on the ranks that keep them, and nothing on the others. A collective.
-
-    `folder` is where they are to be saved, in files of `file_size`. A large model then waits on that disk.
+    Only `weights` get data, if they are given. If any is split, this is a collective, and an error in the block is
+    raised on every rank. A large model then waits on the disk of `folder`, where it is to go in files of `file_size`.
     """
-    weights = list(weights)
+    weights = layout.weights if weights is None else weights
+    is_joint = any(map(is_split, weights))
     size = sum(math.prod(weight.shape) * weight.dtype.itemsize for weight in weights)
-    is_joint = any(map(is_split, weights))  # otherwise this rank may be alone
-    with outside_autograd(), Spill(folder, size * keep, file_size, group, is_joint) as spill:
+    with outside_autograd(), Spill(folder if is_joint else None, size * keep, file_size, layout.group) as spill:
         for weight, part in parts_to_gather(weights).items():
             whole = whole_on_cpu(part, keep)
             spill.put(weight, whole.to(weight.dtype) if keep else None)
-        return spill.tensors()
+        values = spill.tensors()
+    with failing_together(f"{call} failed", layout.group) if is_joint else contextlib.nullcontext():
+        yield UnshardedCopy(layout, values).model if keep else None
+
+
+def gather_state_dict(state: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+    """Gather the user's state dict. Every rank must call it, and one that keeps nothing gets None for each tensor."""
+    with outside_autograd():
+        return {key: whole_on_cpu(part_of(v), keep) if torch.is_tensor(v) else v for key, v in state.items()}
+
+
+def choose_writer(call: str, way_out: str, is_main: bool, group: Any = None) -> bool:
+    """Wait for every rank to make the call, and tell whether this one writes."""
+    wait_for_all_ranks(call, way_out, group, often_alone=True)
+    # is_main_process is true by default, so it picks the writers only if the ranks differ in it.
+    return dist.get_rank(group) == 0 if all(from_every_rank(is_main, group)) else is_main
+
+
+def hooked_on_any_rank(layout: Layout) -> bool:
+    """Does the user's code take part in saving? Rank 0 alone may have a hook, so it is a collective if the save is."""
+    hooked = takes_part_in_saving(layout.model)
+    return on_any_rank(hooked, layout.group) if layout.needs_gather else hooked
 
 
 def parts_to_gather(weights: list[Weight]) -> dict[Weight, Part]:
@@ -63,7 +72,15 @@ def parts_to_gather(weights: list[Weight]) -> dict[Weight, Part]:
     return parts
 
 
-def gather_state_dict(layout: Layout, keep: bool, folder: Any = None, file_size: Any = None) -> dict[str, Any]:
-    """One process's `state_dict()` on the ranks that keep it, and an empty one on the others. A collective."""
-    values = gather_weights(layout.weights, keep, folder, file_size, layout.group)
-    return UnshardedCopy(layout, values).model.state_dict() if keep else {}
+def whole_on_cpu(part: Part, keep: bool) -> Any:
+    """Return the whole tensor on the ranks that keep it, and None on the others. This is a collective."""
+    whole = part.gather()
+    if not keep:
+        return None
+    if part.gathers_anew and whole.is_cpu and whole.is_contiguous() and _fills_storage(whole):
+        return whole
+    return on_cpu(whole)
+
+
+def _fills_storage(tensor: Any) -> bool:
+    return type(tensor) is torch.Tensor and tensor.untyped_storage().nbytes() == tensor.nbytes

@@ -19,14 +19,11 @@ _ALIGNMENT = 64
 class Spill(contextlib.ExitStack):
     """Uses the disk for a model that takes several files or half of the free memory, if it has room for it twice.
 
-    It never raises for the disk's sake, since the other ranks are in the middle of a gather. If `is_joint`,
-    every rank of the group must make one and `put` each tensor, which is None where it is not kept.
+    It never raises for the disk's sake, since the other ranks are in the middle of a gather. With a folder, every rank
+    of the group must make one and `put` each tensor. A rank that keeps nothing gives 0 as the size and puts None.
     """
 
-    def __init__(
-        self, folder: Any, size: int, file_size: int | str | None, group: Any = None, is_joint: bool = False
-    ) -> None:
-        """`size` is 0 on a rank that keeps nothing."""
+    def __init__(self, folder: Any, size: int, file_size: int | str | None, group: Any = None) -> None:
         super().__init__()
         self._kept: dict[Any, Any] = {}
         self._places: dict[Any, tuple[int, Any, Any]] = {}
@@ -35,7 +32,7 @@ class Spill(contextlib.ExitStack):
             with contextlib.suppress(OSError, ValueError):
                 self._open(Path(folder), size, file_size)
         self._group = group
-        self._is_paced = is_joint and folder is not None and on_any_rank(self._file is not None, group)
+        self._is_paced = folder is not None and on_any_rank(self._file is not None, group)
         if self._is_paced:
             self.enter_context(beating(group))
 

@@ -36,7 +36,7 @@ def _write_whole(contents: dict[str, Any], file: Path) -> None:
     _resolved(contents, parts.append, {})
     size = sum(math.prod(part.shape) * part.local.element_size() for part in parts if not isinstance(part, LazyPart))
     spills = writes and size > 0.8 * host_memory.available()  # torch.save makes no further copy
-    with Spill(file.parent, size * spills, None, is_joint=True) as spill:
+    with Spill(file.parent, size * spills, None) as spill:
         for part in parts:
             spill.put(id(part), whole_on_cpu(part, writes))
         wholes = spill.tensors()
