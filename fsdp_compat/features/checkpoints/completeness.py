@@ -10,8 +10,8 @@ from typing import Any
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Place, has_per_rank_files
-from fsdp_compat.features.checkpoints.folders import MARKER, is_unfinished
-from fsdp_compat.features.checkpoints.reading import WAY_OUT, ShardedSource, as_rank_0_sees
+from fsdp_compat.features.checkpoints.folders import unfinished_mark
+from fsdp_compat.features.checkpoints.reading import WAY_OUT, ShardedSource, as_rank_0_sees, first_existing
 from fsdp_compat.features.checkpoints.trainers import STATE_FILE, is_overridden
 from fsdp_compat.ranks.agreement import failing_together, on_any_rank, raise_together
 
@@ -19,7 +19,10 @@ from fsdp_compat.ranks.agreement import failing_together, on_any_rank, raise_tog
 def newest_whole(
     newest_first: Callable[[], list[Path]], is_whole: Callable[[Path], bool], on_every_disk: bool = False
 ) -> str | None:
-    """If none is whole, the newest, for the check to refuse. `on_every_disk` if each machine ends its own copy."""
+    """Pick the checkpoint to resume from. If none is whole it is the newest, which the check then refuses.
+
+    Pass `on_every_disk` if each machine ends its own copy.
+    """
     found = as_rank_0_sees(newest_first)
     for folder in found:
         if as_rank_0_sees(functools.partial(is_whole, folder)):
@@ -52,8 +55,9 @@ def check_trainer_files(trainer: Any, folder: Path) -> None:
 def check_accelerate_files(accelerator: Any, folder: Path) -> None:
     if not as_rank_0_sees(folder.is_dir):
         return  # accelerate says what is wrong
-    unfinished = f"The save into {folder} never finished, as its {MARKER} says, so it may mix two checkpoints."
-    raise_together(f"{unfinished} {WAY_OUT}" if is_unfinished(folder) else None)
+    mark = unfinished_mark(folder)
+    unfinished = f"The save into {folder} never finished, as its {mark} says, so it may mix two checkpoints."
+    raise_together(f"{unfinished} {WAY_OUT}" if mark else None)
     for index in range(len(accelerator._optimizers)):
         _check_optimizer(accelerator.state.fsdp_plugin, folder, index)
     files = [folder / f"scheduler{f'_{at}' if at else ''}.bin" for at in range(len(accelerator._schedulers))]
@@ -65,14 +69,15 @@ def _check_optimizer(plugin: Any, folder: Path, index: int) -> None:
     if has_per_rank_files(plugin):
         return  # their names vary with accelerate's version
     place = Place.of(plugin, folder, OPTIMIZER, index)
-    path = as_rank_0_sees(lambda: next((path for path in place.paths if path.exists()), None))
-    if path is None:
+    found = first_existing(place.paths)
+    if found is None:
         raise place.missing(
             "optimizer",
             " To go on with these weights and a new optimizer, load them with from_pretrained or accelerate's "
             "load_fsdp_model. Trainer also resumes without one if scheduler.pt is deleted too.",
         )
-    if path == place.sharded_folder:
+    path, is_folder = found
+    if is_folder:
         ShardedSource.check(path)
     elif problem := as_rank_0_sees(lambda: _problem(path)):
         raise FsdpCompatError(problem)

@@ -27,7 +27,7 @@ def holds_weights(folder: Path) -> bool:
 
 
 def own_staging(folder: Path) -> Path:
-    """A name that no other rank uses."""
+    """No other rank uses this name."""
     return folder / f"{STAGING}-{rank()}"
 
 
@@ -51,20 +51,22 @@ def can_stage(folder: Path, staging: Path) -> bool:
     return True
 
 
-def is_unfinished(folder: Path) -> bool:
-    try:
-        return (folder / MARKER).stat().st_size > 0
-    except (FileNotFoundError, NotADirectoryError):
-        return False
+def unfinished_mark(folder: Path) -> str | None:
+    """Return the name of the entry that shows that the folder holds part of a save, if there is one."""
+    if _is_marked(folder):
+        return MARKER
+    return next((staging.name for staging in _half_moved(folder)), None)
 
 
 def mark_unfinished(folder: Path) -> None:
-    if not is_unfinished(folder) and _can_delete(folder):  # or the mark would stay for ever
+    if not _is_marked(folder) and _can_delete(folder):  # or the mark would stay for ever
         (folder / MARKER).write_text("A save into this folder has begun and not ended. Do not resume from it.\n")
 
 
 def mark_finished(folder: Path) -> None:
-    if is_unfinished(folder):
+    for staging in _half_moved(folder):
+        shutil.rmtree(staging, ignore_errors=True)
+    if _is_marked(folder):
         (folder / MARKER).unlink(missing_ok=True)
 
 
@@ -77,8 +79,13 @@ def discard(folder: Path) -> None:
     shutil.rmtree(folder)
 
 
-def superseded(staging: Path, folder: Path) -> list[Path]:
-    """The files to delete before the staged ones move in: an earlier save's pieces would shadow or mix with them."""
+def delete_superseded(staging: Path, folder: Path) -> None:
+    """An earlier save's pieces would shadow the staged files, or mix with them."""
+    for old in _superseded(staging, folder):
+        old.unlink(missing_ok=True)
+
+
+def _superseded(staging: Path, folder: Path) -> list[Path]:
     fresh = [entry.name for entry in staging.iterdir()] if staging.is_dir() and folder.is_dir() else []
     if ".metadata" in fresh:
         return sorted(folder.glob(".metadata")) + sorted(folder.glob("*.distcp"))
@@ -86,11 +93,11 @@ def superseded(staging: Path, folder: Path) -> list[Path]:
     old = [file for file in folder.iterdir() if _family(file.name) in families] if families else []
     # A file that is whole by itself is replaced in one step.
     old = [file for file in old if file.name not in fresh or file.name != _family(file.name)]
-    return old + [file for name in fresh for file in superseded(staging / name, folder / name)]
+    return old + [file for name in fresh for file in _superseded(staging / name, folder / name)]
 
 
 def move_in(staging: Path, folder: Path) -> None:
-    """File by file, since buckets rename no folder. An index goes last. Several machines may share the work."""
+    """Move file by file, since buckets rename no folder. An index goes last. Several machines may share the work."""
     files = [Path(parent, name) for parent, _, names in os.walk(staging) for name in names]
     for file in sorted(files, key=lambda file: file.name.endswith((".index.json", ".metadata"))):
         target = folder / file.relative_to(staging)
@@ -99,6 +106,19 @@ def move_in(staging: Path, folder: Path) -> None:
             file.replace(target)
     for parent in {folder / file.parent.relative_to(staging) for file in files}:
         flush(parent)
+
+
+def _is_marked(folder: Path) -> bool:
+    try:
+        return (folder / MARKER).stat().st_size > 0
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def _half_moved(folder: Path) -> set[Path]:
+    """The first release wrote no mark. Its `save_state` moved files in from one rank's folder, and these last."""
+    last = ("random_states_*.pkl", "sampler*.bin", "scaler.pt", "scheduler*.bin")
+    return {file.parent for file in _matching(folder, *(f"{STAGING}-*/{name}" for name in last))}
 
 
 def _matching(folder: Path, *patterns: str) -> list[Path]:
@@ -117,6 +137,6 @@ def _can_delete(folder: Path) -> bool:
 
 
 def _family(name: str) -> str | None:
-    """One name for a weights file, its numbered pieces and their index."""
+    """Give one name to a weights file, its numbered pieces and their index."""
     found = _PIECE.fullmatch(name)
     return found and f"{found[1]}.{found[2]}"

@@ -10,7 +10,7 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Call, Place
-from fsdp_compat.features.checkpoints.reading import WAY_OUT, Request, Source, Stored, listed
+from fsdp_compat.features.checkpoints.reading import WAY_OUT, Request, Source, Stored, is_stored_shard, listed
 from fsdp_compat.features.optimizers import extra_parameters, kinds, quantized, whole_step
 from fsdp_compat.features.optimizers.first_state import state_before_first_step
 from fsdp_compat.features.optimizers.pairing import Weights, unwrapped, weights_of
@@ -164,7 +164,7 @@ class OptimizerState:
         return state_before_first_step(self.optimizer, self.optimizer.defaults, weight.tensor)
 
     def _saved_settings(self, source: Source) -> list[dict[str, Any]]:
-        """The saved learning rate and so on for each of the optimizer's groups, matched by their parameters."""
+        """Return the saved learning rate and so on for each of the optimizer's groups, matched by parameters."""
         saved = source.contents.get("param_groups") or []
         group_of = {plain_name(str(name)): at for at, group in enumerate(saved) for name in group.get("params", ())}
         settings = []
@@ -185,8 +185,7 @@ class OptimizerState:
         return settings
 
     def _check(self, source: Source, saved: dict[Weight, Any], odd: list[tuple[Weight, str]]) -> None:
-        if shards := [w.name for w, state in saved.items() if any(getattr(v, "is_shard", 0) for v in state.values())]:
-            raise FsdpCompatError(f"{source.path} holds only one rank's part of {listed(shards)}. {WAY_OUT}")
+        source.refuse_shards([w.name for w, state in saved.items() if any(map(is_stored_shard, state.values()))])
         if self._is_encoded and (bare := [w.name for w, state in saved.items() if not _MOMENTS & state.keys()]):
             raise FsdpCompatError(
                 f"{source.path} has no moments that this optimizer can use for {listed(bare)}. {WAY_OUT}"

@@ -18,8 +18,8 @@ from fsdp_compat.engine import versions
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.fsdp import dcp
-from fsdp_compat.fsdp.tensors import is_dtensor
-from fsdp_compat.fsdp.weights.parts import Box, Part, as_bytes
+from fsdp_compat.fsdp.tensors import is_dtensor, local_part
+from fsdp_compat.fsdp.weights.parts import Box, FlatPart, Part, as_bytes
 from fsdp_compat.ranks.agreement import failing_together, raise_together
 
 WAY_OUT = "Resume from an earlier checkpoint."
@@ -36,7 +36,12 @@ class Stored:
     is_shard: bool = False  # one rank's part, written as if it were the whole
 
 
+def is_stored_shard(value: Any) -> bool:
+    return isinstance(value, Stored) and value.is_shard
+
+
 Request = tuple[Stored, Part]
+_Wanted = tuple[str, Box, Any]  # a key, a block of its tensor, and the tensor to read it into or None for a new one
 
 
 class Source:
@@ -49,6 +54,10 @@ class Source:
         """With `checks_first`, a read that fails leaves every part as it was."""
         raise NotImplementedError
 
+    def refuse_shards(self, names: list[str]) -> None:
+        if names:
+            raise FsdpCompatError(f"{self.path} holds only one rank's part of {listed(names)}. {WAY_OUT}")
+
 
 class WholeSource(Source):
     """Files with whole tensors. Only rank 0 needs to see them: it maps them and sends one tensor at a time."""
@@ -56,12 +65,8 @@ class WholeSource(Source):
     def __init__(self, path: Path, device: Any) -> None:
         self.path, self._device = path, device
         self._tensors: list[Any] = []
-        message = [None]
-        with failing_together(f"{path} is truncated or damaged. {WAY_OUT} Reading it gave"):
-            if dist.get_rank() == 0:
-                message = [self._describe(_read_whole(path))]
-        dist.broadcast_object_list(message, src=0)
-        self.contents = message[0]
+        failure = f"{path} is truncated or damaged. {WAY_OUT} Reading it gave"
+        self.contents = as_rank_0_sees(lambda: self._describe(_read_whole(path)), failure)
 
     def fill(self, requests: list[Request], checks_first: bool = False) -> None:
         for stored, part in requests:
@@ -110,25 +115,27 @@ class ShardedSource(Source):
         }
         small = [key for key in self._entries if key not in flat]
         with self._reading():
-            flat.update(zip(small, self._blocks([(key, Box((), ())) for key in small]), strict=True))
+            flat.update(zip(small, self._read([(key, Box((), ()), None) for key in small]), strict=True))
         self.contents = dcp.unflatten_state_dict({key: flat[key] for key in self._entries}, metadata.planner_data)
 
     def fill(self, requests: list[Request], checks_first: bool = False) -> None:
         batches = list(_batches(requests))
+        blocks: list[Any] = []
         if checks_first:
             with self._reading():
                 for batch in reversed(batches):
-                    blocks = self._blocks([(stored.key, part.box) for stored, part in batch])
+                    blocks = self._read([(stored.key, part.box, None) for stored, part in batch])
         with self._reading():
-            for number, batch in enumerate(batches):
-                if number or not checks_first:
-                    blocks = self._blocks([(stored.key, part.box) for stored, part in batch])
+            for batch in batches:
+                if not blocks:  # the check leaves those of the first batch
+                    blocks = self._read([(stored.key, part.box, _own_block(part)) for stored, part in batch])
                 for _, part in batch:
-                    part.fill(blocks.pop(0))
+                    if (block := blocks.pop(0)) is not _own_block(part):
+                        part.fill(block)
 
     @classmethod
     def check(cls, path: Path) -> Any:
-        """The folder's metadata, if it and every file that it lists are whole."""
+        """Return the folder's metadata, or raise if it or a file that it lists is damaged."""
         with failing_together(f"{path / '.metadata'} is missing or damaged. {WAY_OUT} Reading it gave"):
             metadata = FileSystemReader(path).read_metadata()
         raise_together(cls._damaged_file(path, metadata.storage_data))
@@ -151,14 +158,20 @@ class ShardedSource(Source):
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return failing_together(f"{self.path} is damaged. {WAY_OUT} Reading it gave")
 
-    def _blocks(self, wanted: list[tuple[str, Box]]) -> list[Any]:
+    def _read(self, wanted: list[_Wanted]) -> list[Any]:
         planner = _Destinations(self._entries, wanted)
         self._reader.read_data(LoadPlan(planner.items), planner).wait()
         return planner.results
 
 
+def _own_block(part: Part) -> Any:
+    """Return the tensor to read straight into, or None if the part has to be cut from its block."""
+    local = local_part(part.local)
+    return None if isinstance(part, FlatPart) or tuple(local.shape) != part.box.sizes else local
+
+
 def _batches(requests: list[Request]) -> Iterator[list[Request]]:
-    """Small enough that the host never holds much of a rank's share."""
+    """Each is small enough that the host never holds much of a rank's share."""
     batch: list[Request] = []
     size = 0
     for stored, part in requests:
@@ -174,16 +187,17 @@ def _batches(requests: list[Request]) -> Iterator[list[Request]]:
 class _Destinations:
     """The half of a LoadPlanner that a storage reader calls."""
 
-    def __init__(self, entries: dict[str, Any], wanted: list[tuple[str, Box]]) -> None:
+    def __init__(self, entries: dict[str, Any], wanted: list[_Wanted]) -> None:
         from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
         self.items: list[Any] = []
         self.results: list[Any] = []
         self._places: dict[int, int] = {}
-        for key, box in wanted:
-            entry, block = entries[key], None
+        for key, box, block in wanted:
+            entry = entries[key]
             if isinstance(entry, TensorStorageMetadata):
-                block = torch.empty(box.sizes, dtype=entry.properties.dtype, device="cpu")
+                if block is None:
+                    block = torch.empty(box.sizes, dtype=entry.properties.dtype, device="cpu")
                 chunk = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
                 items = create_read_items_for_chunk_list(key, entry, [chunk]) if block.numel() else []
                 if sum(math.prod(item.lengths) for item in items) < block.numel():
@@ -205,19 +219,24 @@ class _Destinations:
         self.results[self._places[id(item)]] = torch.load(value, map_location="cpu", weights_only=False)
 
 
-def as_rank_0_sees(question: Callable[[], Any]) -> Any:
-    """One answer for all ranks about files that some of them may not see. A collective."""
+def as_rank_0_sees(question: Callable[[], Any], failure: str = "looking at the checkpoint failed") -> Any:
+    """Give all ranks one answer about files that some of them may not see. This is a collective."""
     answer = [None]
-    with failing_together("looking at the checkpoint failed"):
+    with failing_together(failure):
         if dist.get_rank() == 0:
             answer = [question()]
     dist.broadcast_object_list(answer, src=0)
     return answer[0]
 
 
+def first_existing(paths: Iterable[Path]) -> tuple[Path, bool] | None:
+    """Return the first of these that rank 0 sees, and whether it is a folder. This is a collective."""
+    return as_rank_0_sees(lambda: next(((path, path.is_dir()) for path in paths if path.exists()), None))
+
+
 def open_first(paths: Iterable[Path], device: Any) -> Source | None:
-    """Open the first of these files and folders that exists. A collective."""
-    found = as_rank_0_sees(lambda: next(((path, path.is_dir()) for path in paths if path.exists()), None))
+    """Open the first of these files and folders that exists. This is a collective."""
+    found = first_existing(paths)
     if found is None:
         return None
     path, is_folder = found

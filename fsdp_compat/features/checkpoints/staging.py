@@ -30,8 +30,7 @@ def staged_alone(folder: Path) -> Iterator[Path]:
             shutil.copyfile(folder / "README.md", staging / "README.md")
         yield staging
         flush_folder(staging)
-        for old in folders.superseded(staging, folder):
-            old.unlink(missing_ok=True)
+        folders.delete_superseded(staging, folder)
         folders.move_in(staging, folder)
     except Exception as error:
         room.notice(error, folder)
@@ -95,8 +94,7 @@ class JointSave:
         folders.mark_unfinished(self.folder)
         flush(self.folder / folders.MARKER)
         flush(self.folder)
-        for old in folders.superseded(self._staging, self.folder):
-            old.unlink(missing_ok=True)
+        folders.delete_superseded(self._staging, self.folder)
 
     def _stages(self) -> bool:
         overwrites, able = False, True

@@ -12,7 +12,7 @@ from fsdp_compat.engine.versions import Range
 from fsdp_compat.features.checkpoints.adapters import adapter_keys, is_peft
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Call, Place
 from fsdp_compat.features.checkpoints.gather import parts_to_gather
-from fsdp_compat.features.checkpoints.reading import WAY_OUT, Source, Stored, as_rank_0_sees, listed, open_first
+from fsdp_compat.features.checkpoints.reading import Source, Stored, as_rank_0_sees, first_existing, is_stored_shard, listed, open_first
 from fsdp_compat.fsdp import dcp, quantized, user_hooks
 from fsdp_compat.fsdp.units import bare, plain_name
 from fsdp_compat.fsdp.weights.index import Layout, Weight, outside_autograd
@@ -31,7 +31,7 @@ _SCALE = re.compile(r"(.*\.|)(weight\..+|SCB|weight_format)")
 
 
 class Weights:
-    """A model's state dict as one process has it, with a Weight in place of each tensor."""
+    """A model's state dict as one process has it, with a Weight for each tensor. Its methods are collectives."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -45,7 +45,7 @@ class Weights:
 
     @classmethod
     def find(cls, call: Call, loading: bool = False) -> "Weights | None":
-        """None if the call has to be left to accelerate, which runs the user's hooks but loses parts of an adapter."""
+        """Return None to leave the call to accelerate, which runs the user's hooks but loses parts of an adapter."""
         layout, model = call.layout(call.model), call.model
         if layout is None:
             return None
@@ -60,14 +60,13 @@ class Weights:
         return weights if weights._is_plain(call.adapter_only) else None
 
     def _is_plain(self, adapter_only: bool) -> bool:
-        """False if the model's own state-dict hooks rework tensors; then only they can save and load it."""
+        """Only a model's own state-dict hooks can save and load the tensors that they rework."""
         seen = set(self._by_key.values())
         all_there = all(weight in seen for weight in self.layout.weights if weight.trainable)
         is_reworked = len(self._others) > sum(map(len, self._scales.values()))
         return all_there and (not is_reworked or (adapter_only and self.is_peft))
 
     def save(self, place: Place, adapter_only: bool) -> None:
-        """A collective."""
         is_adapter = adapter_only and self.is_peft
         by_key = self._adapter_entries(place) if is_adapter else self._all_entries()
         scales = {} if is_adapter else {key: Part(value) for key, value in self._others.items()}
@@ -78,7 +77,7 @@ class Weights:
             place.write({key: parts[weight] for key, weight in by_key.items()} | scales)
 
     def load(self, place: Place) -> Any:
-        """Checks everything before it changes anything. A collective."""
+        """Check everything, and only then change the weights."""
         source = self._open(place)
         known = self._by_key | (adapter_keys(self.layout) if self.is_peft else {})
         found, unexpected = {}, []
@@ -171,8 +170,7 @@ class Weights:
                 f"{source.path} lacks {len(missing)} of the model's tensors: {listed(missing)}.{extra} Nothing was "
                 "loaded. Build the model as it was when saved, or resume from an earlier checkpoint."
             )
-        if shards := [weight.name for weight, stored in found.items() if getattr(stored, "is_shard", False)]:
-            raise FsdpCompatError(f"{source.path} holds only one rank's part of {listed(shards)}. {WAY_OUT}")
+        source.refuse_shards([weight.name for weight, stored in found.items() if is_stored_shard(stored)])
         shapes = {weight: tuple(getattr(stored, "shape", "?")) for weight, stored in found.items()}
         if misshapen := [f"{w.name} is {shape}, not {w.shape}" for w, shape in shapes.items() if shape != w.shape]:
             raise FsdpCompatError(f"{source.path} does not fit the model, so nothing was loaded: {listed(misshapen)}")
@@ -184,12 +182,11 @@ class Weights:
 
 
 def _has_optimizer(place: Place) -> bool:
-    optimizer = Place(place.folder, OPTIMIZER, 0, place.sharded)
-    return as_rank_0_sees(lambda: any(path.exists() for path in optimizer.paths))
+    return first_existing(Place(place.folder, OPTIMIZER, 0, place.sharded).paths) is not None
 
 
 def _scales_among(others: dict[str, Any], by_key: dict[str, Weight]) -> dict[Weight, dict[str, str]]:
-    """The keys that a quantized layer adds for its weight, by their names in the layer."""
+    """Find the keys that a quantized layer adds for its weight, by their names in the layer."""
     layers = {key.removesuffix("weight"): w for key, w in by_key.items() if quantized.is_packed(*w.holders[0])}
     scales: dict[Weight, dict[str, str]] = {}
     for key in others:
@@ -216,4 +213,4 @@ def _is_frozen_shard(weight: Weight, stored: Any) -> bool:
 
 
 def _is_useless(source: Source) -> bool:
-    return not source.contents or any(getattr(stored, "is_shard", False) for stored in source.contents.values())
+    return not source.contents or any(map(is_stored_shard, source.contents.values()))
