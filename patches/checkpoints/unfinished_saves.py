@@ -30,12 +30,15 @@ def save_state(original: Original, accelerator: Any, output_dir: Any = None, *ar
 
 
 def write_state(original: Original, accelerator: Any, output_dir: Any, *args: Any, **kwargs: Any) -> Path:
-    from fsdp_compat.features.checkpoints.staging import JointSave, numbered_save
+    from fsdp_compat.features.checkpoints.numbered_folders import next_folder
+    from fsdp_compat.features.checkpoints.staging import JointSave
 
     project = accelerator.project_configuration
-    with numbered_save(accelerator, output_dir) as folder, JointSave(folder) as save:
+    is_numbered = project.automatic_checkpoint_naming
+    place = next_folder(accelerator) if is_numbered else contextlib.nullcontext(Path(output_dir))
+    with place as folder, JointSave(folder) as save:
         hooks = list(accelerator._save_model_state_pre_hook.values())
-        asked = str(folder) if project.automatic_checkpoint_naming else output_dir
+        asked = str(folder) if is_numbered else output_dir
         in_folder = {0: functools.partial(run_hooks, hooks, save, asked)} if on_any_rank(bool(hooks)) else {}
         with overriding(accelerator, {"_save_model_state_pre_hook": in_folder}):
             # The count goes up only if every rank's part went well.
@@ -176,13 +179,12 @@ def load_optimizer(original: Original, trainer: Any, checkpoint: Any) -> Any:
 
 def load_state(original: Original, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
     if holds_fsdp_state(accelerator):
-        from fsdp_compat.features.checkpoints import completeness, staging
+        from fsdp_compat.features.checkpoints import completeness, numbered_folders
 
         note(INCOMPLETE.id, CHECK)
         if input_dir is None and accelerator.project_configuration.automatic_checkpoint_naming:
-            input_dir = completeness.newest_whole(
-                lambda: staging.numbered_checkpoints(accelerator)[::-1], staging.is_whole
-            )
+            listing = functools.partial(numbered_folders.newest_first, accelerator.project_dir)
+            input_dir = completeness.newest_whole(listing, numbered_folders.is_whole)
         if input_dir is not None:  # else accelerate says what is wrong
             completeness.check_accelerate_files(accelerator, Path(input_dir).expanduser())
     return original(accelerator, input_dir, *args, **kwargs)

@@ -21,7 +21,7 @@ def listed(parameters: Any) -> list[Any]:
 
 
 def weights_behind(average: Any, parameters: list[Any]) -> list[Any]:
-    """For each shard its weight, and None for the others. The last answer serves a call with whole parameters."""
+    """Return each shard's weight, and None for the others. The last answer serves a call with whole parameters."""
     asked, known = _weights.get(average, ([], []))
     if any(map(is_shard, parameters)) and asked != list(map(id, parameters)):
         from fsdp_compat.fsdp.weights.index import Layout
@@ -35,7 +35,7 @@ def weights_behind(average: Any, parameters: list[Any]) -> list[Any]:
 
 
 def are_shards(parameters: list[Any], weights: list[Any]) -> bool:
-    """Now. Inside `summon_full_params` the same objects are whole."""
+    """Are they shards just now? Inside `summon_full_params` the same objects are whole."""
     if not any(map(is_shard, parameters)):
         return False
     from fsdp_compat.fsdp.weights.flat_parameters import is_summoned
@@ -44,7 +44,7 @@ def are_shards(parameters: list[Any], weights: list[Any]) -> bool:
 
 
 def is_whole(average: Any, weights: list[Any]) -> bool:
-    """Of the average. Under FSDP1 one rank may hold all of a vector, so vectors alone cannot tell."""
+    """Is the average whole? Under FSDP1 one rank may hold all of a vector, so vectors alone cannot tell."""
     pairs = [(kept, weight) for kept, weight in zip(average.shadow_params, weights, strict=False) if weight]
     can_tell = any(not weight.slot or len(weight.shape) != 1 for _, weight in pairs)
     return can_tell and all(not is_dtensor(kept) and tuple(kept.shape) == weight.shape for kept, weight in pairs)

@@ -20,7 +20,7 @@ CHANGE = "each rank loads its part of the whole tensors"
 
 
 def layout_to_load(model: Any) -> Any:
-    """None where the load must run as it is: inside a pass or `gathered`, or before any shard has data."""
+    """Return None where the load must run as it is: inside a pass or `gathered`, or before any shard has data."""
     from fsdp_compat.fsdp.weights.index import Layout
 
     states = [*states_around(model), *map(state_of, units(model))]

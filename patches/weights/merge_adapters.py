@@ -11,6 +11,7 @@ import weakref
 from typing import Any
 
 from fsdp_compat.engine import running
+from fsdp_compat.engine.marks import on_undo
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.generate.left_gathered import free_copies
@@ -26,11 +27,20 @@ _covered: "weakref.WeakSet[Any]" = weakref.WeakSet()
 def unit_made(unit: Any) -> None:
     """Each kind of adapter has its own methods, so the classes are wrapped as they turn up."""
     base = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", None)
-    for kind in {type(layer) for layer in own_modules(unit) if isinstance(layer, base)} if base else ():
+    if base is None:
+        return
+    for kind in {type(layer) for layer in own_modules(unit) if isinstance(layer, base)}:
         for name in ("merge", "unmerge"):
             home = next(parent for parent in kind.__mro__ if name in vars(parent))
             if vars(home)[name] not in _covered:
                 setattr(home, name, covered(vars(home)[name], name))
+                on_undo(PATCH.id, home, functools.partial(uncover, name))
+
+
+def uncover(name: str, kind: type) -> None:
+    method = vars(kind)[name]
+    if method in _covered:  # otherwise another library has wrapped it since
+        setattr(kind, name, method.__wrapped__)
 
 
 def covered(method: Any, name: str) -> Any:

@@ -2,11 +2,13 @@
 
 import pickle
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 
 from fsdp_compat import FsdpCompatError, rig
+from fsdp_compat.features.checkpoints import reading
 from fsdp_compat.scenarios import reference, saving, toys
 
 TENSOR = "layers.1.self_attn.v_proj"
@@ -103,6 +105,37 @@ def loop_loads(fsdp, flags):
 )
 def test_load_state_refuses_and_the_run_goes_on(on_ranks, fsdp, flags):
     on_ranks(loop_loads, fsdp, flags, ranks=3)
+
+
+def zero_last_record(path):
+    records = pickle.loads(path.with_name(".metadata").read_bytes()).storage_data
+    record = next(
+        at for index, at in records.items() if index.fqn.endswith("lm_head.weight") and at.relative_path == path.name
+    )
+    with path.open("r+b") as file:
+        file.seek(record.offset)
+        file.write(bytes(record.length))
+
+
+def damage_in_a_late_batch(fsdp):
+    saving.launch(fsdp, "sharded")
+    loop, checkpoint = saving.Loop(""), rig.scratch() / "state"
+    loop.train(1)
+    loop.accelerator.save_state(str(checkpoint))
+    loop.train(1)
+    damaged = damaged_copy(checkpoint, zero_last_record, "pytorch_model_fsdp_0/__1_0.distcp")
+    with mock.patch.object(reading, "_BATCH_BYTES", 4096):
+        with pytest.raises(FsdpCompatError, match="pytorch_model_fsdp_0 is damaged"):
+            loop.accelerator.load_state(damaged)
+        loop.expect_steps(2)
+        loop.accelerator.load_state(str(checkpoint))
+    loop.train(2)
+    loop.expect_steps(3)
+
+
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_a_record_that_cannot_be_read_changes_no_weight(on_ranks, fsdp):
+    on_ranks(damage_in_a_late_batch, fsdp)
 
 
 def another_model(fsdp):

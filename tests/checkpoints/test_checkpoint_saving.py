@@ -117,10 +117,10 @@ def from_one_rank(fsdp, flags, caller):
     loop, folder = saving.Loop(flags), rig.scratch() / "final"
     with torch.no_grad():
         loop.model(**toys.mine(saving.batch(flags)))
-    calls = (loop.model.save_pretrained, loop.accelerator.save_state)
-    for call in calls if rig.rank() == caller else ():
-        with pytest.raises(FsdpCompatError, match=r"called on 1 of 3 ranks.*on every rank"):
-            call(str(folder))
+    if rig.rank() == caller:
+        for call in (loop.model.save_pretrained, loop.accelerator.save_state):
+            with pytest.raises(FsdpCompatError, match=r"called on 1 of 3 ranks.*on every rank"):
+                call(str(folder))
     dist.barrier()
     assert not folder.exists()
     loop.train(1)
@@ -138,8 +138,9 @@ def saved_after_an_evaluation(edited):
     model = jobs.shard(1, toys.llama(), **sampling.kept_after_forward(1))
     with torch.no_grad():
         model(toys.tokens(1))
-    for each in (model, want) if edited else ():
-        each.model.norm.weight.data.add_(1)
+    if edited:
+        for each in (model, want):
+            each.model.norm.weight.data.add_(1)
     gauges = Gauges()
     gauges.start()
     model.save_pretrained(str(folder))

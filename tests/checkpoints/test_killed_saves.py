@@ -150,8 +150,9 @@ def judge(fsdp, flags, whole, killed):
         assert outcome in exact | {"refused"}, f"{run} resumes as neither checkpoint"
         outcomes.append((outcome == "refused", any("never finished. Resuming from" in line for line in said)))
         folders = sorted(Path(run).glob("**/checkpoint[-_]?"))
-        for folder in folders if len(folders) > 1 else ():
-            assert resume(flags, run, str(folder))[0] in exact | {"refused"}, f"{folder} resumes as neither"
+        if len(folders) > 1:
+            for folder in folders:
+                assert resume(flags, run, str(folder))[0] in exact | {"refused"}, f"{folder} resumes as neither"
     return outcomes
 
 

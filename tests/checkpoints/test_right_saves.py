@@ -145,6 +145,35 @@ def own_files():
         saving.expect_resumed("", saving.checkpointed(""))
 
 
+def override_gets_the_real_folder():
+    """So a checkpoint that Trainer replaces cannot be written under another name first."""
+    seen = []
+
+    class Recording(tf.Trainer):
+        def _save_optimizer_and_scheduler(self, output_dir):
+            seen.append(output_dir)
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    saving.launch(1, "")
+    with mock.patch.object(tf, "Trainer", Recording):
+        saving.checkpointed("")
+        checkpoint = saving.checkpointed("")
+    assert set(seen) == {str(checkpoint)}
+
+
+def open_log_beside_the_state():
+    """So the folder that `save_state` replaces cannot wait under another name."""
+    saving.launch(1, "")
+    loop, folder = saving.Loop(""), rig.scratch() / "run"
+    folder.mkdir(exist_ok=True)
+    with (folder / f"log{rig.rank()}").open("w", buffering=1) as log:
+        for step in range(3):
+            loop.train(1)
+            loop.accelerator.save_state(str(folder))
+            print(step, file=log)
+    assert (folder / f"log{rig.rank()}").read_text().split() == ["0", "1", "2"]
+
+
 def rank_0_saves_alone():
     rig.start()
     model = jobs.shard(1, toys.llama(), **uneven_use.options(1, ("no-shard",)))
@@ -174,6 +203,8 @@ JOBS = [
     (hooks_on_rank_0_alone,),
     (load_hook_edits_the_weights,),
     (own_files,),
+    (override_gets_the_real_folder,),
+    (open_log_beside_the_state,),
     (rank_0_saves_alone,),
     (inner_model,),
 ]

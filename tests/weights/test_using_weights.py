@@ -98,3 +98,18 @@ def copy_of_a_part(fsdp):
 @pytest.mark.parametrize("fsdp", BOTH)
 def test_a_part_that_is_no_unit_cannot_be_copied(on_ranks, fsdp):
     on_ranks(copy_of_a_part, fsdp)
+
+
+def merges_and_is_undone():
+    from peft.tuners.lora import Linear
+
+    stock = dict(vars(Linear))
+    model = jobs.shard(1, toys.lora(toys.llama()), use_orig_params=True)
+    model.merge_adapter()
+    assert Linear.merge is not stock["merge"]
+    fsdp_compat.undo()
+    assert (Linear.merge, Linear.unmerge) == (stock["merge"], stock["unmerge"])
+
+
+def test_undo_gives_peft_its_own_merge_back(on_ranks):
+    on_ranks(merges_and_is_undone)

@@ -14,7 +14,7 @@ def is_peft(model: Any) -> bool:
 
 
 def adapter_keys(layout: Layout, adapter: str | None = None, embeddings: bool | str = False) -> dict[str, Weight]:
-    """peft picks an adapter, by default the active one, from an unsharded copy that has no data. No collective."""
+    """peft picks an adapter, by default the active one, from an unsharded copy without data. One rank may ask."""
     from peft import get_peft_model_state_dict
 
     unsharded = UnshardedCopy(layout)
@@ -31,7 +31,7 @@ def adapter_keys(layout: Layout, adapter: str | None = None, embeddings: bool | 
 
 
 def weights_peft_may_save(layout: Layout) -> list[Weight]:
-    """Everything but the frozen matrices that no adapter stores."""
+    """List everything but the frozen matrices that no adapter stores."""
     unsharded = UnshardedCopy(layout)
     if not is_peft(unsharded.model):
         return layout.weights
@@ -45,7 +45,7 @@ def weights_peft_may_save(layout: Layout) -> list[Weight]:
 
 
 def _embedding_weights(unsharded: UnshardedCopy) -> set[Weight]:
-    """The input and output embeddings, which peft stores too if they were resized or have an adapter."""
+    """peft stores the input and output embeddings too, if they were resized or have an adapter."""
     layers = []
     for getter in ("get_input_embeddings", "get_output_embeddings"):
         try:

@@ -52,7 +52,7 @@ class Place:
             write_whole(contents, self.full_file)
 
     def open(self, device: Any) -> Source | None:
-        """Whichever format is there. A collective."""
+        """Open whichever format is there. This is a collective."""
         source = open_first(self.paths, device)
         if source and source.path.name == self.sharded_folder.name:
             source.contents = source.contents.get(self._top_key, {})
@@ -88,7 +88,7 @@ class Call:
 
 
 def plain_layout(plugin: Any, model: Any, use_dcp: bool = True) -> Layout | None:
-    """The model's layout, or None where accelerate's own code must do the work. The same on every rank."""
+    """Return the model's layout, or None on every rank where accelerate's own code must do the work."""
     if not is_sharded(model) or has_per_rank_files(plugin, use_dcp):
         return None
     layout = Layout(model)

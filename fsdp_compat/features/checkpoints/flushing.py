@@ -8,7 +8,7 @@ _LOST_WRITES = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 
 
 def flush_folder(folder: Path) -> None:
-    """With all that is in it, and its own name."""
+    """Flush all that is in it, and its own name."""
     for parent, _, names in os.walk(folder):
         for name in names:
             if not name.endswith(".distcp"):  # torch has flushed these, and there is one for each rank
@@ -18,7 +18,7 @@ def flush_folder(folder: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    """A file's contents, or a folder's names."""
+    """Flush a file's contents, or a folder's names."""
     try:
         descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))  # a pipe would wait for a writer
         try:

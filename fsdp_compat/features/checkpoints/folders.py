@@ -37,6 +37,9 @@ def rank() -> int:
 
 def can_stage(folder: Path, staging: Path) -> bool:
     """Make the staging folder, if this disk can rename files and has room for a second copy of the weights."""
+    for remains in _half_moved(folder):
+        mark_unfinished(folder)
+        shutil.rmtree(remains, ignore_errors=True)
     shutil.rmtree(staging, ignore_errors=True)
     if not room.borrow(folder, room.size_of(_matching(folder, "*.safetensors", "*.bin", "*_[0-9]/*.distcp"))):
         return False
@@ -64,8 +67,6 @@ def mark_unfinished(folder: Path) -> None:
 
 
 def mark_finished(folder: Path) -> None:
-    for staging in _half_moved(folder):
-        shutil.rmtree(staging, ignore_errors=True)
     if _is_marked(folder):
         (folder / MARKER).unlink(missing_ok=True)
 
@@ -75,7 +76,10 @@ def discard(folder: Path) -> None:
     with contextlib.suppress(OSError):  # a full disk must still be cleared
         mark_unfinished(folder)
     for entry in [entry for entry in folder.iterdir() if entry.name != MARKER]:
-        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
     shutil.rmtree(folder)
 
 
@@ -83,17 +87,6 @@ def delete_superseded(staging: Path, folder: Path) -> None:
     """An earlier save's pieces would shadow the staged files, or mix with them."""
     for old in _superseded(staging, folder):
         old.unlink(missing_ok=True)
-
-
-def _superseded(staging: Path, folder: Path) -> list[Path]:
-    fresh = [entry.name for entry in staging.iterdir()] if staging.is_dir() and folder.is_dir() else []
-    if ".metadata" in fresh:
-        return sorted(folder.glob(".metadata")) + sorted(folder.glob("*.distcp"))
-    families = set(map(_family, fresh)) - {None}
-    old = [file for file in folder.iterdir() if _family(file.name) in families] if families else []
-    # A file that is whole by itself is replaced in one step.
-    old = [file for file in old if file.name not in fresh or file.name != _family(file.name)]
-    return old + [file for name in fresh for file in _superseded(staging / name, folder / name)]
 
 
 def move_in(staging: Path, folder: Path) -> None:
@@ -106,6 +99,19 @@ def move_in(staging: Path, folder: Path) -> None:
             file.replace(target)
     for parent in {folder / file.parent.relative_to(staging) for file in files}:
         flush(parent)
+
+
+def _superseded(staging: Path, folder: Path) -> list[Path]:
+    if not staging.is_dir() or not folder.is_dir():
+        return []
+    fresh = [entry.name for entry in staging.iterdir()]
+    if ".metadata" in fresh:
+        return sorted(folder.glob(".metadata")) + sorted(folder.glob("*.distcp"))
+    families = set(map(_family, fresh)) - {None}
+    old = [file for file in folder.iterdir() if _family(file.name) in families]
+    # A file that is whole by itself is replaced in one step.
+    old = [file for file in old if file.name not in fresh or file.name != _family(file.name)]
+    return old + [file for name in fresh for file in _superseded(staging / name, folder / name)]
 
 
 def _is_marked(folder: Path) -> bool:

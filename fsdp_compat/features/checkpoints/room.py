@@ -87,7 +87,7 @@ def _forget_frames(error: BaseException | None) -> None:
 
 
 def nearest_folder(path: Path) -> Path:
-    """This one, or the nearest above it that exists."""
+    """Return this folder, or the nearest above it that exists."""
     return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.is_dir())
 
 

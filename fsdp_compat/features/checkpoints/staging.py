@@ -5,7 +5,6 @@ Where the disk cannot rename or has no room for two copies, the save is made in 
 
 import contextlib
 import os
-import re
 import shutil
 import socket
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from fsdp_compat.ranks.agreement import failing_together, from_every_rank, on_an
 
 @contextlib.contextmanager
 def staged_alone(folder: Path) -> Iterator[Path]:
-    """The folder to write to: this one, or one inside it whose files replace its own at the end."""
+    """Yield the folder to write to: this one, or one inside it whose files replace its own at the end."""
     staging = folders.own_staging(folder)
     if not (folders.holds_weights(folder) and folders.can_stage(folder, staging)):
         yield folder
@@ -40,13 +39,15 @@ def staged_alone(folder: Path) -> Iterator[Path]:
 
 
 def leads_machine(folder: Path) -> bool:
-    """Is this the first rank of its machine to use the folder? Containers may have one host name. A collective."""
+    """Ask all ranks whether this is its machine's first to use the folder. Containers may have one host name."""
     places = from_every_rank((socket.gethostname(), os.path.abspath(folder)))
     return places.index(places[rank()]) == rank() or os.environ.get("LOCAL_RANK") == "0"
 
 
-def flush_everywhere(folder: Path) -> None:
-    """Once every rank has written its part. A collective."""
+def flush_before_deleting(folder: Path, deletes: bool) -> None:
+    """Flush the new checkpoint on every machine, if any rank is about to delete an old one. This is a collective."""
+    if not on_any_rank(deletes):
+        return
     leads = leads_machine(folder)
     with failing_together(f"saving to {folder} failed"):
         if leads:
@@ -114,54 +115,3 @@ class JointSave:
 
     def _together(self) -> contextlib.AbstractContextManager[None]:
         return failing_together(f"saving to {self.folder} failed")
-
-
-def numbered_checkpoints(accelerator: Any) -> list[Path]:
-    """The folders of accelerate's automatic naming, oldest first."""
-    found = Path(accelerator.project_dir, "checkpoints").glob("checkpoint_*")
-    numbers = {folder: re.fullmatch(r"checkpoint_(\d+)", folder.name) for folder in found}
-    return [folder for _, folder in sorted((int(match[1]), folder) for folder, match in numbers.items() if match)]
-
-
-def is_whole(folder: Path) -> bool:
-    """For a folder of `save_state`. One that was made, and got no further, holds no weights."""
-    marks = folders.MARKER, folders.STAGING
-    return not folders.is_unfinished(folder) and any(not entry.name.startswith(marks) for entry in folder.iterdir())
-
-
-@contextlib.contextmanager
-def numbered_save(accelerator: Any, output_dir: Any) -> Iterator[Path]:
-    """The folder for `save_state`. With automatic naming, old checkpoints go only after the new one is whole."""
-    project = accelerator.project_configuration
-    if not project.automatic_checkpoint_naming:
-        yield Path(output_dir)
-        return
-    folder = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
-    earlier: list[Path] = []
-    surplus: list[Path] = []
-    with failing_together(f"making way for {folder} failed"):
-        if rank() == 0:
-            earlier = sorted(numbered_checkpoints(accelerator), key=is_whole)  # the remains of killed saves go first
-            surplus = [] if project.total_limit is None else earlier[: max(len(earlier) + 1 - project.total_limit, 0)]
-            if folder in earlier and folder not in surplus and is_whole(folder):
-                raise ValueError(f"{folder} already exists. Set accelerator.project_configuration.iteration past it.")
-            if surplus and not room.borrow(folder.parent, room.size_of(earlier[-1].rglob("*"))):
-                _discard(surplus, folder)
-                surplus = []
-    try:
-        yield folder
-        if on_any_rank(bool(surplus)):
-            flush_everywhere(folder)
-    except BaseException:
-        if rank() == 0 and folder not in earlier and folder.exists():  # or stock would take it for the latest
-            with contextlib.suppress(OSError):  # the save's own error says more
-                folders.discard(folder)
-        raise
-    with failing_together("deleting old checkpoints failed"):
-        _discard(surplus, folder)
-
-
-def _discard(checkpoints: list[Path], but: Path) -> None:
-    for checkpoint in checkpoints:
-        if checkpoint != but and checkpoint.exists():
-            folders.discard(checkpoint)

@@ -1,4 +1,7 @@
-"""Trainer's `checkpoint-N` folders. One is whole if and only if its state file is, which Trainer writes last."""
+"""Trainer's `checkpoint-N` folders. One is whole if and only if its state file is, which Trainer writes last.
+
+Trainer names the folder itself and hands it to the user's overrides, so a save into it cannot be staged.
+"""
 
 import contextlib
 import json
@@ -13,9 +16,9 @@ import torch.distributed as dist
 
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.features.checkpoints import room
-from fsdp_compat.features.checkpoints.staging import flush_everywhere
+from fsdp_compat.features.checkpoints.staging import flush_before_deleting
 from fsdp_compat.features.checkpoints.trainers import STATE_FILE
-from fsdp_compat.ranks.agreement import failing_together, on_any_rank
+from fsdp_compat.ranks.agreement import failing_together
 
 EARLIER = ".earlier-"
 _WRITTEN_BY_TRAINER = re.compile(
@@ -42,7 +45,7 @@ def newest_first(output_dir: Path) -> list[Path]:
 
 @contextlib.contextmanager
 def replacing(folder: Path, writes_state: bool) -> Iterator[None]:
-    """Around Trainer's save. No checkpoint is deleted until this one is whole on every machine's disk. A collective.
+    """Every rank runs Trainer's save in this block. No checkpoint is deleted until this one is whole on every disk.
 
     A whole checkpoint in this folder waits under another name while it is written anew.
     """
@@ -52,8 +55,7 @@ def replacing(folder: Path, writes_state: bool) -> Iterator[None]:
     def meet(deletes: bool) -> None:
         nonlocal has_met
         has_met = True
-        if on_any_rank(deletes):
-            flush_everywhere(folder)
+        flush_before_deleting(folder, deletes)
 
     def before_rotating() -> None:
         # The others meet this rank after their save. They cannot if an override rotates first, to make room.
@@ -64,7 +66,7 @@ def replacing(folder: Path, writes_state: bool) -> Iterator[None]:
         with failing_together(f"making way for {folder} failed"):
             if dist.get_rank() == 0:
                 waits = _set_aside(folder, earlier)
-                if waits:
+                if is_whole(earlier) and not is_whole(folder):  # a killed save may have set it aside
                     _copy_own_files(earlier, folder)
         with failing_together(f"making way for {folder} failed"):
             if writes_state and is_whole(folder):  # it could not be moved, or lies on another machine's disk
@@ -126,7 +128,9 @@ def _set_aside(folder: Path, earlier: Path) -> bool:
 def _copy_own_files(earlier: Path, folder: Path) -> None:
     """The user's overrides may read or extend what they wrote there."""
 
-    def trainers(parent: str, names: list[str]) -> list[str]:
-        return list(filter(_WRITTEN_BY_TRAINER.fullmatch, names)) if Path(parent) == earlier else []
+    def left_out(parent: str, names: list[str]) -> list[str]:
+        there = folder / Path(parent).relative_to(earlier)
+        copied = [name for name in names if (there / name).is_file() or (there / name).is_symlink()]
+        return copied + [name for name in names if there == folder and _WRITTEN_BY_TRAINER.fullmatch(name)]
 
-    shutil.copytree(earlier, folder, symlinks=True, ignore=trainers, copy_function=shutil.copyfile)
+    shutil.copytree(earlier, folder, symlinks=True, ignore=left_out, copy_function=shutil.copyfile, dirs_exist_ok=True)

@@ -7,7 +7,7 @@ STATE_FILE = "trainer_state.json"  # the last file that a checkpoint gets
 
 
 def trains_with_fsdp(trainer: Any) -> bool:
-    """False too for XLA, and for a model that transformers sharded itself: both have their own ways to save."""
+    """XLA does not count, nor a model that transformers sharded itself: both have their own ways to save."""
     return (
         bool(getattr(trainer, "is_fsdp_enabled", False))
         and trainer.accelerator.distributed_type == "FSDP"
@@ -21,10 +21,10 @@ def holds_fsdp_state(accelerator: Any) -> bool:
 
 
 def is_overridden(trainer: Any, method: str) -> bool:
-    """By a subclass, or on Trainer itself."""
+    """Has a subclass replaced the method, or anyone on Trainer itself?"""
     return getattr(getattr(trainer, method), "__module__", None) != "transformers.trainer"
 
 
 def checkpoint_folder(trainer: Any, trial: Any) -> Path:
-    """Where this step's checkpoint goes."""
+    """This step's checkpoint goes here."""
     return Path(trainer._get_output_dir(trial=trial), f"checkpoint-{trainer.state.global_step}")

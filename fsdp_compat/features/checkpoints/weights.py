@@ -12,7 +12,15 @@ from fsdp_compat.engine.versions import Range
 from fsdp_compat.features.checkpoints.adapters import adapter_keys, is_peft
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Call, Place
 from fsdp_compat.features.checkpoints.gather import parts_to_gather
-from fsdp_compat.features.checkpoints.reading import Source, Stored, as_rank_0_sees, first_existing, is_stored_shard, listed, open_first
+from fsdp_compat.features.checkpoints.reading import (
+    Source,
+    Stored,
+    as_rank_0_sees,
+    first_existing,
+    is_stored_shard,
+    listed,
+    open_first,
+)
 from fsdp_compat.fsdp import dcp, quantized, user_hooks
 from fsdp_compat.fsdp.units import bare, plain_name
 from fsdp_compat.fsdp.weights.index import Layout, Weight, outside_autograd

@@ -134,7 +134,7 @@ class _ChunkPlanner(dcp.DefaultSavePlanner):
 
 
 def _own_storage(block: Any) -> Any:
-    """The same memory. The writer would copy a view of a larger storage, and keep each copy until it has ended."""
+    """The writer would copy a view of a larger storage, and keep each copy until it has ended."""
     if not block.is_cpu:
         return block
     first = block.storage_offset() * block.element_size()

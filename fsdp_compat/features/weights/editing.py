@@ -13,9 +13,9 @@ from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 
 @contextlib.contextmanager
 def edited_whole(layout: Layout) -> Iterator[Any]:
-    """An unsharded copy of a module. If the block ends well, the module takes its weights and attributes.
+    """Yield an unsharded copy of a module. If the block ends well, the module takes its weights and attributes.
 
-    A collective, unless this rank holds the weights whole.
+    This is a collective, unless this rank holds the weights whole.
     """
     with outside_autograd():
         layout.prepare_to_load()
@@ -27,7 +27,7 @@ def edited_whole(layout: Layout) -> Iterator[Any]:
     edited = {weight: getattr(copies[weight.holders[0][0]], weight.holders[0][1]) for weight in layout.weights}
     write_back(edited)
     held = {holder for weight in layout.weights for holder in weight.holders}
-    for module, shell in unsharded.pairs():
+    for module, shell in copies.items():
         changed = {name: value for name, value in vars(shell).items() if before[module].get(name) is not value}
         vars(module).update({name: value for name, value in changed.items() if (module, name) not in held})
 
@@ -43,7 +43,7 @@ def checked(edited: dict[Weight, Any]) -> dict[Weight, Any]:
 
 
 def write_back(edited: dict[Weight, Any]) -> None:
-    """Each rank takes its part of the whole tensors. Holds no collective."""
+    """Each rank takes its part of the whole tensors, with no collective."""
     with outside_autograd():
         for weight, whole in checked(edited).items():
             part = weight.part()
@@ -54,7 +54,7 @@ def write_back(edited: dict[Weight, Any]) -> None:
 
 @contextlib.contextmanager
 def loading_into(layout: Layout) -> Iterator[Any]:
-    """An unsharded copy without data. If the block ends well, what was loaded into it goes to the shards."""
+    """Yield an unsharded copy without data. If the block ends well, what was loaded into it goes to the shards."""
     unsharded = UnshardedCopy(layout)
     copies: dict[Any, Any] = dict(unsharded.pairs())
     for shell in unsharded.model.modules():

@@ -42,11 +42,11 @@ class UnshardedCopy:
                 (holder._buffers if weight.is_buffer else holder._parameters)[attribute] = value
 
     def pairs(self) -> list[tuple[Any, Any]]:
-        """Each module of the model with its copy, wrappers aside."""
+        """Pair each module of the model with its copy, wrappers aside."""
         return [(module, self._copies[id(module)]) for module in self._originals]
 
     def weight_of(self, value: Any) -> Weight | None:
-        """The weight that a tensor of the unsharded copy stands for."""
+        """Return the weight that a tensor of the unsharded copy stands for."""
         return self._weights.get(id(value))
 
     def _follow_back_references(self, model: Any) -> None:

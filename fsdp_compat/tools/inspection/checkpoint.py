@@ -5,7 +5,7 @@ import dataclasses
 import os
 from pathlib import Path
 
-from fsdp_compat.features.checkpoints.folders import MARKER, is_unfinished
+from fsdp_compat.features.checkpoints.folders import unfinished_mark
 from fsdp_compat.tools.inspection import folders
 from fsdp_compat.tools.inspection.configs import ADAPTER_CONFIG, CONFIG, Configs
 from fsdp_compat.tools.inspection.faults import Fault, Kind, Refusal, Role
@@ -31,8 +31,9 @@ class Checkpoint:
         self.faults: list[Fault] = []  # but for those of `weights`
         self.optimizers: list[Optimizer] = []
         self.rest: dict[Save, Contents] = {}  # what is neither an optimizer nor weights
-        if is_unfinished(self.configs.beside):
-            self.faults.append(Fault(Kind.UNFINISHED, "the folder may mix two checkpoints", file=MARKER))
+        self._mark = unfinished_mark(self.configs.beside)
+        if self._mark:
+            self.faults.append(Fault(Kind.UNFINISHED, "the folder may mix two checkpoints", file=self._mark))
         for save in self.saves:
             self._list(save)
         self._trained = next((optimizer.trained for optimizer in self.optimizers or self._beside()), {})
@@ -41,7 +42,7 @@ class Checkpoint:
 
     def faults_of(self, save: Save) -> list[Fault]:
         """The mark of an unfinished save counts for every file."""
-        return [fault for fault in self.all_faults() if fault.file in (MARKER, save.name)]
+        return [fault for fault in self.all_faults() if fault.file and fault.file in (self._mark, save.name)]
 
     def all_faults(self) -> list[Fault]:
         faults = self.faults + [fault for weights in self.weights for fault in weights.faults]
