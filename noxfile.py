@@ -7,7 +7,7 @@ from pathlib import Path
 import nox
 
 sys.path.insert(0, str(Path(__file__).parent))
-from stacks import PINS, ROOT
+from stacks import ON_PUSH, PINS, ROOT
 from tests.matrix.edges import EDGES
 
 nox.options.default_venv_backend = "none"
@@ -39,6 +39,18 @@ def stack_python(session: nox.Session, stack: str) -> str:
     return environment(session, stack, [*PINS[stack], *TEST_TOOLS])
 
 
+def run_each(session: nox.Session, commands: dict[str, list[str]]) -> None:
+    """Run all the commands, and only then fail with the names of those that did."""
+    failed = []
+    for name, command in commands.items():
+        try:
+            session.run(*command)
+        except nox.command.CommandFailed:
+            failed.append(name)
+    if failed:
+        session.error(f"failed: {', '.join(failed)}")
+
+
 @nox.session
 def quick(session: nox.Session) -> None:
     """Test the engine, and one job for each patch, on the newest stack."""
@@ -46,9 +58,17 @@ def quick(session: nox.Session) -> None:
 
 
 @nox.session
+@nox.parametrize("stack", [nox.param(name, id=name) for name in ON_PUSH])
+def push(session: nox.Session, stack: str) -> None:
+    """Run the tests that are not marked `long`, except those that `quick` runs."""
+    markers = "not long and not quick" if stack == "latest" else "not long"
+    session.run(stack_python(session, stack), *PYTEST, "-m", markers, "--durations=20", *session.posargs)
+
+
+@nox.session
 @each_stack
 def tests(session: nox.Session, stack: str) -> None:
-    """Run the tests on one stack. Arguments after `--` go to pytest."""
+    """Run all the tests on one stack. Arguments after `--` go to pytest."""
     success = [0, 5] if session.posargs else [0]  # 5: the arguments select no test of this stack
     session.run(stack_python(session, stack), *PYTEST, *session.posargs, success_codes=success)
 
@@ -57,26 +77,22 @@ def tests(session: nox.Session, stack: str) -> None:
 def lint(session: nox.Session) -> None:
     """Run ruff on all code and mypy on the source, and check for guesses, the layers and COMPATIBILITY.md."""
     python = environment(session, "lint", LINT_TOOLS)
-    for command in (
-        "ruff check .",
-        "ruff format --check .",
-        "mypy",
-        "tests.lint.guesses",
-        "tests.matrix.render --check",
-    ):
-        session.run(python, "-m", *command.split())
-    session.run(str(Path(python).with_name("lint-imports")), "--no-cache")
+    modules = ["ruff check .", "ruff format --check .", "mypy", "tests.lint.guesses", "tests.matrix.render --check"]
+    checks = {words: [python, "-m", *words.split()] for words in modules}
+    checks["lint-imports"] = [str(Path(python).with_name("lint-imports")), "--no-cache"]
+    run_each(session, checks)
 
 
 @nox.session
 @each_stack
 def matrix(session: nox.Session, stack: str) -> None:
-    """Measure every scenario on one stack's CPU ranks and simulation, or those of the patch ids after `--`."""
+    """Measure every scenario on one stack's CPU ranks and simulation. After `--`: ids, jobs or `--patched`."""
     session.notify("compatibility", [])
     columns = ["gloo", "sim", "sim --variant offload", "sim --variant fp16", "sim --variant meta"]
-    python = stack_python(session, stack)
-    for column in columns if stack in MAIN_STACKS else columns[:1]:
-        session.run(python, "-m", "tests.matrix.measure", stack, "--backend", *column.split(), *session.posargs)
+    if stack not in MAIN_STACKS:
+        columns = ["gloo"]
+    measure = [stack_python(session, stack), "-m", "tests.matrix.measure", stack, "--workers=2", *session.posargs]
+    run_each(session, {column: [*measure, "--backend", *column.split()] for column in columns})
 
 
 @nox.session

@@ -6,6 +6,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 _ROWS = [line.partition("#")[0].split() for line in (ROOT / "stacks.txt").read_text().splitlines()]
 PINS = {row[0]: row[1:] for row in _ROWS if row}
+# A push is tested on these, which between them can run every scenario. The others are tested weekly.
+ON_PUSH = ("latest", "clients", "v4.57", "v4.44")
 
 
 def _is_installed(pin):

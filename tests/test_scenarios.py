@@ -5,39 +5,57 @@ import logging
 import re
 
 import pytest
+from packaging.version import Version
 
 import fsdp_compat
 import stacks
 from fsdp_compat.scenarios.case import cases_of, scenario_modules
 
-
-def marked_cases(patch_id):
-    """CI has time for two cases of a patch on each stack, and for one that `latest` proves too."""
-    here, cases = stacks.current() or "latest", cases_of(patch_id)
-    proven = [case for case in cases if here in case.proven_on]
-    repeated = [case for case in proven if here != "latest" and "latest" in case.proven_on]
-    short = [case for case in proven if case not in repeated[1:]][:2]
-    for case in cases:
-        marks = [pytest.mark.stacks(*case.proven_on), *([] if case in short else [pytest.mark.long])]
-        yield pytest.param(patch_id, case, id=f"{patch_id}:{case.name}", marks=marks)
+CASES = [(patch_id, case) for patch_id in scenario_modules() for case in cases_of(patch_id)]
 
 
-CASES = [case for patch_id in scenario_modules() for case in marked_cases(patch_id)]
+def on(names, patch_id, case):
+    return pytest.param(patch_id, case, id=f"{patch_id}:{case.name}", marks=pytest.mark.stacks(*names))
 
 
-@pytest.mark.parametrize(("patch_id", "case"), CASES)
-def test_fails_without_and_passes_with(request, launcher, patch_id, case):
+def stacks_that_run(case):
+    """`clients` has the versions of `latest`, so it adds only the cases that need its packages."""
+    if case.needs_device:
+        return case.proven_on
+    return [name for name in stacks.PINS if name in case.proven_on or (name != "clients" and meets(name, case.needs))]
+
+
+def meets(stack, needs):
+    pinned = dict(pin.split("==") for pin in stacks.PINS[stack] if "==" in pin)
+    return all(package in pinned and Version(pinned[package]) in needed for package, needed in needs.items())
+
+
+@pytest.fixture
+def runnable(request, case):
     if case.needs_device:
         request.getfixturevalue("device")
-    if stacks.current():
-        assert case.runnable, f"the case names this stack, which lacks {case.needs}"
-        broken = launcher.run(case.without(patch_id))
-        assert not broken.right, f"the case is right without its patch: {broken}"
-        assert re.search(case.fails_with, str(broken)), f"another failure than expected: {broken}\n{broken.log}"
-    elif not case.runnable:
-        pytest.skip(f"needs {case.needs}")
+    if not case.runnable:
+        (pytest.fail if stacks.current() else pytest.skip)(f"the case needs {case.needs}")
+
+
+@pytest.mark.parametrize(("patch_id", "case"), [on(stacks_that_run(case), patch_id, case) for patch_id, case in CASES])
+def test_it_is_right_with_its_patch(launcher, runnable, patch_id, case):
     fixed = launcher.run(case.patched(patch_id))
     assert fixed.right, f"{fixed}\n{fixed.log}"
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not stacks.current(), reason="other versions may not have the fault")
+@pytest.mark.parametrize(("patch_id", "case"), [on(case.proven_on, patch_id, case) for patch_id, case in CASES])
+def test_it_fails_without_its_patch(launcher, runnable, patch_id, case):
+    broken = launcher.run(case.without(patch_id))
+    assert not broken.right, f"the case is right without its patch: {broken}"
+    assert re.search(case.fails_with, str(broken)), f"another failure than expected: {broken}\n{broken.log}"
+
+
+def test_a_push_runs_every_case():
+    left_out = [(patch_id, case) for patch_id, case in CASES if set(stacks.ON_PUSH).isdisjoint(stacks_that_run(case))]
+    assert left_out == []
 
 
 @pytest.mark.parametrize("patch_id", [status.id for status in fsdp_compat.status()])
@@ -56,11 +74,12 @@ def logged(patch_id, name):
     return case.job(*case.args)
 
 
+FIRST_CASES = {patch_id: cases_of(patch_id)[0] for patch_id in scenario_modules()}
+
+
 @pytest.mark.quick
-@pytest.mark.parametrize(("patch_id", "case"), {case.values[0]: case for case in reversed(CASES)}.values())
-def test_a_patch_works_with_only_what_it_needs_and_logs_that_it_acts(request, launcher, patch_id, case):
-    if case.needs_device:
-        request.getfixturevalue("device")
+@pytest.mark.parametrize(("patch_id", "case"), [on(case.proven_on, name, case) for name, case in FIRST_CASES.items()])
+def test_a_patch_works_with_only_what_it_needs_and_logs_that_it_acts(launcher, runnable, patch_id, case):
     job = case.patched(patch_id)
     env = {**job.env, "FSDP_COMPAT_ONLY": patch_id}
     outcome = launcher.run(dataclasses.replace(job, function=logged, args=(patch_id, case.name), env=env))

@@ -73,6 +73,7 @@ def test_killed_run_resumes_bit_for_bit(kill_and_resume, fsdp, form, tuning):
     assert kill_and_resume(side, side) == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("before", "after"),
     [
@@ -80,7 +81,7 @@ def test_killed_run_resumes_bit_for_bit(kill_and_resume, fsdp, form, tuning):
         pytest.param((2, "sharded+head", 3), (2, "sharded+head", 2), marks=pytest.mark.stacks("v4.57")),
         ((1, "sharded+flat", 3), (2, "full", 2)),
         ((1, "sharded+hybrid+head", 4), (1, "full+hybrid+head", 4)),
-        pytest.param((2, "sharded+hybrid+tied", 4), (2, "sharded+hybrid+tied", 4), marks=pytest.mark.long),
+        ((2, "sharded+hybrid+tied", 4), (2, "sharded+hybrid+tied", 4)),
     ],
     ids=str,
 )

@@ -5,7 +5,7 @@ import pytest
 from fsdp_compat.rig.launcher import Launcher
 from tests.matrix.trl_jobs import sharded, unsharded_job
 
-pytestmark = pytest.mark.stacks("latest", "v4.57")
+pytestmark = [pytest.mark.long, pytest.mark.stacks("latest", "v4.57")]
 KINDS = ["SFT", "DPO", "GRPO"]
 
 
@@ -16,12 +16,9 @@ def launcher():
 
 
 RUNS = [(kind, lora) for kind in KINDS for lora in ("", "lora")]
-LONG = [("DPO", ""), ("GRPO", "lora")]
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(run, marks=[pytest.mark.long] * (run in LONG)) for run in RUNS], ids="-".join
-)
+@pytest.fixture(scope="module", params=RUNS, ids="-".join)
 def unsharded_run(request, launcher, tmp_path_factory):
     scratch = str(tmp_path_factory.mktemp("trl"))
     outcome = launcher.run(unsharded_job(*request.param, scratch))

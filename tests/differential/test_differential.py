@@ -29,6 +29,7 @@ SEEDS = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_drawn_job_is_not_harmed(request, drawing, seed):
     if draw(seed).sim:
@@ -72,6 +73,7 @@ def planted(fields, wanted):
     return rank.run(fields, wanted)
 
 
+@pytest.mark.long
 def test_planted_harms_are_found(drawing, device):
     off = {settings.DISABLE: "all"}
     setup = {"route": "torch", "model": "looking", "fsdp": 1, "wrap": "none", "optimizer": "sgd", "habits": ()}

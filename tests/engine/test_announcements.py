@@ -20,6 +20,7 @@ ANNOUNCED = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("patch_id", ANNOUNCED)
 def test_a_patch_says_what_it_changes(launcher, patch_id):
     case = next(case for case in cases_of(patch_id) if "latest" in case.proven_on and case.name != "advice")

@@ -53,6 +53,7 @@ print(sorted(wrapped_places()))
 """
 
 
+@pytest.mark.long
 @pytest.mark.stacks("latest", "v4.45")
 def test_import_order_makes_no_difference_and_undo_leaves_no_wrapper():
     runs = [python("-c", ORDERS, order, FSDP_COMPAT_STRICT="1") for order in ("first", "between", "last")]

@@ -58,6 +58,7 @@ def later_torch(tmp_path_factory):
     return outcome
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("patch_id", "state", "words"),
     [

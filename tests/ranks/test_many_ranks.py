@@ -66,7 +66,8 @@ def test_forked_ranks(on_ranks, fsdp, ranks, nodes, state_dict_type):
     on_ranks(whole_job, fsdp, nodes == 2, state_dict_type, ranks=ranks, nodes=nodes)
 
 
-@pytest.mark.parametrize("fsdp", [pytest.param(one, marks=[pytest.mark.long] * (one == 1)) for one in FSDP_VERSIONS])
+@pytest.mark.long
+@pytest.mark.parametrize("fsdp", FSDP_VERSIONS)
 def test_two_torchrun_nodes(tmp_path, fsdp):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

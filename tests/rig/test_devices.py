@@ -30,6 +30,7 @@ meta     resume-weights           resume-1-lora
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("variant", "patch_id", "name"), [line.split() for line in SLICE.strip().splitlines()])
 def test_a_slice_of_the_matrix(launcher, variant, patch_id, name):
     (case,) = (case for case in cases_of(patch_id) if case.name == name)

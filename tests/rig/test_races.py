@@ -87,6 +87,7 @@ PLANTED = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("job", PLANTED)
 def test_a_planted_race_fails_and_its_mended_twin_passes(launcher, on_ranks, job):
     outcome = launcher.run(Job(job, (False,), ranks=1, needs_device=True))

@@ -82,6 +82,7 @@ def test_the_parts_are_those_that_the_model_s_size_gives(fit):
     assert held["host_loading"] >= 4 * parameters > 20 * held["host_training"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("config", ["fsdp1", "fsdp2"])
 def test_whole_gradients_are_not_taken_for_activations(fit, config):
     estimate = fit(Case("llama", config, 2, "--accumulation 9 --ram-efficient-loading", ranks=16)).estimate
@@ -99,6 +100,7 @@ def test_stock_lora_keeps_the_model_gathered_with_the_cache_on(fit):
     assert stock.bytes["peak"] > 2 * patched.bytes["peak"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("config", ["fsdp1", "fsdp2"])
 def test_the_patches_hold_no_more_weights_during_the_wrap_than_stock(fit, config):
     cases = (Case("llama-deep", config, 4, flag, 8) for flag in ("--stock", ""))
@@ -106,6 +108,7 @@ def test_the_patches_hold_no_more_weights_during_the_wrap_than_stock(fit, config
     assert patched <= 1.01 * stock
 
 
+@pytest.mark.long
 def test_the_command_exits_with_1_and_its_advice_holds(fit, tmp_path):
     case = Case("llama", None, 1 << 19, "--gpu-memory 22GB", batch_size=2)
     words = [sys.executable, "-m", "fsdp_compat", "fit", "--json", *case.words(tmp_path)]

@@ -142,6 +142,7 @@ def save_on_rank_0(fsdp):
     return error_of(dist.barrier)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fsdp", BOTH)
 def test_saving_on_one_rank_while_the_other_waits(on_ranks, fsdp):
     assert_all_say(on_ranks(save_on_rank_0, fsdp, env=STOCK), "rank 0: gathers", "rank 1: calls barrier at test_guard")
@@ -158,6 +159,7 @@ def arrive_late(fsdp):
     return message
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("fsdp", "env"), [(1, STOCK), (2, ON)])
 def test_a_late_rank_is_named(on_ranks, fsdp, env):
     messages = on_ranks(arrive_late, fsdp, env=env | {"FSDP_COMPAT_GUARD_TIMEOUT": "1.5"})
@@ -170,6 +172,7 @@ def run_out_of_batches():
     return error_of(model) if rig.rank() == 0 else dist.destroy_process_group()
 
 
+@pytest.mark.long
 def test_a_rank_that_has_left_is_not_waited_for(on_ranks):
     message, _ = on_ranks(run_out_of_batches, env=ON, timeout=30)
     assert message.startswith("rank 1 has destroyed its process group, while rank 0")
@@ -210,6 +213,7 @@ def test_a_background_thread_may_communicate_out_of_turn(on_ranks):
     on_ranks(communicate_in_the_background, env=ON, timeout=30)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "patch_id", ["skipped-units", "skipped-units-fsdp1", "unused-parameters", "sharded-generate", "tied-meta-init"]
 )

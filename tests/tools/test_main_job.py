@@ -58,6 +58,7 @@ def test_finetune_learns_generates_unevenly_and_reloads(tmp_path):
     assert "Paris" in done.stdout
 
 
+@pytest.mark.long
 def test_finetune_fails_without_the_patches(tmp_path):
     done = finetune("--out", tmp_path, FSDP_COMPAT_DISABLE="all")
     assert done.returncode != 0

@@ -65,6 +65,7 @@ def test_spawned_processes_are_patched_too(tmp_path):
     assert run(tmp_path, "train.py") == (0, "True\n", "")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "launch",
     [
@@ -103,6 +104,7 @@ def test_a_command_keeps_its_words_and_its_exit_status(tmp_path):
     assert run(tmp_path, "--", "sh", "-c", 'echo "$1"; exit 7', "sh", "$HOME; -- x") == (7, "$HOME; -- x\n", "")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "launch",
     [

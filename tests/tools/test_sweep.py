@@ -19,6 +19,7 @@ CELLS = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.stacks("latest", "v4.57")
 @pytest.mark.parametrize(("name", "scenario", "fsdp"), CELLS)
 def test_an_architecture_trains_as_on_one_process(on_ranks, name, scenario, fsdp):
@@ -30,6 +31,7 @@ def sweep(*words):
     return subprocess.run([sys.executable, "-m", "fsdp_compat", "sweep", *words], capture_output=True, text=True)
 
 
+@pytest.mark.long
 def test_the_command_reports_a_wrong_cell_and_one_that_it_cannot_run():
     done = sweep("bert", "--scenario=size", "--scenario=generate", "--fsdp=1", "--stock", "--json")
     outcomes = [json.loads(line)["outcome"] for line in done.stdout.splitlines()]

@@ -38,6 +38,7 @@ UNDECIDED = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", UNDECIDED)
 def test_what_cannot_be_told_has_a_reason_and_a_culprit(verify, script, case):
     text, reason, blame = UNDECIDED[case]
@@ -63,6 +64,7 @@ def test_a_bad_config_file_is_named(verify, script, tmp_path, config, cause):
     assert report.status == 2 and report.reason.startswith("fsdp.yaml cannot be used: ") and cause in report.reason
 
 
+@pytest.mark.long
 def test_a_config_for_ddp_is_named_if_nothing_gets_sharded(verify, script, tmp_path):
     (tmp_path / "ddp.yaml").write_text("distributed_type: MULTI_GPU")
     assert "ddp.yaml is not for FSDP" in verify("--config", "ddp.yaml", script(START + TRAINS)).reason
@@ -81,11 +83,13 @@ def test_more_ranks_than_the_memory_holds_are_not_started(verify, script):
     assert report.status == 2 and "free memory holds at most" in report.reason
 
 
+@pytest.mark.long
 def test_a_run_that_is_out_of_time_says_where_it_was(verify, script):
     report = verify("--timeout=3", script(START + SHARDS + "time.sleep(600)"))
     assert "--timeout" in report.reason and report.places == ["train.py:8"] * 2
 
 
+@pytest.mark.long
 def test_a_70b_config_is_shrunk_and_needs_no_weights(verify, script, tmp_path):
     (tmp_path / "llama").mkdir()
     (tmp_path / "llama/config.json").write_text(json.dumps(LLAMA_70B))
@@ -95,6 +99,7 @@ def test_a_70b_config_is_shrunk_and_needs_no_weights(verify, script, tmp_path):
     assert "2 LlamaDecoderLayer" in report.sharding[0]
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_no_process_and_no_file(script, tmp_path):
     (temporary := tmp_path / "tmp").mkdir()
     words = [*COMMAND, script(START + SHARDS + "time.sleep(600)")]

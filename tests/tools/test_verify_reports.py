@@ -4,6 +4,8 @@ import pytest
 
 from tests.tools.small_scripts import SHARDS, START, TINY, TRAINER, TRAINS, USES_CUDA
 
+pytestmark = pytest.mark.long
+
 STEP = "model(torch.randn(2, 4, device='cuda')).square().sum().backward(); optimizer.step()"
 READY = START + SHARDS + "optimizer = torch.optim.AdamW(model.parameters(), 0.1)\n"
 WHOLE = "{name: value.full_tensor() for name, value in model.state_dict().items()}"
@@ -29,10 +31,7 @@ class Model(tf.LlamaForCausalLM):
 LLAMA = "Model(tf.LlamaConfig(vocab_size=32, hidden_size=64, intermediate_size=8, num_hidden_layers=1))"
 
 
-@pytest.mark.parametrize(
-    "loop",
-    [*list(LOOPS)[1:4], *(pytest.param(name, marks=pytest.mark.long) for name in ("while", "endless evaluation"))],
-)
+@pytest.mark.parametrize("loop", [*list(LOOPS)[1:4], "while", "endless evaluation"])
 def test_the_final_save_is_reached_and_compared(verify, script, loop):
     right = verify(script(READY + SAVES + LOOPS[loop].replace("STATE", WHOLE)))
     assert right.status == 0 and "2 saved tensors" in right.compared

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 SCRIPTS = Path(__file__).with_name("user_scripts")
 CONFIGS = {
     "v1": "fsdp_version: 1",
@@ -98,10 +100,6 @@ FAULTY = {
 }
 
 
-def first_in_ci(scripts, count=5):
-    return [pytest.param(one, marks=[pytest.mark.long] * (at >= count)) for at, one in enumerate(scripts)]
-
-
 @pytest.fixture
 def verify_line(verify, tmp_path, monkeypatch):
     def run(line):
@@ -128,14 +126,14 @@ def with_lines(pattern, script):
     return re.sub(r"@((?:[\w.]*\w|\\[()]| = |(?<=return) )+)", line_of, pattern)
 
 
-@pytest.mark.parametrize("script", first_in_ci(RIGHT))
+@pytest.mark.parametrize("script", RIGHT)
 def test_a_right_script_is_not_flagged(verify_line, script):
     report = verify_line(script)
     assert report.status == 0
     assert any("resume" in part for part in report.compared) != script.startswith("loop")
 
 
-@pytest.mark.parametrize("script", first_in_ci(FAULTY))
+@pytest.mark.parametrize("script", FAULTY)
 def test_a_fault_is_flagged_and_placed(verify_line, script):
     report = verify_line(script)
     assert report.status == 1
@@ -154,7 +152,6 @@ def test_stock_names_the_one_patch_that_the_script_needs(verify_line):
     assert (report.status, report.fixed_by) == (1, ["clip-grad-norm"])
 
 
-@pytest.mark.long
 def test_stock_names_no_patch_for_a_fault_of_the_scripts_own(verify_line):
     report = verify_line("loop fsdp2 shard-norm --stock")
     assert (report.status, report.fixed_by) == (1, [])

@@ -97,6 +97,7 @@ def test_nothing_that_the_script_writes_or_deletes_is_real(each_seal, verify, sc
     assert files_in(tmp_path, elsewhere) == before
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_allowed", [False, True])
 def test_the_script_reaches_servers_only_if_allowed(verify, script, tmp_path_factory, monkeypatch, is_allowed):
     monkeypatch.setattr(seal, "strongest", lambda: (Seal.LANDLOCK, ""))  # an overlay hides a socket's file anyway
@@ -112,6 +113,7 @@ def test_the_script_reaches_servers_only_if_allowed(verify, script, tmp_path_fac
         assert (report.status, len(select.select([tcp, udp, unix], [], [], 0)[0])) == (0, 3 * is_allowed)
 
 
+@pytest.mark.long
 def test_a_script_that_needs_a_server_is_told_the_flag(verify, script):
     with socket.create_server(("127.0.0.1", 0)) as server:
         upload = f"import socket; socket.create_connection({server.getsockname()})"
@@ -158,6 +160,7 @@ def hub():
         server.shutdown()
 
 
+@pytest.mark.long
 def test_only_downloads_reach_the_hub_and_enter_its_cache(each_seal, script, tmp_path, tmp_path_factory, hub):
     (address, requests), home = hub, tmp_path_factory.mktemp("home")
     fill(home, "checkpoint.pt hub/models--team--other/blobs/kept")
