@@ -27,7 +27,16 @@ from fsdp_compat.fsdp.states import (
 )
 from fsdp_compat.fsdp.targets import CHECKPOINT_WRAPPER, FSDP2_STATE
 from fsdp_compat.fsdp.tensors import is_compiling
-from fsdp_compat.fsdp.units import checkpointed_layer, inner, is_fsdp1, is_managed, recomputes, uncompiled, with_layer
+from fsdp_compat.fsdp.units import (
+    checkpointed_layer,
+    inner,
+    is_fsdp1,
+    is_managed,
+    modules_in,
+    recomputes,
+    uncompiled,
+    with_layer,
+)
 from fsdp_compat.fsdp.wrap_policies import checkpoint_each
 
 
@@ -38,7 +47,7 @@ def changes_dtype(unit: UnitState) -> bool:
 def first_use(root: UnitState) -> None:
     if fsdp_version(root) == 2:
         return
-    for layer in modules_of(root)[0].modules():
+    for layer in modules_in(modules_of(root)[0]):
         if not vars(layer).get("cast_input_dtype_enabled"):
             continue
         adapters = layer._modules.get("lora_A", {}).values()
@@ -87,7 +96,7 @@ def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, 
 
 
 def checkpoint_wrappers(model: Any) -> set[Any]:
-    return set(filter(recomputes, model.modules()))
+    return set(filter(recomputes, modules_in(model)))
 
 
 def keep_random_state(wrappers: set[Any]) -> None:

@@ -13,7 +13,7 @@ from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import runs_on_copy
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward
-from fsdp_compat.fsdp.units import is_fsdp2
+from fsdp_compat.fsdp.units import is_fsdp2, modules_in
 
 CHANGE = "gradients are reduced although an earlier forward pass had no backward pass"
 
@@ -88,7 +88,7 @@ class HookedFeatures(Handler):
 
     def __init__(self, model: ShardedModel) -> None:
         super().__init__(model)
-        self.parts = [part for part in model.module.modules() if part is not model.module and not is_fsdp2(part)]
+        self.parts = [part for part in modules_in(model.module)[1:] if not is_fsdp2(part)]
         self.hooked: list[Any] = []
 
     def forward_begun(self, *_: Any) -> None:

@@ -13,7 +13,7 @@ from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Patch, Range
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.states import UnitState, modules_of
-from fsdp_compat.fsdp.units import plain_name
+from fsdp_compat.fsdp.units import modules_in, plain_name
 
 
 def register_models(root: UnitState) -> None:
@@ -21,7 +21,7 @@ def register_models(root: UnitState) -> None:
     registry = getattr(modeling, "_CAN_RECORD_REGISTRY", None)
     if modeling is None or not isinstance(registry, dict):
         return
-    for model in modules_of(root)[0].modules():
+    for model in modules_in(modules_of(root)[0]):
         if isinstance(model, modeling.PreTrainedModel) and model._can_record_outputs:
             # Some releases subclass the registry to take a model, and all key it by this string.
             key = str(type(model))

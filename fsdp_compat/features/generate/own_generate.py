@@ -16,6 +16,8 @@ ID = "sharded-generate"
 
 
 def cover(module: Any) -> None:
+    if not hasattr(type(module), "generate"):
+        return
     replaced, definer = vars(module).get("generate"), _definer(module)
     if isinstance(replaced, _Generate) or inner(module) is not module:
         return

@@ -58,5 +58,5 @@ class Fsdp2Wrap:
         plan = WrapPlan(self.root, wrappers=False, ignored=ignored)
         plan.ignore(w for w in plan.tree.weights.values() if w.numel == 1 and w.tensor.ndim == 0)  # never sharded
         for module in filter(is_fsdp2, units(self.root)):  # the user's own
-            plan.take(module, plan.tree.weights_in(module))
+            plan.take(module, list(plan.tree.weights_in(module)))
         return plan

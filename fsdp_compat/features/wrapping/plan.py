@@ -51,7 +51,8 @@ class WrapPlan:
             if weight in readers or len(weight.holders) > 1 or not tree.has_one_path(weight.holders[0][0]):
                 self._bar_weight(weight, {holder for holder, _ in weight.holders}, readers[weight])
         for runner, callee in uses.calls:
-            self._bar_bypass(runner, callee, tree.above(callee))
+            if not tree.is_only_parent(runner, callee):
+                self._bar_bypass(runner, callee, tree.above(callee))
         self._bar_generation_routes()
 
     def _bar(self, modules: Iterable[nn.Module], weights: Sequence[WholeWeight], reason: str) -> None:

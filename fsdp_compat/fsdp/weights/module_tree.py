@@ -36,6 +36,7 @@ class ModuleTree:
         self._shared: set[Any] = set()
         self._around: dict[Any, frozenset[Any]] = {}
         self._always_around: dict[Any, frozenset[Any]] = {}
+        self._inside: dict[Any, list[WholeWeight]] = {}
         self._walk(root, set())
 
     def _walk(self, module: Any, stack: set[Any]) -> None:
@@ -95,6 +96,10 @@ class ModuleTree:
             self._always_around[module] = (frozenset.intersection(*above) if above else frozenset()) | {module}
         return self._always_around[module]
 
+    def is_only_parent(self, parent: Any, module: Any) -> bool:
+        places = self.places.get(module, ())
+        return len(places) == 1 and places[0][0] is parent
+
     def has_one_path(self, module: Any) -> bool:
         return not self._shared or self._shared.isdisjoint(self.upwards(module))
 
@@ -137,8 +142,11 @@ class ModuleTree:
         return self.weights.get(id(parameter))
 
     def weights_in(self, module: Any) -> list[WholeWeight]:
-        held = self._held_by
-        return list({weight: None for inner in modules_in(module) if inner in held for weight in held[inner]})
+        if module not in self._inside:
+            held = self._held_by
+            found = {weight: None for inner in modules_in(module) if inner in held for weight in held[inner]}
+            self._inside[module] = list(found)
+        return self._inside[module]
 
     def ties(self, buffers: bool = False) -> list[Tie]:
         """List the parameters, and the buffers if asked, that have several holders now, in the model's order.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.fsdp.tensors import local_part
+from fsdp_compat.fsdp.unit_sizes import local_bytes
 from fsdp_compat.tools.explain.result import Bytes
 from fsdp_compat.tools.explain.units import (
     UnitTree,
