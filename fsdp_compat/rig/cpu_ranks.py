@@ -45,7 +45,7 @@ def _lift_fsdp1_checks() -> None:
 def _complete_cpu_streams() -> None:
     """Early torch.cpu lacks parts of the stream interface. On CPU there is nothing to wait for."""
 
-    class Event:
+    class HostEvent:
         record = wait = synchronize = lambda self, stream=None: None
 
         def query(self) -> bool:
@@ -58,11 +58,11 @@ def _complete_cpu_streams() -> None:
     if not hasattr(torch.cpu.Stream, "wait_event"):
         torch.cpu.Stream.wait_event = lambda self, event: None
     if versions.matches(torch=versions.Range(fixed="2.8")):  # absent, or None where hybrid FSDP2 demands an event
-        torch.cpu.Stream.record_event = lambda self, event=None: Event()
+        torch.cpu.Stream.record_event = lambda self, event=None: HostEvent()
         if hasattr(torch, "accelerator"):  # FSDP2 waits for such an event on its stream, which would start CUDA
             torch.accelerator.current_stream = torch.cpu.current_stream
     if not hasattr(torch.cpu, "Event"):
-        torch.cpu.Event = Event
+        torch.cpu.Event = HostEvent
     if not hasattr(torch.cpu, "current_device"):
         torch.cpu.current_device = lambda: "cpu"
 

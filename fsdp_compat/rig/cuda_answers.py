@@ -26,7 +26,7 @@ _COUNTS = """memory_allocated memory_reserved memory_cached max_memory_allocated
     utilization memory_usage device_memory_used temperature power_draw clock_rate"""
 
 
-class Event:
+class CudaEvent:
     """On CPU all work is done by the time that it is recorded."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -35,7 +35,7 @@ class Event:
     def record(self, stream: Any = None) -> None:
         self._time = time.perf_counter()
 
-    def elapsed_time(self, end: "Event") -> float:
+    def elapsed_time(self, end: "CudaEvent") -> float:
         return 1000 * (end._time - self._time)
 
     def query(self) -> bool:
@@ -54,8 +54,8 @@ class Stream(contextlib.nullcontext["Stream"]):
         super().__init__(self)
         self.device = torch.device("cpu")
 
-    def record_event(self, event: Event | None = None) -> Event:
-        (event := event or Event()).record()
+    def record_event(self, event: CudaEvent | None = None) -> CudaEvent:
+        (event := event or CudaEvent()).record()
         return event
 
     def query(self) -> bool:
@@ -95,7 +95,7 @@ def enable() -> None:
     intercept(torch.cuda.nccl, "version", functools.partial(_answer, lambda: (2, 27, 0)))
     intercept(dist, "is_nccl_available", functools.partial(_answer, lambda: True), with_aliases=False)
     intercept(torch.cuda.device, "__init__", lambda original, context, device: original(context, -1))  # no switch
-    torch.cuda.Event, torch.cuda.Stream = Event, Stream
+    torch.cuda.Event, torch.cuda.Stream = CudaEvent, Stream
     for name in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Bool", "Byte"):
         setattr(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
 

@@ -14,7 +14,7 @@ from fsdp_compat.scenarios.case import COLLECTIVES_DIFFER
 BROADCASTS_DIFFER = f"{COLLECTIVES_DIFFER}|weights differ"
 
 
-class Block(nn.Module):
+class MetaBlock(nn.Module):
     def __init__(self, scale: torch.Tensor) -> None:
         super().__init__()
         self.up, self.down = nn.Linear(8, 8), nn.Linear(8, 8)
@@ -31,14 +31,14 @@ class Block(nn.Module):
 class Tangle(nn.Module):
     """Ties within each block, a three-way tie in the root, and a buffer that the units share."""
 
-    _no_split_modules = ["Block"]
+    _no_split_modules = ["MetaBlock"]
 
     def __init__(self) -> None:
         super().__init__()
         torch.manual_seed(0)
         scale = torch.rand(8)
         self.embedding = nn.Embedding(toys.VOCAB, 8)
-        self.blocks = nn.ModuleList(Block(scale) for _ in range(2))
+        self.blocks = nn.ModuleList(MetaBlock(scale) for _ in range(2))
         self.heads = nn.ModuleList(nn.Linear(8, toys.VOCAB) for _ in range(2))
         for head in self.heads:
             head.weight = self.embedding.weight

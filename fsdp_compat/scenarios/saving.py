@@ -25,7 +25,7 @@ _ADAPTERS: dict[str, dict[str, Any]] = {
 }
 
 
-class Scaled(tf.LlamaForCausalLM):
+class ScaledLlama(tf.LlamaForCausalLM):
     """Has a parameter without dimensions, as CLIP has."""
 
     def __init__(self, config: Any) -> None:
@@ -56,7 +56,7 @@ def base(flags: str) -> Any:
     if "classifier" in chosen:
         model = tf.LlamaForSequenceClassification(model.config)
     if "scalar" in chosen:
-        model = Scaled(model.config)
+        model = ScaledLlama(model.config)
     if "unused" in chosen:  # trainable and never called, like a vision tower on text
         model.model.spare = torch.nn.Linear(8, 8)
     return model

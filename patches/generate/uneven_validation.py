@@ -27,7 +27,7 @@ def configure(original: Original, owner: Any, /, *args: Any, **kwargs: Any) -> A
     return result
 
 
-class Passes(Handler):
+class ValidationPasses(Handler):
     def before_forward(self, *_: Any) -> None:
         if _may_be_uneven and not is_in_pass(self.root) and not runs_on_copy(self.root) and not is_in_backward():
             uneven_evaluation.before_pass(self.root)
@@ -63,7 +63,7 @@ PATCH = Patch(
     targets=(
         Wrap("accelerate.accelerator", "Accelerator.__init__", configure),
         Wrap("accelerate.data_loader", "BatchSamplerShard.__init__", configure),
-        *events.each_model(Passes),
+        *events.each_model(ValidationPasses),
         *(Wrap("accelerate.utils.operations", name, collective) for name in COLLECTIVES),
         Wrap("accelerate.state", "PartialState.wait_for_everyone", collective),
         Wrap("accelerate.accelerator", "Accelerator.join_uneven_inputs", join),

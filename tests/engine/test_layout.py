@@ -56,3 +56,12 @@ def test_private_names_stay_in_the_adapter():
 )
 def test_lint_finds_each_kind_of_guess(source, kinds):
     assert [kind for _, kind in guesses_in(source)] == kinds
+
+
+def test_no_two_classes_share_a_name():
+    homes = {}
+    for path in (path for folder in ("fsdp_compat", "patches") for path in (stacks.ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ClassDef):
+                homes.setdefault(node.name, set()).add(str(path.relative_to(stacks.ROOT)))
+    assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}

@@ -13,7 +13,7 @@ from fsdp_compat import FsdpCompatError
 from fsdp_compat.tools.commands import fit as command
 from fsdp_compat.tools.fit import procedure
 from fsdp_compat.tools.fit.advice import Search
-from fsdp_compat.tools.fit.plan import Plan
+from fsdp_compat.tools.fit.plan import FitPlan
 from fsdp_compat.tools.fit.report import Estimate
 from tests.benchmarks.fit import jobs, real
 from tests.benchmarks.fit.jobs import CASES, Case
@@ -143,7 +143,7 @@ def modelled(plan, words=""):
     ],
 )
 def test_advice_is_each_smallest_change_or_else_a_set_with_none_to_spare(gibibytes, expected):
-    plan = Plan("model", ranks=2, batch_size=8, sequence_length=1024)
+    plan = FitPlan("model", ranks=2, batch_size=8, sequence_length=1024)
     found = Search(plan, modelled(plan), gibibytes * GIB, modelled).changes()
     assert [change.changes for change in found] == expected
 
@@ -155,7 +155,7 @@ def test_advice_follows_a_peak_that_moves_to_the_wrap():
             return Estimate(held, held, "while the model is sharded", "sgd", estimate.explain)
         return estimate
 
-    plan = Plan("model", ranks=2, batch_size=8, sequence_length=1024)
+    plan = FitPlan("model", ranks=2, batch_size=8, sequence_length=1024)
     (found,) = Search(plan, loads_whole(plan), 80 * GIB, loads_whole).changes()
     assert found.changes == ["--activation-checkpointing", "--ram-efficient-loading"]
 
@@ -193,7 +193,7 @@ def test_what_cannot_be_measured_is_refused_by_name(fit, monkeypatch, model, con
 
 def test_a_missing_folder_is_named(launcher, tmp_path):
     with pytest.raises(FsdpCompatError, match=r"absent.*no folder here"):
-        procedure.measure(launcher, Plan(str(tmp_path / "absent"), 2, 1, 8))
+        procedure.measure(launcher, FitPlan(str(tmp_path / "absent"), 2, 1, 8))
 
 
 def pick_by_weights():

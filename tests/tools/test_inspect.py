@@ -18,9 +18,9 @@ from fsdp_compat import status
 from fsdp_compat.scenarios import saving, toys
 from fsdp_compat.tools.inspection import exporting, writing
 from fsdp_compat.tools.inspection.exporting import export
-from fsdp_compat.tools.inspection.faults import Fault, Kind, Refusal, Role
+from fsdp_compat.tools.inspection.faults import Fault, Flaw, Refusal, Role
 from fsdp_compat.tools.inspection.inspecting import inspect
-from fsdp_compat.tools.inspection.stored import Piece, Stored
+from fsdp_compat.tools.inspection.stored import StoredPiece, StoredTensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 QUERY = "model.layers.0.self_attn.q_proj.weight"
@@ -110,21 +110,21 @@ def test_a_sound_checkpoint_loads_resumes_and_exports_unchanged(checkpoint, stat
 @pytest.mark.parametrize(
     ("damage", "file", "kind", "loads", "resumes"),
     [
-        (remove, SHARD, Kind.MISSING_FILE, True, False),
-        (halve, SHARD, Kind.TRUNCATED, True, False),
-        (remove, METADATA, Kind.UNFINISHED, True, False),
-        (halve, METADATA, Kind.TRUNCATED, True, False),
-        (remove, "pytorch_model_fsdp_0", Kind.MISSING_FILE, True, False),
-        (remove, "model-00002-of-*", Kind.MISSING_FILE, False, True),
-        (halve, "model-00002-of-*", Kind.TRUNCATED, False, True),
-        (remove, "*.index.json", Kind.MISSING_FILE, False, True),
-        (halve, "*.index.json", Kind.TRUNCATED, False, True),
-        (remove, "optimizer.bin", Kind.NO_OPTIMIZER, True, False),
-        (halve, "optimizer.bin", Kind.TRUNCATED, True, False),
-        (remove, "scheduler.pt", Kind.MISSING_FILE, True, False),
-        (halve, "rng_state_0.pth", Kind.TRUNCATED, True, False),
-        (remove, "trainer_state.json", Kind.UNFINISHED, True, False),
-        (halve, "trainer_state.json", Kind.UNFINISHED, True, False),
+        (remove, SHARD, Flaw.MISSING_FILE, True, False),
+        (halve, SHARD, Flaw.TRUNCATED, True, False),
+        (remove, METADATA, Flaw.UNFINISHED, True, False),
+        (halve, METADATA, Flaw.TRUNCATED, True, False),
+        (remove, "pytorch_model_fsdp_0", Flaw.MISSING_FILE, True, False),
+        (remove, "model-00002-of-*", Flaw.MISSING_FILE, False, True),
+        (halve, "model-00002-of-*", Flaw.TRUNCATED, False, True),
+        (remove, "*.index.json", Flaw.MISSING_FILE, False, True),
+        (halve, "*.index.json", Flaw.TRUNCATED, False, True),
+        (remove, "optimizer.bin", Flaw.NO_OPTIMIZER, True, False),
+        (halve, "optimizer.bin", Flaw.TRUNCATED, True, False),
+        (remove, "scheduler.pt", Flaw.MISSING_FILE, True, False),
+        (halve, "rng_state_0.pth", Flaw.TRUNCATED, True, False),
+        (remove, "trainer_state.json", Flaw.UNFINISHED, True, False),
+        (halve, "trainer_state.json", Flaw.UNFINISHED, True, False),
     ],
 )
 def test_a_lost_file_is_named_and_the_other_copy_exported(checkpoint, state, damage, file, kind, loads, resumes):
@@ -147,13 +147,13 @@ def test_a_changed_bit_is_traced_to_its_tensor(checkpoint, written, state, tmp_p
     for file in (checkpoint / SHARD, whole / "pytorch_model.bin"):
         flip(file, state[QUERY].numpy().tobytes())
         (fault,) = inspect(file.parent).faults
-        assert (fault.kind, fault.tensors) == (Kind.CHANGED, [QUERY])
+        assert (fault.kind, fault.tensors) == (Flaw.CHANGED, [QUERY])
         with pytest.raises(Refusal, match="changed bytes"):
             export(file.parent, tmp_path / "out")
         assert sorted(os.listdir(tmp_path)) == ["run", "whole"]
     expect_export(checkpoint, tmp_path / "out", state)
     flip(checkpoint / "optimizer.bin", b"exp_avg")
-    assert kinds(inspect(checkpoint / "optimizer.bin")) == {Kind.CHANGED}
+    assert kinds(inspect(checkpoint / "optimizer.bin")) == {Flaw.CHANGED}
 
 
 def test_a_file_without_checksums_is_sound(written, state, tmp_path):
@@ -165,7 +165,7 @@ def test_a_file_without_checksums_is_sound(written, state, tmp_path):
 def test_a_marked_folder_is_not_exported(checkpoint, tmp_path):
     (checkpoint / "UNFINISHED.txt").write_text("begun")
     for path in (checkpoint, checkpoint / "pytorch_model_fsdp_0"):
-        assert kinds(inspect(path)) == {Kind.UNFINISHED}
+        assert kinds(inspect(path)) == {Flaw.UNFINISHED}
         with pytest.raises(Refusal, match="mix two"):
             export(path, tmp_path / "out")
 
@@ -180,7 +180,7 @@ def test_a_run_names_the_newest_checkpoint_that_resumes(checkpoint):
 
 @pytest.mark.parametrize(
     ("step", "scheduled", "has_scaler", "found"),
-    [(20, 20, False, {Kind.RESTARTED}), (20, 2, False, {Kind.UNKNOWN}), (20, 2, True, set())],
+    [(20, 20, False, {Flaw.RESTARTED}), (20, 2, False, {Flaw.UNKNOWN}), (20, 2, True, set())],
 )
 def test_steps_that_fp16_skipped_are_no_restart(checkpoint, step, scheduled, has_scaler, found):
     edit(checkpoint / "trainer_state.json", global_step=step)
@@ -193,9 +193,9 @@ def test_steps_that_fp16_skipped_are_no_restart(checkpoint, step, scheduled, has
 @pytest.mark.parametrize(
     ("change", "kind"),
     [
-        (lambda saved: saved["state"].clear(), Kind.NO_OPTIMIZER),
-        (lambda saved: saved["state"][QUERY].update(exp_avg=torch.ones(512)), Kind.FLAT),
-        (lambda saved: saved["state"][QUERY]["exp_avg_sq"].fill_(torch.inf), Kind.NOT_FINITE),
+        (lambda saved: saved["state"].clear(), Flaw.NO_OPTIMIZER),
+        (lambda saved: saved["state"][QUERY].update(exp_avg=torch.ones(512)), Flaw.FLAT),
+        (lambda saved: saved["state"][QUERY]["exp_avg_sq"].fill_(torch.inf), Flaw.NOT_FINITE),
     ],
 )
 def test_an_optimizer_that_cannot_resume(checkpoint, change, kind):
@@ -208,14 +208,14 @@ def test_an_optimizer_that_cannot_resume(checkpoint, change, kind):
 @pytest.mark.parametrize(
     ("change", "kind"),
     [
-        (lambda state: state.pop(QUERY), Kind.MISSING_TENSORS),
-        (lambda state: state.update({QUERY: state[QUERY].flatten()[1:]}), Kind.FLAT),
-        (lambda state: state.update({key: value.chunk(2)[0] for key, value in state.items()}), Kind.FLAT),
-        (lambda state: state.update({QUERY: state[QUERY][:, 1:]}), Kind.SHAPE),
-        (lambda state: state.update({QUERY: state[QUERY].log()}), Kind.NOT_FINITE),
-        (lambda state: state.update({QUERY: state[QUERY][:1].expand(10**12, 32)}), Kind.ABSURD),
-        (lambda state: state.update({"lm_head.weight": -state["lm_head.weight"]}), Kind.TIE),
-        (lambda state: state.clear(), Kind.MISSING_TENSORS),
+        (lambda state: state.pop(QUERY), Flaw.MISSING_TENSORS),
+        (lambda state: state.update({QUERY: state[QUERY].flatten()[1:]}), Flaw.FLAT),
+        (lambda state: state.update({key: value.chunk(2)[0] for key, value in state.items()}), Flaw.FLAT),
+        (lambda state: state.update({QUERY: state[QUERY][:, 1:]}), Flaw.SHAPE),
+        (lambda state: state.update({QUERY: state[QUERY].log()}), Flaw.NOT_FINITE),
+        (lambda state: state.update({QUERY: state[QUERY][:1].expand(10**12, 32)}), Flaw.ABSURD),
+        (lambda state: state.update({"lm_head.weight": -state["lm_head.weight"]}), Flaw.TIE),
+        (lambda state: state.clear(), Flaw.MISSING_TENSORS),
     ],
 )
 def test_export_invents_nothing(written, state, tmp_path, change, kind):
@@ -251,7 +251,7 @@ def test_a_config_without_the_tie_keeps_both_tensors(written, state, tmp_path):
 @pytest.mark.parametrize(
     ("saved", "found"),
     [
-        (lambda state: {key: value.flatten() for key, value in state.items()}, {Kind.FLAT}),
+        (lambda state: {key: value.flatten() for key, value in state.items()}, {Flaw.FLAT}),
         (lambda state: {"state_dict": {f"model.{key}": value for key, value in state.items()}, "epoch": 1}, set()),
         (lambda state: {key: value for key, value in state.items() if "embed" not in key}, set()),
     ],
@@ -269,15 +269,15 @@ def test_ranks_slices_are_joined_only_if_all_are_there_and_agree(written, state,
         model_folder(written, folder, slices, f"model_rank{rank}.pt")
     expect_export(folder, tmp_path / "out", state)
     torch.save(slices | {QUERY: -slices[QUERY]}, folder / "model_rank11.pt")
-    assert kinds(inspect(folder)) == {Kind.RANKS_DIFFER}
+    assert kinds(inspect(folder)) == {Flaw.RANKS_DIFFER}
     (folder / "model_rank11.pt").unlink()
-    assert kinds(inspect(folder)) == {Kind.ONE_RANK}
+    assert kinds(inspect(folder)) == {Flaw.ONE_RANK}
 
 
 @pytest.mark.parametrize(("start", "is_whole"), [(2, True), (1, False), (3, False)])
 def test_pieces_must_leave_no_gap_though_their_sizes_add_up(start, is_whole):
     places = {(0, 0): (1, 4), (1, 0): (1, 2), (1, start): (1, 2)}
-    stored = Stored((2, 4), torch.float32, [Piece(place, shape, None) for place, shape in places.items()])
+    stored = StoredTensor((2, 4), torch.float32, [StoredPiece(place, shape, None) for place, shape in places.items()])
     assert (stored.boxes is not None) == is_whole
 
 
@@ -304,7 +304,7 @@ def test_an_adapter_that_never_moved_is_empty(tmp_path):
     model.config.save_pretrained(tmp_path / "base")
     assert inspect(tmp_path, str(tmp_path / "base")).status == 0
     (tmp_path / "trainer_state.json").write_text('{"global_step": 9}')
-    assert kinds(inspect(tmp_path, str(tmp_path / "base"))) == {Kind.EMPTY_ADAPTER}
+    assert kinds(inspect(tmp_path, str(tmp_path / "base"))) == {Flaw.EMPTY_ADAPTER}
 
 
 class Runs:
@@ -347,9 +347,9 @@ def test_absurd_sizes_are_refused_before_anything_is_allocated(checkpoint):
         metadata.state_dict_metadata[f"model.{QUERY}"].size = torch.Size([10**12, 32])
 
     edit_metadata(checkpoint, enlarge)
-    assert kinds(inspect(checkpoint)) == {Kind.ABSURD}
+    assert kinds(inspect(checkpoint)) == {Flaw.ABSURD}
     edit(checkpoint / "config.json", num_hidden_layers=10**9)
-    assert kinds(inspect(checkpoint / "model.safetensors.index.json")) == {Kind.ABSURD}
+    assert kinds(inspect(checkpoint / "model.safetensors.index.json")) == {Flaw.ABSURD}
 
 
 def test_an_index_reaches_no_file_outside_its_folder(checkpoint, state):
@@ -366,7 +366,7 @@ def test_a_report_is_one_screen_of_plain_text(checkpoint):
 
 
 def test_every_patch_that_a_report_names_exists():
-    named = {patch for kind in Kind for role in Role for patch in Fault(kind, "", role=role).patches}
+    named = {patch for kind in Flaw for role in Role for patch in Fault(kind, "", role=role).patches}
     assert len(status(*named)) == len(named)
 
 

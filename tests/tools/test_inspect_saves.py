@@ -10,7 +10,7 @@ import pytest
 import stacks
 from fsdp_compat.rig.launcher import Job
 from fsdp_compat.tools.inspection.exporting import export
-from fsdp_compat.tools.inspection.faults import Kind, Refusal
+from fsdp_compat.tools.inspection.faults import Flaw, Refusal
 from fsdp_compat.tools.inspection.inspecting import inspect
 from tests.tools import stock_saves as jobs
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.stacks("latest", "v4.57", "v4.44")
 
 SOUND = set(), True
 BY_HAND = dict.fromkeys(("state", "parameters", "shards", "distributed"), SOUND)
-FLAT, NO_MODEL = {Kind.FLAT}, False
+FLAT, NO_MODEL = {Flaw.FLAT}, False
 
 
 def on(*names, then, otherwise=SOUND):
@@ -33,19 +33,19 @@ def job(function, *args, saves, **options):
 
 def full_checkpoint(*more):
     """accelerate 0.34 leaves the root unit's weights flat in model.safetensors."""
-    return on("v4.44", then=({Kind.FLAT, *more}, True), otherwise=(set(more), True))
+    return on("v4.44", then=({Flaw.FLAT, *more}, True), otherwise=(set(more), True))
 
 
 FINAL = on("v4.44", then=(FLAT, NO_MODEL))
 FIRST = [
     job(jobs.trainer, 1, "tied", saves={"out": full_checkpoint(), "final": FINAL}),
-    job(jobs.trainer, 1, "unfrozen", saves={"out": ({Kind.MISSING_TENSORS}, NO_MODEL)}),
-    job(jobs.loop, 1, "sharded+tied", saves=BY_HAND | {"local": SOUND, "shards/model_1.pt": ({Kind.ONE_RANK}, False)}),
+    job(jobs.trainer, 1, "unfrozen", saves={"out": ({Flaw.MISSING_TENSORS}, NO_MODEL)}),
+    job(jobs.loop, 1, "sharded+tied", saves=BY_HAND | {"local": SOUND, "shards/model_1.pt": ({Flaw.ONE_RANK}, False)}),
     job(jobs.unwrapped, "tied", saves={"final": (FLAT, NO_MODEL)}),
-    job(jobs.wrapped, saves=dict.fromkeys(("ddp.pt", "compiled"), ({Kind.PREFIX}, True))),
-    job(jobs.split_tie, saves={"final": ({Kind.TIE}, NO_MODEL)}),
-    job(jobs.empty_adapter, saves={"final": on("latest", then=SOUND, otherwise=({Kind.EMPTY_ADAPTER}, NO_MODEL))}),
-    job(jobs.resumed, 1, "sharded", saves={"out": on("v4.44", then=SOUND, otherwise=({Kind.RESTARTED}, None))}),
+    job(jobs.wrapped, saves=dict.fromkeys(("ddp.pt", "compiled"), ({Flaw.PREFIX}, True))),
+    job(jobs.split_tie, saves={"final": ({Flaw.TIE}, NO_MODEL)}),
+    job(jobs.empty_adapter, saves={"final": on("latest", then=SOUND, otherwise=({Flaw.EMPTY_ADAPTER}, NO_MODEL))}),
+    job(jobs.resumed, 1, "sharded", saves={"out": on("v4.44", then=SOUND, otherwise=({Flaw.RESTARTED}, None))}),
 ]
 MORE = [
     job(jobs.trainer, 1, "flat", saves={"out": full_checkpoint(), "final": FINAL}),
@@ -55,28 +55,28 @@ MORE = [
     job(jobs.trainer, 1, "sharded+lora", saves={"out": SOUND}),
     job(jobs.trainer, 1, "sharded+classifier", saves={"out": SOUND}),
     job(jobs.trainer, 1, "sharded+tied+compile", saves={"out": (FLAT, NO_MODEL)}),
-    job(jobs.trainer, 1, "compile", saves={"final": ({Kind.FLAT, Kind.PREFIX}, NO_MODEL)}),
+    job(jobs.trainer, 1, "compile", saves={"final": ({Flaw.FLAT, Flaw.PREFIX}, NO_MODEL)}),
     job(jobs.loop, 1, "lora", saves=BY_HAND | {"local": SOUND}, ranks=3),
     job(jobs.loop, 1, "unfrozen", saves=BY_HAND),
     job(jobs.loop, 1, "hybrid+sharded", saves=BY_HAND, ranks=4, nodes=2),
     job(jobs.local_state, saves={"state": SOUND}),
     job(jobs.unwrapped, "flat", saves={"final": (FLAT, NO_MODEL)}),
     job(jobs.unwrapped, "embedding", saves={"final": (FLAT, NO_MODEL)}),
-    job(jobs.diverged, saves={"out": (full_checkpoint(Kind.NOT_FINITE)[0], NO_MODEL)}),
-    job(jobs.failed, saves={"out": full_checkpoint(Kind.UNFINISHED, Kind.NO_OPTIMIZER)}),
+    job(jobs.diverged, saves={"out": (full_checkpoint(Flaw.NOT_FINITE)[0], NO_MODEL)}),
+    job(jobs.failed, saves={"out": full_checkpoint(Flaw.UNFINISHED, Flaw.NO_OPTIMIZER)}),
     job(jobs.resumed, 1, "sharded+tied", saves={"out": SOUND}, env={}),
     job(jobs.trainer, 1, "unfrozen", saves={"out": SOUND}, env={}),
     job(jobs.trainer, 1, "sharded+head", saves={"out": SOUND, "final": SOUND}, env={}),
     job(jobs.trainer, 1, "sharded+tied+compile", saves={"out": SOUND, "final": SOUND}, env={}),
 ]
 if STACK != "v4.44":  # it has no FSDP2
-    FIRST += [job(jobs.trainer, 2, "lora", saves={"out": on("v4.57", then=({Kind.ONE_RANK}, True))})]
+    FIRST += [job(jobs.trainer, 2, "lora", saves={"out": on("v4.57", then=({Flaw.ONE_RANK}, True))})]
     MORE += [
         job(jobs.trainer, 2, "tied", saves={"out": SOUND, "final": SOUND}),
         job(jobs.trainer, 2, "sharded+lora+checkpointing", saves={"out": SOUND}),
         job(jobs.loop, 2, "sharded+tied", saves=BY_HAND | {"rows": SOUND}, ranks=3),
         job(jobs.loop, 2, "hybrid+sharded", saves=BY_HAND | {"rows": SOUND}, ranks=4, nodes=2),
-        job(jobs.resumed, 2, "sharded", saves={"out": on("v4.57", then=({Kind.RESTARTED}, None))}),
+        job(jobs.resumed, 2, "sharded", saves={"out": on("v4.57", then=({Flaw.RESTARTED}, None))}),
     ]
 
 

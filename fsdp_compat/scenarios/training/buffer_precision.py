@@ -21,7 +21,7 @@ def rotary_frequencies() -> str:
     return rig.expect(drift == 0, f"the angles at position 4096 are off by up to {drift:.2f}")
 
 
-class Scaled(nn.Sequential):
+class ScaledByBuffer(nn.Sequential):
     def __init__(self) -> None:
         super().__init__(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
         self.register_buffer("sigmas", torch.full((4,), 1.001))
@@ -32,7 +32,7 @@ class Scaled(nn.Sequential):
 
 def saved_buffer_and_batch_norm() -> str:
     jobs.launch(1, auto_wrap_policy="NO_WRAP")
-    accelerator, model, _ = jobs.prepare(Scaled(), mixed_precision="bf16")
+    accelerator, model, _ = jobs.prepare(ScaledByBuffer(), mixed_precision="bf16")
     accelerator.backward(model(torch.randn(3, 4, device=rig.device())))
     drift = (accelerator.get_state_dict(model).get("sigmas", model.sigmas).float() - 1.001).abs().max().item()
     return rig.expect(drift == 0, f"the buffer is off by {drift:.0e}")

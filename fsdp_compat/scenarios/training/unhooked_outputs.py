@@ -34,7 +34,7 @@ class Mixer(nn.Module):
         return CONTAINERS[self.habit](value=update) if self.habit in CONTAINERS else update
 
 
-class Net(nn.Module):
+class OutputNet(nn.Module):
     def __init__(self, habit: str) -> None:
         super().__init__()
         torch.manual_seed(0)
@@ -63,7 +63,9 @@ def from_feature(model: Any, rows: toys.Batch, number: int) -> None:
 
 def train(fsdp: int, habit: str, *flags: str) -> str:
     habits.start(fsdp, flags)
-    return habits.expect_as_alone(fsdp, Net(habit), from_feature if habit == "hook" else in_container, flags, Mixer)
+    return habits.expect_as_alone(
+        fsdp, OutputNet(habit), from_feature if habit == "hook" else in_container, flags, Mixer
+    )
 
 
 FAILS, MAIN = f"{READS_SHARD}|to be in states|'dict' and 'Tensor'|wrong: .*weights", ("latest", "v4.57")

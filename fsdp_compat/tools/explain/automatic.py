@@ -49,12 +49,12 @@ def _print_report(model: Any) -> None:
 
 def _report(model: Any) -> Any:
     from fsdp_compat.tools.explain.build import report_on
-    from fsdp_compat.tools.explain.job import Job, plain_optimizer
+    from fsdp_compat.tools.explain.job import ExplainedJob, plain_optimizer
 
     modules = set(model.modules())
     trainer = next((trainer for trainer in _trainers if trainer.model in modules), None)
     optimizer = plain_optimizer(trainer.optimizer) if trainer else _optimizer_of(model)
-    return report_on(Job(model, optimizer, trainer))
+    return report_on(ExplainedJob(model, optimizer, trainer))
 
 
 def _optimizer_of(model: Any) -> Any:

@@ -7,11 +7,7 @@ import torch
 
 from fsdp_compat.fsdp.units import Holder, bare
 from fsdp_compat.fsdp.weights.index import Weight
-from fsdp_compat.tools.explain.units import (
-    UnitTree,
-    own_elements,
-    with_parents,
-)
+from fsdp_compat.tools.explain.units import UnitTree, own_elements, with_parents
 
 _SAMPLE = 4096
 

@@ -2,20 +2,18 @@
 
 import re
 
+from fsdp_compat.fsdp.unit_sizes import Unit
 from fsdp_compat.fsdp.units import class_name, is_checkpoint_wrapper
 from fsdp_compat.tools.explain import memory
 from fsdp_compat.tools.explain.findings import findings
-from fsdp_compat.tools.explain.job import Job
+from fsdp_compat.tools.explain.job import ExplainedJob
 from fsdp_compat.tools.explain.result import Report, UnitRow
-from fsdp_compat.tools.explain.units import (
-    Unit,
-    UnitTree,
-)
+from fsdp_compat.tools.explain.units import UnitTree
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
-def report_on(job: Job) -> Report:
+def report_on(job: ExplainedJob) -> Report:
     tree = UnitTree(job.model)
     state = memory.optimizer_state(tree, job.optimizer) if job.optimizer else None
     return Report(
@@ -38,7 +36,7 @@ def report_on(job: Job) -> Report:
     )
 
 
-def _settings(job: Job, tree: UnitTree) -> dict[str, str]:
+def _settings(job: ExplainedJob, tree: UnitTree) -> dict[str, str]:
     """Read them from the units themselves, so that a setting which was asked for and ignored does not show."""
     values: dict[str, dict[str, None]] = {}
     for unit in tree.units:

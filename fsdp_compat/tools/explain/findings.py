@@ -7,17 +7,14 @@ from fsdp_compat.features.optimizers import old_parameters
 from fsdp_compat.fsdp.quantized import is_packed
 from fsdp_compat.fsdp.weights.index import Weight
 from fsdp_compat.tools.explain.broken_ties import broken_ties, vocabulary_weights
-from fsdp_compat.tools.explain.job import ACCUMULATION_PATCH, Job
+from fsdp_compat.tools.explain.job import ACCUMULATION_PATCH, ExplainedJob
 from fsdp_compat.tools.explain.result import Finding, size
-from fsdp_compat.tools.explain.units import (
-    UnitTree,
-    whole_bytes,
-)
+from fsdp_compat.tools.explain.units import UnitTree, whole_bytes
 
 PACKED_PATCH = "packed-weights"
 
 
-def findings(job: Job, tree: UnitTree) -> list[Finding]:
+def findings(job: ExplainedJob, tree: UnitTree) -> list[Finding]:
     checks = (
         _not_sharded,
         _one_rank,
@@ -31,7 +28,7 @@ def findings(job: Job, tree: UnitTree) -> list[Finding]:
     return [finding for check in checks for finding in check(job, tree)]
 
 
-def _not_sharded(job: Job, tree: UnitTree) -> Iterator[Finding]:
+def _not_sharded(job: ExplainedJob, tree: UnitTree) -> Iterator[Finding]:
     if tree.units:
         return
     if job.trainer and not job.trainer.is_fsdp_enabled:
@@ -43,13 +40,13 @@ def _not_sharded(job: Job, tree: UnitTree) -> Iterator[Finding]:
     yield Finding("not-sharded", problem, fix)
 
 
-def _one_rank(job: Job, tree: UnitTree) -> Iterator[Finding]:
+def _one_rank(job: ExplainedJob, tree: UnitTree) -> Iterator[Finding]:
     if job.ranks == 1:
         fix = "Start one process for each GPU, with torchrun --nproc-per-node N or accelerate launch."
         yield Finding("one-rank", "There is only one rank, so FSDP can save no memory.", fix)
 
 
-def _large_unit(job: Job, tree: UnitTree) -> Iterator[Finding]:
+def _large_unit(job: ExplainedJob, tree: UnitTree) -> Iterator[Finding]:
     if all(unit.shards == 1 for unit in tree.units):
         return
     # An embedding cannot be split, and may well be most of a small model.
@@ -81,7 +78,7 @@ def _is_packed(weight: Weight) -> bool:
     return any(is_packed(*holder) for holder in weight.holders)
 
 
-def _packed_base(job: Job, tree: UnitTree) -> Iterator[Finding]:
+def _packed_base(job: ExplainedJob, tree: UnitTree) -> Iterator[Finding]:
     fix = f"Leave the patch {PACKED_PATCH} on, or set bnb_4bit_quant_storage to the dtype that the model computes in."
     if tree.units and (whole := list(filter(_is_packed, tree.outside.weights))):
         stored, held = whole[0].dtype, size(sum(whole_bytes(weight) for weight in whole))
@@ -98,7 +95,7 @@ def _packed_base(job: Job, tree: UnitTree) -> Iterator[Finding]:
         yield Finding("cast-base", problem, fix)
 
 
-def _broken_tie(job: Job, tree: UnitTree) -> Iterator[Finding]:
+def _broken_tie(job: ExplainedJob, tree: UnitTree) -> Iterator[Finding]:
     if ties := list(broken_ties(tree)):
         first, second, wrong = ties[0]
         problem = f"A tie is broken: {tree.name(first)} and {tree.name(second)} {wrong}{_more(len(ties))}."
@@ -106,7 +103,7 @@ def _broken_tie(job: Job, tree: UnitTree) -> Iterator[Finding]:
         yield Finding("broken-tie", problem, fix)
 
 
-def _on_meta(job: Job, tree: UnitTree) -> Iterator[Finding]:
+def _on_meta(job: ExplainedJob, tree: UnitTree) -> Iterator[Finding]:
     holders = [weight.holders[0] for weight in tree.weights if weight.tensor.is_meta]
     for module in tree.paths:
         holders += [(module, name) for name, buffer in module._buffers.items() if buffer is not None and buffer.is_meta]
@@ -119,7 +116,7 @@ def _on_meta(job: Job, tree: UnitTree) -> Iterator[Finding]:
         yield Finding("on-meta", problem, fix)
 
 
-def _stale_optimizer(job: Job, tree: UnitTree) -> Iterator[Finding]:
+def _stale_optimizer(job: ExplainedJob, tree: UnitTree) -> Iterator[Finding]:
     params = [param for group in job.optimizer.param_groups for param in group["params"]] if job.optimizer else []
     current = {id(weight.tensor) for weight in tree.weights}
     if running.registry.is_on("early-optimizer"):  # it follows at its first step
@@ -133,7 +130,7 @@ def _stale_optimizer(job: Job, tree: UnitTree) -> Iterator[Finding]:
         yield Finding("stale-optimizer", problem, fix)
 
 
-def _whole_gradients(job: Job, tree: UnitTree) -> Iterator[Finding]:
+def _whole_gradients(job: ExplainedJob, tree: UnitTree) -> Iterator[Finding]:
     units = [unit for unit in tree.units if unit.shards > 1 and unit.gradient_bytes]
     if not units:
         return

@@ -16,7 +16,7 @@ ACCUMULATION_PATCH = "sharded-accumulation"
 
 
 @dataclass(frozen=True)
-class Job:
+class ExplainedJob:
     model: Any
     optimizer: Any
     trainer: Any
@@ -52,7 +52,7 @@ class Job:
         return not (_accumulation().get("sync_each_batch") and obeyed)
 
 
-def job_of(subject: Any, optimizer: Any) -> Job:
+def job_of(subject: Any, optimizer: Any) -> ExplainedJob:
     trainer = subject if hasattr(subject, "model_wrapped") and not isinstance(subject, torch.nn.Module) else None
     model = trainer.model_wrapped if trainer else subject
     if not isinstance(model, torch.nn.Module):
@@ -61,7 +61,7 @@ def job_of(subject: Any, optimizer: Any) -> Job:
         optimizer = trainer.optimizer
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise TypeError(f"the second argument of explain is an optimizer, not {type(optimizer).__name__}")
-    return Job(_outermost(model), plain_optimizer(optimizer), trainer)
+    return ExplainedJob(_outermost(model), plain_optimizer(optimizer), trainer)
 
 
 def plain_optimizer(optimizer: Any) -> Any:

@@ -9,13 +9,7 @@ import torch
 from fsdp_compat.fsdp.tensors import local_part
 from fsdp_compat.fsdp.unit_sizes import local_bytes
 from fsdp_compat.tools.explain.result import Bytes
-from fsdp_compat.tools.explain.units import (
-    UnitTree,
-    local_bytes,
-    own_bytes,
-    whole_bytes,
-    with_parents,
-)
+from fsdp_compat.tools.explain.units import UnitTree, own_bytes, whole_bytes, with_parents
 
 _TWO_MOMENTS = ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adadelta")
 

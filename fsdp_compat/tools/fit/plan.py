@@ -6,7 +6,7 @@ from fsdp_compat.engine import settings
 
 
 @dataclass(frozen=True)
-class Plan:
+class FitPlan:
     model: str
     ranks: int
     batch_size: int

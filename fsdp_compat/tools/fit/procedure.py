@@ -11,8 +11,8 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.locate import module_exists
 from fsdp_compat.rig.launcher import Job, Launcher
 from fsdp_compat.tools.fit.advice import Search
-from fsdp_compat.tools.fit.plan import Plan
-from fsdp_compat.tools.fit.report import Estimate, Report
+from fsdp_compat.tools.fit.plan import FitPlan
+from fsdp_compat.tools.fit.report import Estimate, FitReport
 from fsdp_compat.tools.verify import launch_config
 
 _RANK = "fsdp_compat.tools.fit.rank"
@@ -24,8 +24,8 @@ def launch() -> Launcher:
     return Launcher("gloo", preload=[_RANK])
 
 
-def fit(options: argparse.Namespace, launcher: Launcher) -> Report:
-    def try_out(changed: Plan, words: str) -> Estimate | None:
+def fit(options: argparse.Namespace, launcher: Launcher) -> FitReport:
+    def try_out(changed: FitPlan, words: str) -> Estimate | None:
         print(f"fit: trying {words}", file=sys.stderr, flush=True)
         try:
             return measure(launcher, changed)
@@ -34,17 +34,17 @@ def fit(options: argparse.Namespace, launcher: Launcher) -> Report:
             return None
 
     plan = plan_of(options, launcher)
-    report = Report(plan, measure(launcher, plan), options.gpu_memory)
+    report = FitReport(plan, measure(launcher, plan), options.gpu_memory)
     if report.fits is False:
         report.changes.extend(Search(plan, report.estimate, options.gpu_memory, try_out).changes())
     return report
 
 
-def plan_of(options: argparse.Namespace, launcher: Launcher) -> Plan:
-    given = {field.name: value for field in dataclasses.fields(Plan) if (value := vars(options).get(field.name))}
+def plan_of(options: argparse.Namespace, launcher: Launcher) -> FitPlan:
+    given = {field.name: value for field in dataclasses.fields(FitPlan) if (value := vars(options).get(field.name))}
     given["model"] = options.model
     names = (settings.DISABLE, settings.ONLY, settings.ENABLE)
-    plan = Plan(**given, switches={name: os.environ[name] for name in names if name in os.environ})
+    plan = FitPlan(**given, switches={name: os.environ[name] for name in names if name in os.environ})
     if options.config is not None:
         outcome = launcher.run(Job(read_config, (os.path.abspath(options.config), plan.ranks), ranks=1))
         if not outcome.right:
@@ -62,11 +62,11 @@ def read_config(path: str, ranks: int) -> tuple[dict[str, str], int]:
     variables, config = launch_config.environment(path, ranks), launch_config.read(path)
     machines, processes = (int(config.get(name) or 1) for name in ("num_machines", "num_processes"))
     if machines < 2:
-        return variables, Plan.ranks_per_node
+        return variables, FitPlan.ranks_per_node
     return variables, max((processes if processes > 1 else ranks) // machines, 1)
 
 
-def measure(launcher: Launcher, plan: Plan) -> Estimate:
+def measure(launcher: Launcher, plan: FitPlan) -> Estimate:
     outcome = launcher.run(Job(f"{_RANK}:run", (vars(plan),), ranks=1, env=plan.environment, timeout=_TIMEOUT))
     if outcome.right:
         return Estimate(**outcome.values[0])
@@ -77,7 +77,7 @@ def measure(launcher: Launcher, plan: Plan) -> Estimate:
     raise FsdpCompatError(f"the job cannot be measured, since it stops with: {outcome.detail.rstrip('.')}. {hint}.")
 
 
-def _refusals(plan: Plan) -> Iterator[str]:
+def _refusals(plan: FitPlan) -> Iterator[str]:
     if not versions.matches(torch=versions.Range("2.4")):
         yield "it needs torch 2.4 or later."
     if plan.batch_size * plan.sequence_length > _MOST_TOKENS:

@@ -22,7 +22,7 @@ from fsdp_compat.rig.sim.hollow.ledger import Phase, Use, ledger
 from fsdp_compat.rig.sim.hollow.tensors import CARD, block_of
 from fsdp_compat.tools.explain import explain
 from fsdp_compat.tools.fit import script
-from fsdp_compat.tools.fit.plan import Plan
+from fsdp_compat.tools.fit.plan import FitPlan
 
 _STEPS = 2  # the optimizer has no state in the first
 _MOST_BATCHES = 3  # a step's first, its last, and one that is like all those between
@@ -30,7 +30,7 @@ _SETTING_UP = {Phase.LOADING, Phase.WRAP}
 
 
 def run(fields: dict[str, Any]) -> dict[str, Any]:
-    plan = Plan(**fields)
+    plan = FitPlan(**fields)
     os.environ.update(WORLD_SIZE=str(plan.ranks), LOCAL_WORLD_SIZE=str(min(plan.ranks, plan.ranks_per_node)))
     os.environ.update(MASTER_PORT="29500", HF_DEACTIVATE_ASYNC_LOAD="1")  # other threads would not see the card
     if name := os.environ.get("ACCELERATE_MIXED_PRECISION"):
@@ -56,7 +56,7 @@ def run(fields: dict[str, Any]) -> dict[str, Any]:
     return _figures() | {"optimizer": arguments.optim.value, "explain": job}
 
 
-def _config(plan: Plan) -> Any:
+def _config(plan: FitPlan) -> Any:
     try:
         config = tf.AutoConfig.from_pretrained(plan.model, trust_remote_code=False)
     except Exception as error:
@@ -74,7 +74,7 @@ def _config(plan: Plan) -> Any:
     return config
 
 
-def _load(plan: Plan, config: Any) -> Any:
+def _load(plan: FitPlan, config: Any) -> Any:
     """The real `from_pretrained` decides the dtype and what is quantized. Only the files are hollow."""
     _, kind = script.task_of(config)
     with torch.device("meta"):

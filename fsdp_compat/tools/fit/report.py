@@ -7,7 +7,7 @@ from typing import Any
 
 from fsdp_compat.tools.explain import result
 from fsdp_compat.tools.explain.result import listed, size, wrapped
-from fsdp_compat.tools.fit.plan import Plan
+from fsdp_compat.tools.fit.plan import FitPlan
 
 _CONTEXT, _FRAGMENTATION = 2 << 30, 0.1  # allowances, which no GPU has confirmed
 _PARTS = {
@@ -47,8 +47,8 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Report:
-    plan: Plan
+class FitReport:
+    plan: FitPlan
     estimate: Estimate
     gpu_memory: int | None
     changes: list[Change] = field(default_factory=list)

@@ -7,7 +7,7 @@ import transformers as tf
 
 from fsdp_compat.engine import versions
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.tools.fit.plan import Plan
+from fsdp_compat.tools.fit.plan import FitPlan
 
 # peft's name for each task, and transformers' table of its classes. An encoder is in the causal table too.
 _TASKS = {
@@ -37,7 +37,7 @@ def stored_dtype(config: Any) -> Any:
     return getattr(torch, fields.get("dtype") or fields.get("torch_dtype") or "float32")
 
 
-def arguments(plan: Plan, folder: str, steps: int, **others: Any) -> Any:
+def arguments(plan: FitPlan, folder: str, steps: int, **others: Any) -> Any:
     """Make them before the model is loaded, since they decide how it is."""
     if plan.optimizer:
         others["optim"] = plan.optimizer
@@ -62,7 +62,7 @@ def arguments(plan: Plan, folder: str, steps: int, **others: Any) -> Any:
     )
 
 
-def loading_options(plan: Plan, device: Any) -> dict[str, Any]:
+def loading_options(plan: FitPlan, device: Any) -> dict[str, Any]:
     """For `from_pretrained`. A 4-bit base is stored in the model's dtype, as peft's guide to FSDP has it."""
     options: dict[str, Any] = {}
     if name := plan.dtype or (plan.load_in_4bit and "bfloat16"):
@@ -75,7 +75,7 @@ def loading_options(plan: Plan, device: Any) -> dict[str, Any]:
     return options
 
 
-def trainer(plan: Plan, model: Any, arguments: Any) -> Any:
+def trainer(plan: FitPlan, model: Any, arguments: Any) -> Any:
     task, _ = task_of(model.config)
     vocabulary = model.get_input_embeddings().weight.shape[0]
     if plan.lora_rank:
@@ -85,7 +85,7 @@ def trainer(plan: Plan, model: Any, arguments: Any) -> Any:
     return tf.Trainer(model=model, args=arguments, train_dataset=_Rows(plan, task, vocabulary))
 
 
-def _with_adapters(plan: Plan, model: Any, task: str) -> Any:
+def _with_adapters(plan: FitPlan, model: Any, task: str) -> Any:
     import peft
 
     targets = plan.lora_targets if plan.lora_targets in (None, "all-linear") else str(plan.lora_targets).split(",")
@@ -99,7 +99,7 @@ def _with_adapters(plan: Plan, model: Any, task: str) -> Any:
 class _Rows(torch.utils.data.Dataset):
     """Full rows, with no padding."""
 
-    def __init__(self, plan: Plan, task: str, vocabulary: int) -> None:
+    def __init__(self, plan: FitPlan, task: str, vocabulary: int) -> None:
         self._count = 8 * plan.ranks * plan.batch_size * plan.accumulation  # no epoch ends in the steps that run
         self._length, self._task, self._vocabulary = plan.sequence_length, task, vocabulary
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from fsdp_compat.features.checkpoints.folders import unfinished_mark
 from fsdp_compat.tools.inspection import folders
 from fsdp_compat.tools.inspection.configs import ADAPTER_CONFIG, CONFIG, Configs
-from fsdp_compat.tools.inspection.faults import Fault, Kind, Refusal, Role
+from fsdp_compat.tools.inspection.faults import Fault, Flaw, Refusal, Role
 from fsdp_compat.tools.inspection.folders import Save
 from fsdp_compat.tools.inspection.formats import Contents, Key
 from fsdp_compat.tools.inspection.optimizers import Optimizer
-from fsdp_compat.tools.inspection.stored import Stored
-from fsdp_compat.tools.inspection.weights import Weights
+from fsdp_compat.tools.inspection.stored import StoredTensor
+from fsdp_compat.tools.inspection.weights import SavedWeights
 
 _OF_WEIGHTS = (Role.MODEL, Role.ADAPTER, Role.STATE)
 _USUAL_KEYS = ("model", "state_dict", "model_state_dict", "module")
@@ -33,7 +33,7 @@ class Checkpoint:
         self.rest: dict[Save, Contents] = {}  # what is neither an optimizer nor weights
         self._mark = unfinished_mark(self.configs.beside)
         if self._mark:
-            self.faults.append(Fault(Kind.UNFINISHED, "the folder may mix two checkpoints", file=self._mark))
+            self.faults.append(Fault(Flaw.UNFINISHED, "the folder may mix two checkpoints", file=self._mark))
         for save in self.saves:
             self._list(save)
         self._trained = next((optimizer.trained for optimizer in self.optimizers or self._beside()), {})
@@ -54,7 +54,7 @@ class Checkpoint:
     def add(self, save: Save, fault: Fault) -> None:
         self.faults.append(dataclasses.replace(fault, file=save.name, role=save.role))
 
-    def source(self) -> Weights:
+    def source(self) -> SavedWeights:
         """The best copy of the model for an export to start from. Raises a Refusal if none is whole."""
         if self._has_named_weights:
             saves = [save for save in self.saves if save.role is Role.STATE]
@@ -71,11 +71,11 @@ class Checkpoint:
         reasons = [self.obstacles(weights)[0] for weights in copies] or list(map(str, self.faults))
         raise Refusal(reasons[0] if reasons else "there are no weights here")
 
-    def obstacles(self, weights: Weights) -> list[str]:
+    def obstacles(self, weights: SavedWeights) -> list[str]:
         """What keeps an export from storing this copy."""
         # Another copy may hold just one of two tensors that came apart, and look whole.
-        ties = [fault for fault in self.all_faults() if fault.kind is Kind.TIE and fault.role is Role.STATE]
-        faults = sorted(self.faults_of(weights.save) + ties, key=lambda fault: fault.kind is Kind.UNKNOWN)
+        ties = [fault for fault in self.all_faults() if fault.kind is Flaw.TIE and fault.role is Role.STATE]
+        faults = sorted(self.faults_of(weights.save) + ties, key=lambda fault: fault.kind is Flaw.UNKNOWN)
         found = [str(fault) for fault in faults if not fault.is_mended]
         if weights.left_out:
             found.append(f"{weights.save.name} lacks {weights.left_out[0]}, which was trained")
@@ -89,7 +89,7 @@ class Checkpoint:
             return
         self.optimizers += Optimizer.take_from(save, self.rest[save])
         if save.lacks_index:
-            self.add(save, Fault(Kind.MISSING_FILE, "the index is not there, but its files are", is_mended=True))
+            self.add(save, Fault(Flaw.MISSING_FILE, "the index is not there, but its files are", is_mended=True))
 
     def _beside(self) -> list[Optimizer]:
         """If only the weights of a checkpoint were named, its optimizer still tells which of them were trained."""
@@ -98,13 +98,13 @@ class Checkpoint:
         saves = [save for save in folders.saves_in(self.path.parent) if save.role is Role.OPTIMIZER]
         return Checkpoint(saves[0].files[0], None).optimizers if saves else []
 
-    def _weights_in(self, save: Save) -> Weights | None:
+    def _weights_in(self, save: Save) -> SavedWeights | None:
         if save.role in (Role.OPTIMIZER, Role.PROGRESS):
             return None
         rest = self.rest[save]
-        dicts: dict[Key, dict[str, Stored]] = collections.defaultdict(dict)
+        dicts: dict[Key, dict[str, StoredTensor]] = collections.defaultdict(dict)
         for key, value in rest.items():
-            if isinstance(value, Stored) and key:
+            if isinstance(value, StoredTensor) and key:
                 dicts[key[:-1]][key[-1]] = value
         places = [
             at for at, state in dicts.items() if any(s.shape and s.dtype.is_floating_point for s in state.values())
@@ -116,11 +116,11 @@ class Checkpoint:
             rest.pop((*place, name))
         # Beside the libraries' own files, one with another name holds a second model or something else.
         is_main = save.role is not Role.OWN or not self._has_named_weights
-        weights = Weights(save, dicts[place], self.configs if is_main else None, self._trained if is_main else {})
+        weights = SavedWeights(save, dicts[place], self.configs if is_main else None, self._trained if is_main else {})
         if not dicts[place] and not weights.is_adapter:
             is_adapter = self.configs.file(ADAPTER_CONFIG)
             weights.faults.clear()
-            weights.add(Kind.EMPTY_ADAPTER if is_adapter else Kind.MISSING_TENSORS, "it holds no tensors")
+            weights.add(Flaw.EMPTY_ADAPTER if is_adapter else Flaw.MISSING_TENSORS, "it holds no tensors")
         if len(places) > 1:
             weights.notes.append(f"{save.name} has several dicts of tensors, and {list(place)} counts as the model")
         return weights

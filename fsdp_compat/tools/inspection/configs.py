@@ -6,7 +6,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from fsdp_compat.tools.inspection.faults import Fault, Kind, Refusal
+from fsdp_compat.tools.inspection.faults import Fault, Flaw, Refusal
 from fsdp_compat.tools.inspection.formats import json_in
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -35,7 +35,7 @@ def settings_in(file: Path) -> dict[str, Any]:
         if isinstance(value, dict | list):
             waiting += value.items() if isinstance(value, dict) else [(name, item) for item in value]
         elif isinstance(value, int) and any(name.endswith(end) and value > most for end, most in _MOST.items()):
-            raise Fault(Kind.ABSURD, f"{file.name} has {name} = {value:,}")
+            raise Fault(Flaw.ABSURD, f"{file.name} has {name} = {value:,}")
     return settings
 
 

@@ -13,7 +13,7 @@ from fsdp_compat.tools.inspection.checkpoint import Checkpoint
 from fsdp_compat.tools.inspection.configs import COMPANIONS, CONFIG, given_folder, settings_in
 from fsdp_compat.tools.inspection.faults import Refusal
 from fsdp_compat.tools.inspection.values import Reader, is_finite
-from fsdp_compat.tools.inspection.weights import Weights
+from fsdp_compat.tools.inspection.weights import SavedWeights
 from fsdp_compat.tools.inspection.writing import write_safetensors
 
 
@@ -41,13 +41,13 @@ def export(path: Path, out: Path, model: str | None = None, dtype: Any = None) -
     return [f"{done}, from {source}.", *skipped, *(f"Note: {note}" for note in weights.notes)]
 
 
-def why_not_loadable(weights: Weights) -> str | None:
+def why_not_loadable(weights: SavedWeights) -> str | None:
     """from_pretrained needs a config, and only peft knows the keys of an adapter's file."""
     match = weights.match
     return match.why_not if not match.config or (weights.is_adapter and not match.expected) else None
 
 
-def _attempt(checkpoint: Checkpoint, weights: Weights, out: Path, dtype: Any) -> bool:
+def _attempt(checkpoint: Checkpoint, weights: SavedWeights, out: Path, dtype: Any) -> bool:
     # Wider types go first, so that every tensor in a file is aligned.
     dtypes = _dtypes(weights, dtype)
     weights.tensors = dict(sorted(weights.tensors.items(), key=lambda item: -dtypes[item[0]].itemsize))
@@ -76,7 +76,7 @@ def _attempt(checkpoint: Checkpoint, weights: Weights, out: Path, dtype: Any) ->
     return True
 
 
-def _dtypes(weights: Weights, dtype: Any) -> dict[str, Any]:
+def _dtypes(weights: SavedWeights, dtype: Any) -> dict[str, Any]:
     expected = weights.match.expected
     dtypes = {key: stored.dtype for key, stored in weights.tensors.items()}
     if dtype is None:
@@ -89,18 +89,18 @@ def _dtypes(weights: Weights, dtype: Any) -> dict[str, Any]:
     return dtypes
 
 
-def _stem(weights: Weights) -> str:
+def _stem(weights: SavedWeights) -> str:
     if weights.is_adapter:
         return "adapter_model"
     return "diffusion_pytorch_model" if "_diffusers_version" in _settings(weights) else "model"
 
 
-def _settings(weights: Weights) -> dict[str, Any]:
+def _settings(weights: SavedWeights) -> dict[str, Any]:
     assert weights.match.config
     return settings_in(weights.match.config)
 
 
-def _write_config(weights: Weights, folder: Path, dtypes: dict[str, Any]) -> None:
+def _write_config(weights: SavedWeights, folder: Path, dtypes: dict[str, Any]) -> None:
     """It names the class and the dtype that the tensors have, which a base model's config may not."""
     assert weights.match.config
     settings, name = _settings(weights), weights.match.config.name

@@ -17,7 +17,7 @@ class Role(enum.Enum):
     OWN = enum.auto()  # a name of the script's own
 
 
-class Kind(str, enum.Enum):
+class Flaw(str, enum.Enum):
     FLAT = "flat or partial tensors"
     ONE_RANK = "some ranks' shards only"
     RANKS_DIFFER = "ranks disagree"
@@ -38,33 +38,33 @@ class Kind(str, enum.Enum):
 
 
 CAUSES = {
-    Kind.FLAT: "The model was saved while it was sharded, so the file got one rank's slices.",
-    Kind.ONE_RANK: "Shards were saved without a gather. If each rank wrote a file, name a folder that has them all.",
-    Kind.RANKS_DIFFER: "The files are from different saves, or the ranks trained different weights.",
-    Kind.MISSING_TENSORS: "The save left them out, or the config is another model's.",
-    Kind.SHAPE: "The config is not that of the trained model. Give the right one with --model.",
-    Kind.MISSING_FILE: "A save or a copy stopped early, or the file is on another machine's disk.",
-    Kind.TRUNCATED: "A save or a copy was killed, or the disk was full.",
-    Kind.CHANGED: "The file changed after it was written, on a disk or in a copy. Fetch it again.",
-    Kind.ABSURD: "The file is corrupt, or no library wrote it.",
-    Kind.PREFIX: "The state dict was taken from a compiled or wrapped model.",
-    Kind.TIE: "The two were trained apart. To keep both, give --model a config that has tie_word_embeddings false.",
-    Kind.EMPTY_ADAPTER: "peft picked the adapter out of a sharded or wrapped model, or it was never trained.",
-    Kind.NO_OPTIMIZER: "The save stopped early, or the optimizer that was saved is not the one that trained.",
-    Kind.RESTARTED: "An earlier resume loaded the weights and began the optimizer afresh.",
-    Kind.NOT_FINITE: "Training diverged or overflowed before the save. Go back to an earlier checkpoint.",
-    Kind.UNFINISHED: "The job was killed or failed while it saved.",
+    Flaw.FLAT: "The model was saved while it was sharded, so the file got one rank's slices.",
+    Flaw.ONE_RANK: "Shards were saved without a gather. If each rank wrote a file, name a folder that has them all.",
+    Flaw.RANKS_DIFFER: "The files are from different saves, or the ranks trained different weights.",
+    Flaw.MISSING_TENSORS: "The save left them out, or the config is another model's.",
+    Flaw.SHAPE: "The config is not that of the trained model. Give the right one with --model.",
+    Flaw.MISSING_FILE: "A save or a copy stopped early, or the file is on another machine's disk.",
+    Flaw.TRUNCATED: "A save or a copy was killed, or the disk was full.",
+    Flaw.CHANGED: "The file changed after it was written, on a disk or in a copy. Fetch it again.",
+    Flaw.ABSURD: "The file is corrupt, or no library wrote it.",
+    Flaw.PREFIX: "The state dict was taken from a compiled or wrapped model.",
+    Flaw.TIE: "The two were trained apart. To keep both, give --model a config that has tie_word_embeddings false.",
+    Flaw.EMPTY_ADAPTER: "peft picked the adapter out of a sharded or wrapped model, or it was never trained.",
+    Flaw.NO_OPTIMIZER: "The save stopped early, or the optimizer that was saved is not the one that trained.",
+    Flaw.RESTARTED: "An earlier resume loaded the weights and began the optimizer afresh.",
+    Flaw.NOT_FINITE: "Training diverged or overflowed before the save. Go back to an earlier checkpoint.",
+    Flaw.UNFINISHED: "The job was killed or failed while it saved.",
 }
 _PATCHES = {
-    Kind.RANKS_DIFFER: ["replicas-start-apart"],
-    Kind.MISSING_FILE: ["failed-save"],
-    Kind.TRUNCATED: ["failed-save"],
-    Kind.UNFINISHED: ["failed-save"],
-    Kind.NO_OPTIMIZER: ["failed-save", "early-optimizer"],
-    Kind.RESTARTED: ["resume-optimizer"],
-    Kind.TIE: ["split-tie-error", "tied-meta-init"],
+    Flaw.RANKS_DIFFER: ["replicas-start-apart"],
+    Flaw.MISSING_FILE: ["failed-save"],
+    Flaw.TRUNCATED: ["failed-save"],
+    Flaw.UNFINISHED: ["failed-save"],
+    Flaw.NO_OPTIMIZER: ["failed-save", "early-optimizer"],
+    Flaw.RESTARTED: ["resume-optimizer"],
+    Flaw.TIE: ["split-tie-error", "tied-meta-init"],
 }
-_OF_THE_SAVER = (Kind.FLAT, Kind.ONE_RANK, Kind.MISSING_TENSORS, Kind.PREFIX, Kind.EMPTY_ADAPTER)
+_OF_THE_SAVER = (Flaw.FLAT, Flaw.ONE_RANK, Flaw.MISSING_TENSORS, Flaw.PREFIX, Flaw.EMPTY_ADAPTER)
 _SAVERS = {
     Role.MODEL: ["save-pretrained", "trainer-save-model", "accelerate-state-dict"],
     Role.ADAPTER: ["peft-save-pretrained"],
@@ -75,9 +75,9 @@ _SAVERS = {
 
 @dataclass
 class Fault(Exception):
-    """Something that is wrong with a file, or with Kind.UNKNOWN something that could not be checked."""
+    """Something that is wrong with a file, or with Flaw.UNKNOWN something that could not be checked."""
 
-    kind: Kind
+    kind: Flaw
     detail: str
     tensors: Sequence[str] = field(default_factory=list)
     file: str = ""
@@ -90,7 +90,7 @@ class Fault(Exception):
 
     @property
     def patches(self) -> list[str]:
-        if self.kind is Kind.PREFIX and self.role is Role.MODEL:
+        if self.kind is Flaw.PREFIX and self.role is Role.MODEL:
             return ["trainer-save-model", "whole-state-dict"]
         return _SAVERS.get(self.role, []) if self.kind in _OF_THE_SAVER else _PATCHES.get(self.kind, [])
 
@@ -107,10 +107,10 @@ def reading(what: str) -> Iterator[None]:
     except Fault:
         raise
     except FileNotFoundError:
-        raise Fault(Kind.MISSING_FILE, f"{what} is not there") from None
+        raise Fault(Flaw.MISSING_FILE, f"{what} is not there") from None
     except NotImplementedError as error:
-        raise Fault(Kind.UNKNOWN, f"{what} holds {error}, which this command does not read") from None
+        raise Fault(Flaw.UNKNOWN, f"{what} holds {error}, which this command does not read") from None
     except (PermissionError, MemoryError) as error:
-        raise Fault(Kind.UNKNOWN, f"{what} cannot be read here: {type(error).__name__}") from None
+        raise Fault(Flaw.UNKNOWN, f"{what} cannot be read here: {type(error).__name__}") from None
     except Exception as error:
-        raise Fault(Kind.TRUNCATED, f"reading {what} gave {type(error).__name__}: {error!s:.120}") from None
+        raise Fault(Flaw.TRUNCATED, f"reading {what} gave {type(error).__name__}: {error!s:.120}") from None

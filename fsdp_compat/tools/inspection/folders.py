@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fsdp_compat.features.checkpoints.trainer_folders import EARLIER
-from fsdp_compat.tools.inspection.faults import Fault, Kind, Refusal, Role
+from fsdp_compat.tools.inspection.faults import Fault, Flaw, Refusal, Role
 from fsdp_compat.tools.inspection.formats import Contents, contents_of, contents_of_ranks
-from fsdp_compat.tools.inspection.stored import Stored
+from fsdp_compat.tools.inspection.stored import StoredTensor
 
 _ROLES = {
     Role.MODEL: r"(model|(diffusion_)?pytorch_model)\.(safetensors|bin)(\.index\.json)?",
@@ -48,7 +48,7 @@ class Save:
         if not self.lacks_index:
             return contents_of_ranks(list(self.files)) if len(self.files) > 1 else contents_of(self.files[0])
         if {int(match[2]) for file in self.files if (match := _PIECE.fullmatch(file.name))} != {len(self.files)}:
-            raise Fault(Kind.MISSING_FILE, "the index is not there, and the numbered files are no whole set")
+            raise Fault(Flaw.MISSING_FILE, "the index is not there, and the numbered files are no whole set")
         return {key: value for file in self.files for key, value in contents_of(file).items()}
 
 
@@ -139,5 +139,5 @@ def _is_a_share(file: Path) -> bool:
     """Does a file with a name of the script's own say that it holds only a part of some tensor?"""
     if Save(file.name, ()).role in (Role.OWN, Role.OPTIMIZER):
         with contextlib.suppress(Fault):  # it is reported when the file is examined
-            return any(isinstance(value, Stored) and value.boxes is None for value in contents_of(file).values())
+            return any(isinstance(value, StoredTensor) and value.boxes is None for value in contents_of(file).values())
     return False

@@ -12,12 +12,12 @@ import torch
 from safetensors import safe_open
 
 from fsdp_compat.fsdp.weights import pickled
-from fsdp_compat.tools.inspection.faults import Fault, Kind, reading
-from fsdp_compat.tools.inspection.stored import Piece, Shape, Stored, of_all_ranks
+from fsdp_compat.tools.inspection.faults import Fault, Flaw, reading
+from fsdp_compat.tools.inspection.stored import Shape, StoredPiece, StoredTensor, of_all_ranks
 from fsdp_compat.tools.inspection.unpickling import Archive, Unpickler
 
 Key = tuple[str, ...]  # the path to a value through nested dicts and lists
-Contents = dict[Key, Any]  # a Stored for each tensor, and other values as they are
+Contents = dict[Key, Any]  # a StoredTensor for each tensor, and other values as they are
 
 SAFETENSORS_DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
@@ -45,7 +45,10 @@ def contents_of_ranks(files: list[Path]) -> Contents:
     for file in files:
         for key, value in contents_of(file).items():
             parts[key].append(value)
-    return {key: of_all_ranks(got) if all(isinstance(v, Stored) for v in got) else got[0] for key, got in parts.items()}
+    return {
+        key: of_all_ranks(got) if all(isinstance(v, StoredTensor) for v in got) else got[0]
+        for key, got in parts.items()
+    }
 
 
 def json_in(file: Path) -> dict[str, Any]:
@@ -62,7 +65,7 @@ def _safetensors(file: Path) -> Contents:
         if entry.get_dtype() not in SAFETENSORS_DTYPES:
             raise NotImplementedError(f"the dtype {entry.get_dtype()}")
         read = functools.partial(opened.get_tensor, name)
-        contents[name] = Stored.plain(tuple(entry.get_shape()), SAFETENSORS_DTYPES[entry.get_dtype()], read)
+        contents[name] = StoredTensor.plain(tuple(entry.get_shape()), SAFETENSORS_DTYPES[entry.get_dtype()], read)
     return {(name,): stored for name, stored in contents.items()}
 
 
@@ -75,7 +78,7 @@ def _indexed(index: Path) -> Contents:
             raise ValueError(f"it lists the index {file}")
         contents |= contents_of(index.with_name(file))
     if lacking := [name for name in places if (name,) not in contents]:
-        raise Fault(Kind.MISSING_TENSORS, "the index lists them, and its files lack them", lacking)
+        raise Fault(Flaw.MISSING_TENSORS, "the index lists them, and its files lack them", lacking)
     return contents
 
 
@@ -83,13 +86,13 @@ def _distributed(folder: Path) -> Contents:
     """torch's own reader would run the pickles in the folder."""
     files = sorted(folder.glob("*.metadata"))  # one for each rank, if they saved without collectives
     if not files:
-        raise Fault(Kind.UNFINISHED, "it has no .metadata, which is written last")
+        raise Fault(Flaw.UNFINISHED, "it has no .metadata, which is written last")
     contents: Contents = {}
     for file in files:
         with file.open("rb") as stream:
             metadata = Unpickler(stream).load().fields
         for key, value in _described(metadata, folder):
-            is_more = key in contents and isinstance(value, Stored) and len(value.pieces[0].shape) > 0
+            is_more = key in contents and isinstance(value, StoredTensor) and len(value.pieces[0].shape) > 0
             contents[key] = of_all_ranks([contents[key], value]) if is_more else value
     return contents
 
@@ -115,7 +118,7 @@ def _described(metadata: dict[str, Any], folder: Path) -> Iterator[tuple[Key, An
         for chunk in (chunk.fields for chunk in entry.fields["chunks"]):
             record = records[name][chunk["offsets"]]
             shape = _possible(name, chunk["sizes"], dtype, record["length"])
-            pieces.append(Piece(chunk["offsets"], shape, functools.partial(_block, folder, record, shape)))
+            pieces.append(StoredPiece(chunk["offsets"], shape, functools.partial(_block, folder, record, shape)))
         yield key, _declared(name, entry.fields["size"], dtype, pieces)
 
 
@@ -130,7 +133,7 @@ def _require(ends: dict[str, list[tuple[str, int]]], folder: Path) -> None:
         is_missing = any(sizes[file] < 0 for _, file in short)
         states = sorted({f"{file} is {'not there' if sizes[file] < 0 else 'cut short'}" for _, file in short})
         tensors = list(dict.fromkeys(name for name, _ in short))
-        raise Fault(Kind.MISSING_FILE if is_missing else Kind.TRUNCATED, ", ".join(states), tensors)
+        raise Fault(Flaw.MISSING_FILE if is_missing else Flaw.TRUNCATED, ", ".join(states), tensors)
 
 
 def _archive(folder: Path, record: dict[str, Any]) -> Archive:
@@ -140,13 +143,13 @@ def _archive(folder: Path, record: dict[str, Any]) -> Archive:
     try:
         return Archive(data)
     except Exception as error:  # all its bytes are there, so some have changed
-        raise Fault(Kind.CHANGED, f"a record in {record['relative_path']} cannot be read") from error
+        raise Fault(Flaw.CHANGED, f"a record in {record['relative_path']} cannot be read") from error
 
 
 def _block(folder: Path, record: dict[str, Any], shape: Shape) -> Any:
     archive = _archive(folder, record)
     if (view := pickled.tensor_of(archive.contents)).shape != shape:
-        raise Fault(Kind.CHANGED, f"{record['relative_path']} is not the file that .metadata describes")
+        raise Fault(Flaw.CHANGED, f"{record['relative_path']} is not the file that .metadata describes")
     return archive.tensor(view)
 
 
@@ -154,7 +157,7 @@ def _leaves(value: Any, key: Key, archive: Archive, seen: set[int]) -> Iterator[
     name = ".".join(key)
     if isinstance(tensor := pickled.tensor_of(value), pickled.View):
         piece = _piece(name, (), tensor, archive)
-        yield key, Stored.plain(piece.shape, tensor.dtype, piece.read)
+        yield key, StoredTensor.plain(piece.shape, tensor.dtype, piece.read)
     elif tensor:
         pieces = [_piece(name, place, view, archive) for place, view in tensor.blocks.items()]
         yield key, _declared(name, tensor.shape, tensor.dtype, pieces)
@@ -166,19 +169,23 @@ def _leaves(value: Any, key: Key, archive: Archive, seen: set[int]) -> Iterator[
             yield from _leaves(item, (*key, str(part) if isinstance(part, str | int) else "?"), archive, seen)
 
 
-def _piece(name: str, place: tuple[Any, ...], view: pickled.View, archive: Archive) -> Piece:
-    return Piece(place, _possible(name, view.shape, view.dtype, archive.size), functools.partial(archive.tensor, view))
+def _piece(name: str, place: tuple[Any, ...], view: pickled.View, archive: Archive) -> StoredPiece:
+    return StoredPiece(
+        place, _possible(name, view.shape, view.dtype, archive.size), functools.partial(archive.tensor, view)
+    )
 
 
-def _declared(name: str, shape: Shape, dtype: Any, pieces: list[Piece]) -> Stored:
+def _declared(name: str, shape: Shape, dtype: Any, pieces: list[StoredPiece]) -> StoredTensor:
     if any(all(piece.shape) and not len(piece.place) == len(piece.shape) == len(shape) for piece in pieces):
         raise ValueError(f"the pieces of {name} have another number of dimensions")
-    return Stored(_possible(name, shape, dtype, 2**42), dtype, pieces, is_declared=True)  # other files have the rest
+    return StoredTensor(
+        _possible(name, shape, dtype, 2**42), dtype, pieces, is_declared=True
+    )  # other files have the rest
 
 
 def _possible(name: str, shape: Shape, dtype: Any, room: int) -> Shape:
     if not all(isinstance(size, int) and size >= 0 for size in shape):
         raise ValueError(f"the shape of {name} is not made of sizes")
     if math.prod(shape) * dtype.itemsize > room:
-        raise Fault(Kind.ABSURD, f"its shape {list(shape)} needs more bytes than there can be", [name])
+        raise Fault(Flaw.ABSURD, f"its shape {list(shape)} needs more bytes than there can be", [name])
     return tuple(shape)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from fsdp_compat.fsdp.units import FLAT_PARAMETER, plain_name
-from fsdp_compat.tools.inspection.faults import Fault, Kind, reading
+from fsdp_compat.tools.inspection.faults import Fault, Flaw, reading
 from fsdp_compat.tools.inspection.folders import Save
 from fsdp_compat.tools.inspection.formats import Contents
-from fsdp_compat.tools.inspection.stored import Shape, Stored
+from fsdp_compat.tools.inspection.stored import Shape, StoredTensor
 
 Trained = dict[str, Shape | None]  # the parameters that have state, and their shapes if the state shows them
 _MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer")
@@ -24,7 +24,7 @@ class Optimizer:
         self._moments = [
             (name, value)
             for (name, entry), value in self._state.items()
-            if entry in _MOMENTS and isinstance(value, Stored) and not value.by_rank
+            if entry in _MOMENTS and isinstance(value, StoredTensor) and not value.by_rank
         ]
         shapes = {name: None for name, _ in self._state} | {name: stored.shape for name, stored in self._moments}
         # One process numbers its parameters, and FSDP names them.
@@ -46,15 +46,15 @@ class Optimizer:
         try:
             with reading(self.save.name):
                 counts = [v for (_, entry), v in self._state.items() if entry == "step"]
-                return max((int(v.read().max() if isinstance(v, Stored) else v) for v in counts), default=None)
+                return max((int(v.read().max() if isinstance(v, StoredTensor) else v) for v in counts), default=None)
         except Fault:  # it is reported when all values are read
             return None
 
     def faults(self, shapes: dict[str, Shape], has_stepped: bool) -> Iterator[Fault]:
         """`shapes` are those of the weights beside it."""
-        tensors = {key: value for key, value in self._state.items() if isinstance(value, Stored)}
+        tensors = {key: value for key, value in self._state.items() if isinstance(value, StoredTensor)}
         if shares := sorted({name for (name, _), stored in tensors.items() if stored.boxes is None}):
-            yield Fault(Kind.ONE_RANK, "the pieces that are here do not make up the state of these", shares)
+            yield Fault(Flaw.ONE_RANK, "the pieces that are here do not make up the state of these", shares)
         slices = [
             name
             for name, stored in self._moments
@@ -62,9 +62,9 @@ class Optimizer:
             if (stored.shape != shapes[name] if name in shapes else stored.shape not in shapes.values())
         ]
         if slices:
-            yield Fault(Kind.FLAT, "the state of these parameters has the shape of no weight", sorted(set(slices)))
+            yield Fault(Flaw.FLAT, "the state of these parameters has the shape of no weight", sorted(set(slices)))
         if not self._state and self._has_state and has_stepped:
-            yield Fault(Kind.NO_OPTIMIZER, "it has no state for any parameter, though the run has taken steps")
+            yield Fault(Flaw.NO_OPTIMIZER, "it has no state for any parameter, though the run has taken steps")
 
     def without_state(self) -> list[str]:
         members = (value for key, value in self.contents.items() if key[0] == "param_groups" and "params" in key)

@@ -6,7 +6,7 @@ import os
 import textwrap
 from dataclasses import dataclass, field
 
-from fsdp_compat.tools.inspection.faults import CAUSES, Fault, Kind
+from fsdp_compat.tools.inspection.faults import CAUSES, Fault, Flaw
 
 _WIDTH, _MOST_FAULTS, _MOST_TENSORS = 100, 3, 2
 _VERDICTS = ("sound", "damaged", "cannot tell")  # by exit status
@@ -23,20 +23,20 @@ class Answer:
 
 
 @dataclass
-class Report:
+class InspectionReport:
     path: str
     loads: Answer
     resumes: Answer
     exports: Answer
     faults: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    checkpoints: list["Report"] = field(default_factory=list)  # of a run, newest first, down to one that resumes
+    checkpoints: list["InspectionReport"] = field(default_factory=list)  # a run's, newest first, to one that resumes
     resume_from: str | None = None
 
     @property
     def status(self) -> int:
         kinds = {fault.kind for report in (self, *self.checkpoints) for fault in report.faults}
-        return 1 if kinds - {Kind.UNKNOWN} else 2 if kinds else 0
+        return 1 if kinds - {Flaw.UNKNOWN} else 2 if kinds else 0
 
     def to_json(self) -> str:
         return json.dumps(self.as_data(), indent=2)
@@ -46,7 +46,7 @@ class Report:
         for label, answer in {"Loads": self.loads, "Resumes": self.resumes, "Exports": self.exports}.items():
             lines += _wrap(str(answer), f"{label:9}")
         faults = [(report, fault) for report in (self, *self.checkpoints) for fault in report.faults]
-        faults.sort(key=lambda found: found[1].kind is Kind.UNKNOWN)
+        faults.sort(key=lambda found: found[1].kind is Flaw.UNKNOWN)
         for report, fault in faults[:_MOST_FAULTS]:
             folder = "" if report is self else f"{os.path.relpath(report.path, self.path)}/"
             lines += ["", *report.lines_for(fault, folder)]
@@ -58,7 +58,7 @@ class Report:
         lines = _wrap(f"{folder}{fault.file}: {fault.kind.value}: {fault.detail}")
         more = len(fault.tensors) - _MOST_TENSORS
         lines += _wrap("; ".join(fault.tensors[:_MOST_TENSORS]) + f"; and {more} more" * (more > 0), "  Tensors  ")
-        if fault.kind is not Kind.UNKNOWN:
+        if fault.kind is not Flaw.UNKNOWN:
             lines += _wrap(CAUSES[fault.kind], "  Cause    ")
             patches = f"{', '.join(fault.patches)} (`import fsdp_compat`)" if fault.patches else "none"
             export = "gets" if self.exports.answer else "may get" if self.exports.answer is None else "cannot get"

@@ -5,7 +5,7 @@ import re
 from fsdp_compat.features.checkpoints.trainers import STATE_FILE
 from fsdp_compat.tools.inspection.checkpoint import Checkpoint
 from fsdp_compat.tools.inspection.configs import ADAPTER_CONFIG, CONFIG
-from fsdp_compat.tools.inspection.faults import Fault, Kind, Role
+from fsdp_compat.tools.inspection.faults import Fault, Flaw, Role
 from fsdp_compat.tools.inspection.folders import Save, is_named_by_trainer, saves_in
 from fsdp_compat.tools.inspection.formats import json_in
 
@@ -36,12 +36,12 @@ def resume_faults(checkpoint: Checkpoint) -> list[Fault]:
     copies += [save for save in checkpoint.saves if save.role in (Role.MODEL, Role.ADAPTER, Role.STATE)]
     unread = {save.name for save in copies if save != _resumed_from(checkpoint)}
     unread |= {"training_args.bin", CONFIG, ADAPTER_CONFIG}
-    return [fault for fault in checkpoint.all_faults() if fault.file not in unread and fault.kind is not Kind.RESTARTED]
+    return [fault for fault in checkpoint.all_faults() if fault.file not in unread and fault.kind is not Flaw.RESTARTED]
 
 
 def _resumed_from(checkpoint: Checkpoint) -> Save | None:
     state = checkpoint.first(Role.STATE)
-    if state and any(fault.kind in (Kind.ONE_RANK, Kind.EMPTY_ADAPTER) for fault in checkpoint.faults_of(state)):
+    if state and any(fault.kind in (Flaw.ONE_RANK, Flaw.EMPTY_ADAPTER) for fault in checkpoint.faults_of(state)):
         return checkpoint.first(Role.ADAPTER, Role.STATE)  # as resume-weights does
     own = next((weights.save for weights in checkpoint.weights), None)
     return checkpoint.first(Role.STATE, Role.MODEL, Role.ADAPTER) or own
@@ -61,7 +61,7 @@ def _is_trainers(checkpoint: Checkpoint) -> bool:
 
 
 def _check_files(checkpoint: Checkpoint) -> int | None:
-    def flag(kind: Kind, file: str, detail: str = "it is not there") -> None:
+    def flag(kind: Flaw, file: str, detail: str = "it is not there") -> None:
         checkpoint.faults.append(Fault(kind, detail, file=file))
 
     folder, is_trainers, step = checkpoint.path, _is_trainers(checkpoint), None
@@ -70,22 +70,22 @@ def _check_files(checkpoint: Checkpoint) -> int | None:
         try:
             step = int(json_in(folder / STATE_FILE)["global_step"])
         except (Fault, KeyError, TypeError, ValueError):
-            flag(Kind.UNFINISHED, STATE_FILE, "it is written last, and is missing or cannot be read")
+            flag(Flaw.UNFINISHED, STATE_FILE, "it is written last, and is missing or cannot be read")
     if _has(checkpoint, "scheduler.bin") and state and not _has(checkpoint, "random_states_"):
-        flag(Kind.UNFINISHED, "random_states_0.pkl", "accelerate writes it after the rest, and it is not there")
+        flag(Flaw.UNFINISHED, "random_states_0.pkl", "accelerate writes it after the rest, and it is not there")
     if not optimizer and not checkpoint.optimizers and _has(checkpoint, "rng_state", "scheduler"):
-        flag(Kind.NO_OPTIMIZER, "optimizer", "it is not there, though the rest of a checkpoint is")
+        flag(Flaw.NO_OPTIMIZER, "optimizer", "it is not there, though the rest of a checkpoint is")
     if is_trainers and optimizer and step is not None and not _has(checkpoint, "scheduler"):
-        flag(Kind.MISSING_FILE, "scheduler.pt")
+        flag(Flaw.MISSING_FILE, "scheduler.pt")
     if is_trainers and optimizer and optimizer.name != "optimizer.pt" and not state:  # that is its name without FSDP
-        flag(Kind.MISSING_FILE, "pytorch_model_fsdp")
+        flag(Flaw.MISSING_FILE, "pytorch_model_fsdp")
     if state and optimizer and "rank" in optimizer.name and len(optimizer.files) < len(state.files):
-        flag(Kind.MISSING_FILE, optimizer.name, f"{len(optimizer.files)} of {len(state.files)} ranks' files are there")
+        flag(Flaw.MISSING_FILE, optimizer.name, f"{len(optimizer.files)} of {len(state.files)} ranks' files are there")
     if not checkpoint.weights and not checkpoint.faults:
         if inner := [path.name for path in sorted(folder.iterdir()) if path.is_dir() and saves_in(path)]:
-            flag(Kind.UNKNOWN, inner[0], "the weights may be in this folder; inspect it by itself")
+            flag(Flaw.UNKNOWN, inner[0], "the weights may be in this folder; inspect it by itself")
         else:
-            flag(Kind.MISSING_FILE, "weights", "no file here holds a model")
+            flag(Flaw.MISSING_FILE, "weights", "no file here holds a model")
     return step
 
 
@@ -100,10 +100,10 @@ def _check_steps(checkpoint: Checkpoint, step: int | None, scheduled: int | None
         detail = f"it has taken {taken} of the run's {step} steps"
         if scheduled == taken:  # an older Trainer saves no scaler
             detail += ", as has the scheduler: both began afresh, or fp16 skipped steps"
-        checkpoint.add(optimizer.save, Fault(Kind.UNKNOWN if scheduled == taken else Kind.RESTARTED, detail))
+        checkpoint.add(optimizer.save, Fault(Flaw.UNKNOWN if scheduled == taken else Flaw.RESTARTED, detail))
     elif step is None and scheduled and ranks and (taken + spare) * ranks < scheduled:  # each rank steps a scheduler
         detail = f"it has taken {taken} steps and the scheduler {scheduled}, on {ranks} ranks: it was restarted, "
-        checkpoint.add(optimizer.save, Fault(Kind.UNKNOWN, detail + "unless the script steps the scheduler more often"))
+        checkpoint.add(optimizer.save, Fault(Flaw.UNKNOWN, detail + "unless the script steps the scheduler more often"))
 
 
 def _ranks_without_random_state(checkpoint: Checkpoint) -> list[str]:

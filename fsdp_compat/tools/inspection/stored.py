@@ -12,29 +12,29 @@ from typing import Any
 import torch
 
 from fsdp_compat.fsdp.weights.parts import Box, as_bytes
-from fsdp_compat.tools.inspection.faults import Fault, Kind
+from fsdp_compat.tools.inspection.faults import Fault, Flaw
 
 Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Piece:
+class StoredPiece:
     place: tuple[Any, ...]  # for each dimension an offset, or a DTensor's mesh coordinates; replicas have the same
     shape: Shape
     read: Callable[[], Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredTensor:
     shape: Shape
     dtype: Any
-    pieces: Sequence[Piece]
+    pieces: Sequence[StoredPiece]
     is_declared: bool = False  # the file tells the whole shape apart from that of a piece
-    by_rank: Sequence["Stored"] = ()  # each rank's plain tensor of this name: a slice or a copy, and no file says which
+    by_rank: Sequence["StoredTensor"] = ()  # from each rank, a slice or a copy: no file says which
 
     @classmethod
-    def plain(cls, shape: Shape, dtype: Any, read: Callable[[], Any]) -> "Stored":
-        return cls(shape, dtype, [Piece((0,) * len(shape), shape, read)])
+    def plain(cls, shape: Shape, dtype: Any, read: Callable[[], Any]) -> "StoredTensor":
+        return cls(shape, dtype, [StoredPiece((0,) * len(shape), shape, read)])
 
     @property
     def numel(self) -> int:
@@ -55,7 +55,7 @@ class Stored:
     def read(self) -> Any:
         """The whole tensor. Raises a Fault if a piece is lacking or damaged."""
         if (boxes := self.boxes) is None:
-            raise Fault(Kind.ONE_RANK, "the pieces do not make up the whole")
+            raise Fault(Flaw.ONE_RANK, "the pieces do not make up the whole")
         if len(self.pieces) == 1 and boxes:
             return self.pieces[0].read().contiguous()
         whole, filled = torch.empty(self.shape, dtype=self.dtype), set()
@@ -63,14 +63,14 @@ class Stored:
             if piece.place not in filled:
                 boxes[piece.place].cut(whole).copy_(piece.read())
             elif not have_same_bits(boxes[piece.place].cut(whole), piece.read()):
-                raise Fault(Kind.RANKS_DIFFER, "two files hold the same part with different values")
+                raise Fault(Flaw.RANKS_DIFFER, "two files hold the same part with different values")
             filled.add(piece.place)
         return whole
 
-    def reshaped(self, shape: Shape) -> "Stored":
-        return Stored.plain(shape, self.dtype, lambda: self.read().view(shape))
+    def reshaped(self, shape: Shape) -> "StoredTensor":
+        return StoredTensor.plain(shape, self.dtype, lambda: self.read().view(shape))
 
-    def joined(self, shape: Shape) -> "Stored":
+    def joined(self, shape: Shape) -> "StoredTensor":
         """The ranks' flat slices or rows as one tensor of this shape. It stays as it is if they do not add up."""
         slices, numel = self.by_rank, math.prod(shape)
         copies, rest = divmod(sum(part.numel for part in slices), numel or 1)
@@ -82,8 +82,8 @@ class Stored:
             return self
         flat = [part.reshaped((part.numel,)) for part in slices]
         starts = list(itertools.accumulate((part.numel for part in slices), initial=0))
-        pieces = [Piece((starts[rank % shards],), part.shape, part.read) for rank, part in enumerate(flat)]
-        return Stored((numel,), self.dtype, pieces).reshaped(shape)
+        pieces = [StoredPiece((starts[rank % shards],), part.shape, part.read) for rank, part in enumerate(flat)]
+        return StoredTensor((numel,), self.dtype, pieces).reshaped(shape)
 
 
 def _starts(cuts: set[tuple[Any, int]]) -> dict[Any, int]:
@@ -108,13 +108,13 @@ def _fill(boxes: list[Box], shape: Shape) -> bool:
     return not any(corners.values())
 
 
-def of_all_ranks(parts: list[Stored]) -> Stored:
+def of_all_ranks(parts: list[StoredTensor]) -> StoredTensor:
     """One tensor from what the ranks' files hold under one name."""
     first = parts[0]
     if not first.is_declared:
         return dataclasses.replace(first, by_rank=parts)
     if any((part.shape, part.dtype) != (first.shape, first.dtype) for part in parts):
-        raise Fault(Kind.RANKS_DIFFER, "the files give one tensor different shapes or dtypes")
+        raise Fault(Flaw.RANKS_DIFFER, "the files give one tensor different shapes or dtypes")
     return dataclasses.replace(first, pieces=[piece for part in parts for piece in part.pieces])
 
 

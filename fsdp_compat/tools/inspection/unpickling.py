@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.fsdp.weights.pickled import StandIn, View
-from fsdp_compat.tools.inspection.faults import Fault, Kind
+from fsdp_compat.tools.inspection.faults import Fault, Flaw
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
@@ -56,7 +56,7 @@ class Archive:
         if not len(data):
             return torch.empty(0, dtype=view.dtype).view(view.shape)
         if self._checksums and (len(data), zlib.crc32(data.numpy())) not in self._checksums:
-            raise Fault(Kind.CHANGED, "the CRC-32 is not the one that was saved")
+            raise Fault(Flaw.CHANGED, "the CRC-32 is not the one that was saved")
         return data.view(view.dtype).as_strided(view.shape, view.strides, view.offset)
 
     def _checked(self, archive: zipfile.ZipFile) -> set[tuple[int, int]]:
@@ -67,7 +67,7 @@ class Archive:
         if any(record.compress_type != zipfile.ZIP_STORED for record in records):
             raise NotImplementedError("compressed records")
         if (declared := sum(record.file_size for record in records)) > self.size:
-            raise Fault(Kind.ABSURD, f"an archive of {self.size:,} bytes declares {declared:,}")
+            raise Fault(Flaw.ABSURD, f"an archive of {self.size:,} bytes declares {declared:,}")
         if not any(record.CRC for record in records):
             return set()
         try:
@@ -75,5 +75,5 @@ class Archive:
                 if record.filename.split("/")[1:-1] != ["data"]:  # a tensor is checked when it is read
                     archive.read(record)
         except zipfile.BadZipFile as error:
-            raise Fault(Kind.CHANGED, str(error)) from None
+            raise Fault(Flaw.CHANGED, str(error)) from None
         return {(record.file_size, record.CRC) for record in records}

@@ -7,30 +7,30 @@ from collections.abc import Iterable
 from fsdp_compat.fsdp.units import FLAT_PARAMETER, plain_name
 from fsdp_compat.tools.inspection.configs import ADAPTER_CONFIG, CONFIG, Configs
 from fsdp_compat.tools.inspection.expected import PEFT_PREFIX, Expected, adapter_names
-from fsdp_compat.tools.inspection.faults import Fault, Kind, Role
+from fsdp_compat.tools.inspection.faults import Fault, Flaw, Role
 from fsdp_compat.tools.inspection.folders import Save
-from fsdp_compat.tools.inspection.matching import Match, match
+from fsdp_compat.tools.inspection.matching import NameMatch, match
 from fsdp_compat.tools.inspection.optimizers import Trained
-from fsdp_compat.tools.inspection.stored import Stored
+from fsdp_compat.tools.inspection.stored import StoredTensor
 
 
-class Weights:
+class SavedWeights:
     """One copy of a model in a checkpoint."""
 
-    def __init__(self, save: Save, state: dict[str, Stored], configs: Configs | None, trained: Trained) -> None:
+    def __init__(self, save: Save, state: dict[str, StoredTensor], configs: Configs | None, trained: Trained) -> None:
         self.save, self.state = save, state
         self.faults: list[Fault] = []
         self.notes: list[str] = []
         self.left_out: list[str] = []  # trained tensors that this copy lacks
         self.tensors = {plain_name(key): stored for key, stored in state.items()}
-        self.twins: dict[str, dict[str, Stored]] = {}  # for a tied tensor, its copies under other names
-        self.unused: dict[str, Stored] = {}  # what else the state dict holds
+        self.twins: dict[str, dict[str, StoredTensor]] = {}  # for a tied tensor, its copies under other names
+        self.unused: dict[str, StoredTensor] = {}  # what else the state dict holds
         self.is_adapter = save.role is Role.ADAPTER or any(map(_is_of_peft, self.tensors))
         self._flat = {key: self.tensors.pop(key) for key in list(self.tensors) if key.endswith(FLAT_PARAMETER)}
         try:
             self.match = match(list(self.tensors), self.is_adapter, configs)
         except Fault as fault:
-            self.match = Match(why_not="the config is damaged; give --model a whole one")
+            self.match = NameMatch(why_not="the config is damaged; give --model a whole one")
             self.faults.append(dataclasses.replace(fault, file=ADAPTER_CONFIG if self.is_adapter else CONFIG))
         self._strip_prefix()
         if self.match.expected:
@@ -40,10 +40,10 @@ class Weights:
         self._check_whole()
         self.unused |= self._flat | {key: stored for key, stored in self.tensors.items() if stored.by_rank}
 
-    def add(self, kind: Kind, detail: str, tensors: Iterable[str] = (), is_mended: bool = False) -> None:
+    def add(self, kind: Flaw, detail: str, tensors: Iterable[str] = (), is_mended: bool = False) -> None:
         self.faults.append(Fault(kind, detail, list(tensors), self.save.name, self.save.role, is_mended))
 
-    def _flag(self, kind: Kind, detail: str, tensors: list[str], is_mended: bool = False) -> None:
+    def _flag(self, kind: Flaw, detail: str, tensors: list[str], is_mended: bool = False) -> None:
         if tensors:
             self.add(kind, detail, tensors, is_mended)
 
@@ -54,22 +54,22 @@ class Weights:
         if role in (Role.MODEL, Role.ADAPTER) or (role is Role.OWN and not self.save.is_sharded):
             whole_prefix = (prefix and role is not Role.OWN) or (role is Role.MODEL and self.is_adapter)
             wrapped = [key for key in self.state if whole_prefix or key != plain_name(key).removeprefix("module.")]
-            self._flag(Kind.PREFIX, "a plain model has no such names, and would load none of them", wrapped, True)
+            self._flag(Flaw.PREFIX, "a plain model has no such names, and would load none of them", wrapped, True)
 
     def _check_whole(self) -> None:
         if self.is_adapter and not any(stored.numel for stored in self.tensors.values()) and not self._flat:
-            self.faults = [fault for fault in self.faults if fault.kind is Kind.PREFIX]
-            self.add(Kind.EMPTY_ADAPTER, "it holds no numbers", self.tensors)
+            self.faults = [fault for fault in self.faults if fault.kind is Flaw.PREFIX]
+            self.add(Flaw.EMPTY_ADAPTER, "it holds no numbers", self.tensors)
         copies = {key: stored for twins in self.twins.values() for key, stored in twins.items()}
         shares = [key for key, stored in (self.tensors | copies | self._flat).items() if stored.boxes is None]
-        self._flag(Kind.ONE_RANK, "the pieces that are here do not make up these tensors", shares)
+        self._flag(Flaw.ONE_RANK, "the pieces that are here do not make up these tensors", shares)
 
     def _check_flat_parameters(self) -> None:
         """For flat parameters that stand in place of the model's own."""
         if all(stored.is_declared or stored.by_rank for stored in self._flat.values()):
-            self.add(Kind.UNKNOWN, "only a job with the same wrap knows what FSDP1's flat parameters hold", self._flat)
+            self.add(Flaw.UNKNOWN, "only a job with the same wrap knows what FSDP1's flat parameters hold", self._flat)
         else:
-            self.add(Kind.FLAT, "these are one rank's slices of FSDP1's flat parameters", self._flat)
+            self.add(Flaw.FLAT, "these are one rank's slices of FSDP1's flat parameters", self._flat)
 
     def _check_alone(self, trained: Trained, needs_shapes: bool) -> None:
         """Without a model, the optimizer's state may still tell the names and shapes."""
@@ -80,7 +80,7 @@ class Weights:
             for key, stored in vectors.items()
             if stored.numel < math.prod(trained.get(key) or ()) or key.endswith(("lora_A.weight", "lora_B.weight"))
         ]
-        self._flag(Kind.FLAT, "these are empty, or flat slices", flat)
+        self._flag(Flaw.FLAT, "these are empty, or flat slices", flat)
         if self._flat:
             self._check_flat_parameters()
         lacking = sorted(trained.keys() - self.tensors.keys())
@@ -93,7 +93,7 @@ class Weights:
         if needs_shapes and len(single) == len(self.tensors) and self._shows_whole_shapes(trained):
             self.notes.append(unchecked)
         elif needs_shapes and not self.faults:
-            self.add(Kind.UNKNOWN, unchecked)
+            self.add(Flaw.UNKNOWN, unchecked)
 
     def _shows_whole_shapes(self, trained: Trained) -> bool:
         """The pieces of a sharded save do, and so does an optimizer whose state has the same shapes."""
@@ -107,7 +107,7 @@ class Weights:
     def _check_trained(self, lacking: list[str]) -> None:
         self.left_out = lacking
         if self.save.role is not Role.ADAPTER:  # peft leaves them out of its own file on one process, too
-            self._flag(Kind.MISSING_TENSORS, "the optimizer trained these, and they were not saved", lacking)
+            self._flag(Flaw.MISSING_TENSORS, "the optimizer trained these, and they were not saved", lacking)
 
     def _check_against(self, expected: Expected, trained: set[str]) -> None:
         trained = set(map(expected.name_of, trained))
@@ -121,7 +121,7 @@ class Weights:
         if missing and self._flat:
             self._check_flat_parameters()
         elif missing:
-            self.add(Kind.MISSING_TENSORS, f"{expected.architecture} needs these", missing)
+            self.add(Flaw.MISSING_TENSORS, f"{expected.architecture} needs these", missing)
         else:
             self._check_trained(sorted(trained.intersection(expected.shapes) - there))
         if unknown and self.match.is_own:
@@ -129,7 +129,7 @@ class Weights:
                 f"{expected.architecture} does not use {len(unknown)} of the tensors, such as {unknown[0]}"
             )
         elif unknown:
-            self.add(Kind.UNKNOWN, f"{self.match.config} has no place for these; is it the trained model's?", unknown)
+            self.add(Flaw.UNKNOWN, f"{self.match.config} has no place for these; is it the trained model's?", unknown)
         for tie in expected.ties:
             if copies := {keys[name]: self.tensors.pop(keys[name]) for name in tie if name in keys}:
                 kept = keys.get(tie[0], tie[0])
@@ -170,13 +170,13 @@ class Weights:
                 (short if is_short else other).append(text)
         # FSDP2 cuts the rows of every tensor. A few short ones alone come from another vocabulary or head.
         if flat or (len(short) > len(keys) / 2 and not other):
-            kind = Kind.ONE_RANK if "*" in self.save.name else Kind.FLAT
+            kind = Flaw.ONE_RANK if "*" in self.save.name else Flaw.FLAT
             self.add(kind, "these lack some of their numbers", flat + short + other + reshaped)
             return
         if short or other:
             detail = f"these do not fit {self.match.config}"
-            self.add(Kind.SHAPE if self.match.is_own else Kind.UNKNOWN, detail, short + other)
-        self._flag(Kind.FLAT, "these are whole, but flat", reshaped, is_mended=True)
+            self.add(Flaw.SHAPE if self.match.is_own else Flaw.UNKNOWN, detail, short + other)
+        self._flag(Flaw.FLAT, "these are whole, but flat", reshaped, is_mended=True)
 
 
 def _is_of_peft(key: str) -> bool:

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import fsdp_compat
 from fsdp_compat.engine import running, settings
-from fsdp_compat.tools.verify.report import Report
+from fsdp_compat.tools.verify.report import VerifyReport
 from fsdp_compat.tools.verify.trial import STOCK, Judgement, Trial
 
 _UNUSED = (fsdp_compat.State.NOT_NEEDED, fsdp_compat.State.ABSENT, fsdp_compat.State.OFF)
 
 
-def of_stock(trial: Trial, stock: Judgement, switches: dict[str, str]) -> Report:
+def of_stock(trial: Trial, stock: Judgement, switches: dict[str, str]) -> VerifyReport:
     """The report on a script that is wrong on stock libraries."""
     switches = {key: value for key, value in switches.items() if key == settings.ENABLE}
     patched = trial.judge(switches, "patched", asks_why=False)
@@ -23,7 +23,7 @@ def of_stock(trial: Trial, stock: Judgement, switches: dict[str, str]) -> Report
     )
 
 
-def of_patched(trial: Trial, patched: Judgement, switches: dict[str, str]) -> Report:
+def of_patched(trial: Trial, patched: Judgement, switches: dict[str, str]) -> VerifyReport:
     if not patched.report.status and not patched.run.patches:
         return replace(patched.report, needed=[])
     stock = trial.judge(STOCK, "stock", asks_why=False)
@@ -38,7 +38,7 @@ def of_patched(trial: Trial, patched: Judgement, switches: dict[str, str]) -> Re
     return replace(report, needed=[])
 
 
-def _harmful(trial: Trial, patched: Judgement, stock: Report, switches: dict[str, str]) -> list[str]:
+def _harmful(trial: Trial, patched: Judgement, stock: VerifyReport, switches: dict[str, str]) -> list[str]:
     report, acted = patched.report, sorted(patched.run.patches, key=_reach, reverse=True)
 
     @functools.cache

@@ -8,7 +8,7 @@ from fsdp_compat.tools.explain.result import number
 from fsdp_compat.tools.verify.comparison import MISSING, Gap, first_faults, precision
 from fsdp_compat.tools.verify.plan import Seal
 from fsdp_compat.tools.verify.records import Point
-from fsdp_compat.tools.verify.report import Difference, Report, percent
+from fsdp_compat.tools.verify.report import Difference, VerifyReport, percent
 from fsdp_compat.tools.verify.runs import Run
 from fsdp_compat.tools.verify.sketches import size
 
@@ -25,7 +25,7 @@ _NOUNS = {
 _NOT_FAULTS = ("whole-gradients", "large-unit")  # of explain's findings: they depend on the real model's size
 
 
-def parting(found: list[Gap], run: Run, reference: Run, subject: str) -> Report | None:
+def parting(found: list[Gap], run: Run, reference: Run, subject: str) -> VerifyReport | None:
     if not (faults := first_faults(found)):
         return None
     step, kind, _ = faults[0].point
@@ -38,7 +38,7 @@ def parting(found: list[Gap], run: Run, reference: Run, subject: str) -> Report 
         hints.append(f"Between the steps the script edits {_some(edited)}.")
     hints += [f"{name} cannot be read: {error}" for name, error in run.saved.damaged.items() if kind == "saved"]
     step = run.facts.get("steps", 0) if kind == "saved" else step
-    return Report("different", reason, step, kind.replace("edited", "weight"), differences, hints)
+    return VerifyReport("different", reason, step, kind.replace("edited", "weight"), differences, hints)
 
 
 def _edited(run: Run, step: int) -> list[str]:
@@ -75,30 +75,30 @@ def _hints(found: list[Gap], worst: Gap, lines: dict[Any, str]) -> list[str]:
     return hints
 
 
-def generated_otherwise(sharded: Run, unsharded: Run) -> Report | None:
+def generated_otherwise(sharded: Run, unsharded: Run) -> VerifyReport | None:
     """Tokens that differ are judged by their scores. This finds texts that end early or go on."""
     ours = sharded.record.merged("generated")
     for (step, call), want in unsharded.record.merged("generated").items():
         got = ours.get((step, call), want)
         if len(got[0]) != len(want[0]) and all(a[: len(b)] == b[: len(a)] for a, b in zip(got, want, strict=False)):
             reason = f"generate ({call}) gives {len(got[0])} tokens, and {len(want[0])} unsharded."
-            return Report("different", reason, step, "generated")
+            return VerifyReport("different", reason, step, "generated")
     return None
 
 
-def failure(run: Run, subject: str) -> Report:
+def failure(run: Run, subject: str) -> VerifyReport:
     assert run.failure
     when = " while it saves a checkpoint" if run.record.of_ranks("facts", "saving") == [True] * run.ranks else ""
     when += f" after step {steps}" if (steps := run.facts.get("steps")) else " before its first step"
     if run.is_out_of_time:
-        return Report("hang", f"{subject} is {run.outcome.detail}{when}. See --timeout.", places=run.places)
+        return VerifyReport("hang", f"{subject} is {run.outcome.detail}{when}. See --timeout.", places=run.places)
     how = "hangs" if run.failure == "hang" else "crashes"
     error = "" if run.has_hung else f" {run.outcome.detail}"
     if error.removeprefix(" SystemExit: ").isdigit():  # as argparse ends, after it has printed why
         printed = run.outcome.log.partition("Traceback (most recent call last)")[0]
         error += f", after printing: {printed.strip().rpartition(chr(10))[2]}"
     hints = _calls_apart(run) if run.failure == "hang" else []
-    return Report(run.failure, f"{subject} {how}{when}.{error}", steps or 0, hints=hints, places=run.places)
+    return VerifyReport(run.failure, f"{subject} {how}{when}.{error}", steps or 0, hints=hints, places=run.places)
 
 
 def _calls_apart(run: Run) -> list[str]:
@@ -118,7 +118,7 @@ def compared(found: list[Gap], unsharded: Run) -> list[str]:
     return [f"{steps} step{'s' * (steps > 1)} of {counts['weight']} tensors{within}", *extras]
 
 
-def describe_run(report: Report, run: Run) -> None:
+def describe_run(report: VerifyReport, run: Run) -> None:
     report.patches, report.stood_in = run.patches, list(run.record.merged("stood in"))
     for model in run.record.of_rank(0, "sharding").values():
         rows = sorted(model.units, key=lambda row: -row.count * row.parameters)

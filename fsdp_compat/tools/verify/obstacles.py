@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fsdp_compat.tools.verify import comparison, findings, launch_config
 from fsdp_compat.tools.verify.plan import Seal
-from fsdp_compat.tools.verify.report import Report
+from fsdp_compat.tools.verify.report import VerifyReport
 from fsdp_compat.tools.verify.runs import Run
 from fsdp_compat.tools.verify.sketches import NOT_FINITE, size
 
@@ -16,11 +16,11 @@ _REFUSED_WRITE = re.compile(r"Read-only file system|Value too large for defined|
 _DENIED = re.compile(r"Permission denied|readonly database|cannot be opened")
 
 
-def _undecided(reason: str, blame: str) -> Report:
-    return Report("could not tell", reason, blame=blame)
+def _undecided(reason: str, blame: str) -> VerifyReport:
+    return VerifyReport("could not tell", reason, blame=blame)
 
 
-def before_reference(sharded: Run, config: str | None) -> Report | None:
+def before_reference(sharded: Run, config: str | None) -> VerifyReport | None:
     """What the sharded run shows by itself."""
     if sharded.failure:
         cause = _own_cause(sharded)
@@ -39,7 +39,7 @@ def end_fails_alike(sharded: Run, unsharded: Run) -> bool:
     return bool(unsharded.failure) and has_trained and sharded.failure in (None, unsharded.failure)
 
 
-def find(sharded: Run, unsharded: Run) -> Report | None:
+def find(sharded: Run, unsharded: Run) -> VerifyReport | None:
     """Why there is nothing to compare, if so."""
     if "tensor parallel" in unsharded.facts:
         return _undecided("the script has tensor or context parallelism too. Verify it without.", "verify")
@@ -55,7 +55,9 @@ def find(sharded: Run, unsharded: Run) -> Report | None:
     return None
 
 
-def in_comparison(parting: Report | None, found: list[comparison.Gap], sharded: Run, unsharded: Run) -> Report | None:
+def in_comparison(
+    parting: VerifyReport | None, found: list[comparison.Gap], sharded: Run, unsharded: Run
+) -> VerifyReport | None:
     """Why runs that agree, or that part at a batch, prove nothing."""
     if parting:
         way_out = "Seed what draws them, or verify fewer steps."
@@ -75,7 +77,7 @@ def in_comparison(parting: Report | None, found: list[comparison.Gap], sharded: 
     return None
 
 
-def _unsharded_failure(sharded: Run, unsharded: Run) -> Report:
+def _unsharded_failure(sharded: Run, unsharded: Run) -> VerifyReport:
     if not sharded.failure:
         fault = "verify", "The script runs sharded, so the fault is in verify's stand-in for FSDP."
     elif unsharded.record.merged("ended early"):
@@ -90,7 +92,7 @@ def _unsharded_failure(sharded: Run, unsharded: Run) -> Report:
     return report
 
 
-def _failed(run: Run, subject: str, blame: str, hint: str) -> Report:
+def _failed(run: Run, subject: str, blame: str, hint: str) -> VerifyReport:
     report = findings.failure(run, subject)
     return replace(report, verdict="could not tell", blame=blame, hints=[*report.hints, hint])
 

@@ -16,7 +16,7 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.rig.launcher import Job, Launcher
 from fsdp_compat.tools.verify import attribution, launch_config, seal
 from fsdp_compat.tools.verify.plan import Plan, Seal
-from fsdp_compat.tools.verify.report import Report, percent
+from fsdp_compat.tools.verify.report import VerifyReport, percent
 from fsdp_compat.tools.verify.runs import MAIN, Runner
 from fsdp_compat.tools.verify.seal import relay
 from fsdp_compat.tools.verify.trial import STOCK, Judgement, Trial
@@ -33,7 +33,7 @@ def launching() -> Iterator[Launcher]:
         yield launcher
 
 
-def verify(words: list[str], options: argparse.Namespace, launcher: Launcher | None = None) -> Report:
+def verify(words: list[str], options: argparse.Namespace, launcher: Launcher | None = None) -> VerifyReport:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="verify-", ignore_cleanup_errors=True))
         try:
@@ -47,7 +47,7 @@ def verify(words: list[str], options: argparse.Namespace, launcher: Launcher | N
             runner = Runner(launcher, Path(folder).resolve(), options.ranks, options.timeout, options.log)
             return _conclude(Trial(runner, plan, env, options.config), switches, options)
         except FsdpCompatError as error:
-            return Report("could not tell", str(error), blame="set-up")
+            return VerifyReport("could not tell", str(error), blame="set-up")
 
 
 def _check_memory(ranks: int) -> None:
@@ -75,7 +75,7 @@ def _configured(launcher: Launcher, path: str, ranks: int) -> dict[str, str]:
     return outcome.values[0]
 
 
-def _conclude(trial: Trial, switches: dict[str, str], options: argparse.Namespace) -> Report:
+def _conclude(trial: Trial, switches: dict[str, str], options: argparse.Namespace) -> VerifyReport:
     tried = (STOCK, "stock") if options.stock else (switches, "patched")
     judged = trial.judge(*tried)
     if judged.is_blurred:
@@ -90,7 +90,7 @@ def _conclude(trial: Trial, switches: dict[str, str], options: argparse.Namespac
     return (attribution.of_stock if options.stock else attribution.of_patched)(trial, judged, switches)
 
 
-def _note_settlement(report: Report, blurred: Judgement) -> None:
+def _note_settlement(report: VerifyReport, blurred: Judgement) -> None:
     report.compared.append("in float32, since rounding in 16 bits left the verdict open")
     if report.verdict == "same":
         seen = [f"{one.name} was off by {percent(one.error)} there" for one in blurred.report.differences[:1]]

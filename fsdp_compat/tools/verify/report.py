@@ -20,7 +20,7 @@ class Difference:
 
 
 @dataclass
-class Report:
+class VerifyReport:
     verdict: str  # a key of _STATUS
     reason: str
     step: int | None = None  # where the runs part; 0 is before the first step

@@ -11,9 +11,9 @@ from typing import Any
 
 from fsdp_compat.fsdp.units import plain_name
 from fsdp_compat.fsdp.weights.parts import Part
-from fsdp_compat.tools.inspection.faults import Fault, Kind, reading
+from fsdp_compat.tools.inspection.faults import Fault, Flaw, reading
 from fsdp_compat.tools.inspection.formats import contents_of
-from fsdp_compat.tools.inspection.stored import Stored
+from fsdp_compat.tools.inspection.stored import StoredTensor
 from fsdp_compat.tools.verify.plan import Plan
 from fsdp_compat.tools.verify.records import Measures, Point, Record
 from fsdp_compat.tools.verify.sketches import Sketch, joined, sketch
@@ -82,7 +82,7 @@ def read(plan: Plan, record: Record, ranks: int) -> Saved:
             if tensors := dict(_sketches(path)):
                 saved.files.setdefault(name, {}).update(tensors)
         except Fault as fault:
-            (saved.unreadable if fault.kind is Kind.UNKNOWN else saved.damaged)[name] = fault.detail
+            (saved.unreadable if fault.kind is Flaw.UNKNOWN else saved.damaged)[name] = fault.detail
     return saved
 
 
@@ -105,7 +105,7 @@ def _sketches(path: Path) -> Iterator[tuple[tuple[int, str], Sketch]]:
     contents = contents_of(path.parent if path.name == ".metadata" else path)
     optimizers = {key[: key.index("param_groups")] for key in contents if "param_groups" in key}
     for key, stored in contents.items():
-        if isinstance(stored, Stored) and stored.dtype.is_floating_point and stored.numel and stored.pieces:
+        if isinstance(stored, StoredTensor) and stored.dtype.is_floating_point and stored.numel and stored.pieces:
             with reading(path.name), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch's advice is for a job that loads the file
                 tensor = stored.pieces[0].read() if stored.boxes is None else stored.read()

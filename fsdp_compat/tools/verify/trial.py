@@ -7,7 +7,7 @@ from fsdp_compat.engine import settings
 from fsdp_compat.tools.verify import comparison, coverage, findings, obstacles
 from fsdp_compat.tools.verify.plan import Plan
 from fsdp_compat.tools.verify.records import Measures
-from fsdp_compat.tools.verify.report import Report
+from fsdp_compat.tools.verify.report import VerifyReport
 from fsdp_compat.tools.verify.rounding import rounding_in
 from fsdp_compat.tools.verify.runs import Run, Runner
 
@@ -22,7 +22,7 @@ _RESUMED_ROUNDING = 1e-3  # it repeats the same arithmetic, but for kernels that
 
 @dataclass
 class Judgement:
-    report: Report
+    report: VerifyReport
     run: Run
     is_blurred: bool = False  # float32 could settle it
 
@@ -107,11 +107,11 @@ class Trial:
             return Judgement(report, sharded, is_coarse and is_near)
         if inconclusive := obstacles.in_comparison(report, found, sharded, unsharded):
             return Judgement(inconclusive, sharded, is_coarse and comparison.precision(found) >= 1)
-        report = Report("same", f"on {sharded.ranks} ranks the script trains as it does unsharded.")
+        report = VerifyReport("same", f"on {sharded.ranks} ranks the script trains as it does unsharded.")
         report.compared, report.not_checked = findings.compared(found, unsharded), coverage.gaps_in(sharded, unsharded)
         return Judgement(report, sharded)
 
-    def _resume(self, sharded: Run, env: dict[str, str], same: Report) -> Report:
+    def _resume(self, sharded: Run, env: dict[str, str], same: VerifyReport) -> VerifyReport:
         step, unsharded = sharded.facts["checkpoint"], self._reference(0)
         plan = replace(self._plan, stops_after=step + 1)
         resumed = self._runner.run("sharded, resumed", replace(plan, resumes=sharded.plan.folder), env)
@@ -130,7 +130,7 @@ class Trial:
         return replace(report, compared=same.compared)
 
 
-def _after_resume(resumed: Run, whole: Run, step: int, control: tuple[Run, Run] | None = None) -> Report | None:
+def _after_resume(resumed: Run, whole: Run, step: int, control: tuple[Run, Run] | None = None) -> VerifyReport | None:
     """`control` is the same pair unsharded, whose difference is no fault of FSDP's."""
     if resumed.failure:
         return findings.failure(resumed, f"resumed from its checkpoint of step {step}, the sharded run")

@@ -9,7 +9,7 @@ from accelerate.commands import estimate
 
 from fsdp_compat import rig
 from fsdp_compat.tools.fit import script
-from fsdp_compat.tools.fit.plan import Plan
+from fsdp_compat.tools.fit.plan import FitPlan
 from tests.benchmarks.fit import real
 
 
@@ -17,7 +17,7 @@ def tracked(fields: dict[str, Any]) -> int:
     """The tracker gets the model and optimizer as Trainer prepares them, on CPU ranks, and watches the second step."""
     from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 
-    plan = Plan(**fields)
+    plan = FitPlan(**fields)
     rig.start()
     arguments = script.arguments(plan, str(rig.scratch()), 2, use_cpu=True)
     trainer = script.trainer(plan, real.pretrained(plan), arguments)
@@ -38,7 +38,7 @@ def tracked(fields: dict[str, Any]) -> int:
     return max(snapshot["Total"] for snapshot in tracker.get_tracker_snapshot("peak").values())
 
 
-def estimated(plan: Plan) -> int:
+def estimated(plan: FitPlan) -> int:
     """Its column "Training using Adam". It reads models only from the Hub, so it is handed the one it would build."""
     with torch.device("meta"):
         model = tf.AutoModel.from_config(tf.AutoConfig.from_pretrained(plan.model)).float()

@@ -9,7 +9,7 @@ from fsdp_compat import rig
 from fsdp_compat.rig.launcher import Job, Launcher
 from fsdp_compat.scenarios import jobs
 from fsdp_compat.tools.fit import script
-from fsdp_compat.tools.fit.plan import Plan
+from fsdp_compat.tools.fit.plan import FitPlan
 
 STEPS = 4
 
@@ -25,7 +25,7 @@ class _Peaks(tf.TrainerCallback):
     on_train_begin = on_step_end
 
 
-def pretrained(plan: Plan) -> Any:
+def pretrained(plan: FitPlan) -> Any:
     """Random weights, which are written to files and loaded from there."""
     config = tf.AutoConfig.from_pretrained(plan.model)
     _, kind = script.task_of(config)
@@ -38,7 +38,7 @@ def pretrained(plan: Plan) -> Any:
 def train(fields: dict[str, Any]) -> int:
     from fsdp_compat.rig.sim import fused
 
-    plan = Plan(**fields)
+    plan = FitPlan(**fields)
     rig.start()
     fused.enable()
     arguments = script.arguments(plan, str(rig.scratch()), STEPS)
@@ -49,12 +49,12 @@ def train(fields: dict[str, Any]) -> int:
     return max(setting_up, min(settled))  # gloo's threads sometimes hold a finished collective's buffer a little longer
 
 
-def job(function: Any, plan: Plan, **options: Any) -> Job:
+def job(function: Any, plan: FitPlan, **options: Any) -> Job:
     layout = {"ranks": plan.ranks, "nodes": max(plan.ranks // plan.ranks_per_node, 1)}
     return Job(function, (vars(plan),), env=plan.environment, timeout=900, collective_timeout=600, **layout, **options)
 
 
-def peak(launcher: Launcher, plan: Plan) -> int:
+def peak(launcher: Launcher, plan: FitPlan) -> int:
     """Rank 0's."""
     outcome = launcher.run(job(train, plan, needs_device=True))
     assert outcome.right, f"{outcome}\n{outcome.log}"

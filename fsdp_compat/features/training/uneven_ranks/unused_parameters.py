@@ -23,7 +23,7 @@ _WORTH_LEAVING_OUT = 0.05  # of a unit's elements
 _COMPARISONS_IN_VAIN = 16
 
 
-class _Entry(NamedTuple):
+class _Parameter(NamedTuple):
     unit: Any
     order: Any  # the same on every rank
     size: int
@@ -42,7 +42,7 @@ class Ledger:
 
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
-        self.entries: dict[int, _Entry] = {}
+        self.entries: dict[int, _Parameter] = {}
         self.partial = False  # the last reduction left out the replicas
         self.ask_directly = True  # skip the store: at first, and while every rank keeps having idle parameters
         self.were_alike = False  # in the last comparison, all ranks had the same idle parameters
@@ -79,7 +79,7 @@ class Ledger:
         if id(unit) in self.entries:
             self.entries[id(unit)].idle.intersection_update(idle)
         else:
-            self.entries[id(unit)] = _Entry(unit, order, size, idle, empty)
+            self.entries[id(unit)] = _Parameter(unit, order, size, idle, empty)
         if idle and not self.ask_directly and self.counts_in_store:
             self.headcount.join(self.round)
 
@@ -93,7 +93,7 @@ class Ledger:
             return self._compare(sorted(entries.values(), key=lambda entry: entry.order))
         return []
 
-    def _all_have_idle(self, entries: dict[int, _Entry]) -> bool:
+    def _all_have_idle(self, entries: dict[int, _Parameter]) -> bool:
         if self.counts_in_store:
             has_idle = self.headcount.has_joined  # in any of the pass's reductions
             are_all = has_idle and self._all_ranks_counted()
@@ -114,7 +114,7 @@ class Ledger:
                 raise
             return False  # its host is a peer and has finished. After a full count it would be waiting to compare
 
-    def _compare(self, entries: list[_Entry]) -> list[Unused]:
+    def _compare(self, entries: list[_Parameter]) -> list[Unused]:
         used = [int(position not in entry.idle) for entry in entries for position in range(entry.size)]
         digest = zlib.crc32(bytes(used))
         if self.were_alike and agree(self.peers, "idle", digest):

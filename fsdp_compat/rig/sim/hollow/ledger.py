@@ -35,15 +35,15 @@ _FIRST_USE = {
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class Allocation:
     """One storage. What it is used for may come out only later, when it is gathered into or reduced."""
 
     on_card: bool
     use: Use
     has_values: bool
     size: int = 0
-    sources: list["Block"] = field(default_factory=list)  # those that were copied into it
-    replaces: "Block | None" = None  # if that one is released next, the two are one on a GPU
+    sources: list["Allocation"] = field(default_factory=list)  # those that were copied into it
+    replaces: "Allocation | None" = None  # if that one is released next, the two are one on a GPU
 
     def used_as(self, use: Use) -> None:
         """Whatever was taken for an activation on its way here gets this use too."""
@@ -61,17 +61,17 @@ class Peak:
     most: Counter[Use] = field(default_factory=Counter)  # each at its own largest
 
 
-class Ledger:
+class MemoryLedger:
     def __init__(self) -> None:
         self.phase = Phase.LOADING
-        self.changes: list[tuple[Block, int, Phase]] = []
+        self.changes: list[tuple[Allocation, int, Phase]] = []
 
-    def allocate(self, size: int, on_card: bool, has_values: bool) -> Block:
-        block = Block(on_card, _FIRST_USE.get(self.phase, Use.ACTIVATIONS), has_values)
+    def allocate(self, size: int, on_card: bool, has_values: bool) -> Allocation:
+        block = Allocation(on_card, _FIRST_USE.get(self.phase, Use.ACTIVATIONS), has_values)
         self.resize(block, size)
         return block
 
-    def resize(self, block: Block, size: int) -> None:
+    def resize(self, block: Allocation, size: int) -> None:
         is_replaced = bool(self.changes) and self.changes[-1][0].replaces is block
         self.changes.insert(len(self.changes) - is_replaced, (block, size - block.size, self.phase))
         block.size = size
@@ -90,4 +90,4 @@ class Ledger:
         return peak
 
 
-ledger = Ledger()  # a process runs one job
+ledger = MemoryLedger()  # a process runs one job

@@ -9,7 +9,7 @@ import torch
 
 from fsdp_compat.engine.overriding import intercept
 from fsdp_compat.engine.record import Original
-from fsdp_compat.rig.sim.hollow.ledger import Block, Use, ledger
+from fsdp_compat.rig.sim.hollow.ledger import Allocation, Use, ledger
 
 HOST, CARD = torch.device("cpu"), torch.device("cpu", 0)
 
@@ -51,7 +51,7 @@ def tensors_in(values: Any) -> list[Any]:
     return found
 
 
-def block_of(tensor: Any) -> Block | None:
+def block_of(tensor: Any) -> Allocation | None:
     """None for a constant that torch has made from Python's numbers."""
     return getattr(tensor.untyped_storage(), "block", None)
 

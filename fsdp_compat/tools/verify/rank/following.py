@@ -8,7 +8,7 @@ import torch.distributed as dist
 from fsdp_compat import rig
 from fsdp_compat.tools.verify.plan import Plan
 from fsdp_compat.tools.verify.rank.leading import start_file
-from fsdp_compat.tools.verify.rank.replicas import Replicas
+from fsdp_compat.tools.verify.rank.replicas import FsdpAsReplicas
 from fsdp_compat.tools.verify.rank.watcher import Watcher
 from fsdp_compat.tools.verify.records import Point, Writer
 from fsdp_compat.tools.verify.rounding import rounding_in
@@ -19,7 +19,7 @@ _STANDARD_ERRORS = 6
 class Follower(Watcher):
     def __init__(self, plan: Plan, writer: Writer) -> None:
         super().__init__(plan, writer)
-        self._replicas = Replicas(self.wrapped, writer)
+        self._replicas = FsdpAsReplicas(self.wrapped, writer)
         self.rounding = rounding_in(self.leader)
 
     def begin_call(self, number: int, module: Any) -> None:

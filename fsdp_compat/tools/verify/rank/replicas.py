@@ -30,7 +30,7 @@ from fsdp_compat.tools.verify.rank import disguise
 from fsdp_compat.tools.verify.records import Writer
 
 
-class Replicas:
+class FsdpAsReplicas:
     def __init__(self, wrapped: list[Any], writer: Writer) -> None:
         self._wrapped, self._writer = wrapped, writer
         self._syncs, self._is_averaged, self._divisor = True, True, float(rig.world())
