@@ -7,11 +7,13 @@ A table on the side would keep the model alive.
 import dataclasses
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from fsdp_compat.engine.dispatch import Demand
-from fsdp_compat.fsdp.passes.flat_usage import Usage
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, fsdp_version, groups_under, modules_of, states_under
+
+if TYPE_CHECKING:
+    from fsdp_compat.fsdp.passes.flat_usage import Usage
 
 RECORD = "_fsdp_compat"
 EVENTS = (
@@ -93,7 +95,7 @@ class GroupRecord:
     handlers: dict[type[Handler], Any]  # the model's
     position: int  # among the model's groups, and the same on every rank
     # Under FSDP1:
-    usage: Usage | None = None
+    usage: "Usage | None" = None
     last_pass: tuple[Any, list[Any]] | None = None  # the autograd node and the views that a backward pass has dropped
     later_passes: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)  # each one's node and hook
     views: list[tuple[Any, str, Any]] = dataclasses.field(default_factory=list)  # that a call of a part has left

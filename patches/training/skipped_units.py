@@ -4,14 +4,11 @@ from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.training.uneven_ranks.lockstep import (
-    IN_LOCKSTEP,
-    Action,
-    Lockstep,
-)
+from fsdp_compat.features.training.uneven_ranks.lockstep import IN_LOCKSTEP, Lockstep
 from fsdp_compat.features.training.uneven_ranks.skipping import survey
+from fsdp_compat.features.training.uneven_ranks.turns import Collective
 from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.passes.fsdp2_gradients import complete_gradients, missing_gradients, will_reduce
+from fsdp_compat.fsdp.passes.fsdp2_gradients import all_reduce_fully, complete_gradients, reduce_remaining, will_reduce
 from fsdp_compat.fsdp.passes.skipped_units import (
     Fsdp1Shadow,
     Fsdp2Shadow,
@@ -23,12 +20,7 @@ from fsdp_compat.fsdp.passes.skipped_units import (
 )
 from fsdp_compat.fsdp.replicas import has_own_reduction
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
-from fsdp_compat.fsdp.states import (
-    modules_of,
-    param_groups,
-    reduces_gradients,
-    stage_of,
-)
+from fsdp_compat.fsdp.states import modules_of, param_groups, reduces_gradients
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP1_RUNTIME, FSDP2_GROUP
 
 
@@ -41,27 +33,24 @@ class Fsdp2Lockstep(Lockstep):
         return cls.if_needed(model, found, Fsdp2Shadow(FSDP2_SKIPS.id))
 
     def before_backward_ends(self) -> None:
-        groups: list[Any] = self.units
-        if self.negotiating:  # torch reduces the remaining units in this callback, and a rank is done only after those
-            for group in groups:
-                if stage_of(group) != "POST_BACKWARD" and missing_gradients(group) is not None:
-                    group.post_backward()
-        self.end_backward(reduced=all(group.reduce_grads and group.all_reduce_grads for group in groups))
+        if self.takes_turns:  # torch reduces the remaining units in this callback, and a rank is done only after those
+            reduce_remaining(self.units)
+        self.end_backward(reduced=all_reduce_fully(self.units))
 
 
 def unshard(original: Original, group: Any, *args: Any, **kwargs: Any) -> None:
     if (lockstep := Lockstep.of(group)) and will_gather(group):
-        lockstep.wait_for_turn(group, Action.GATHER)
-        lockstep.record(group, Action.GATHER)
+        lockstep.wait_for_turn(group, Collective.GATHER)
+        lockstep.record(group, Collective.GATHER)
     original(group, *args, **kwargs)
 
 
 def post_backward(original: Original, group: Any, *args: Any) -> None:
     if lockstep := Lockstep.of(group):
-        if lockstep.negotiating and complete_gradients(group):
-            lockstep.wait_for_turn(group, Action.REDUCE)
+        if lockstep.takes_turns and complete_gradients(group):
+            lockstep.wait_for_turn(group, Collective.REDUCE)
         if will_reduce(group):
-            lockstep.record(group, Action.REDUCE)
+            lockstep.record(group, Collective.REDUCE)
     original(group, *args)
 
 
@@ -131,20 +120,20 @@ class UnfinishedUnits(Handler):
         """SHARD_GRAD_OP leaves a unit gathered if its backward did not run here. After the step that would be stale."""
         if reduces_gradients(self.root)[0]:
             lockstep = Lockstep.of(self.root)
-            free_idle(self.root, frozen_too=bool(lockstep and lockstep.ever_contested))
+            free_idle(self.root, frozen_too=bool(lockstep and lockstep.ranks_have_diverged))
 
 
 def all_gather(original: Original, handle: Any, *args: Any) -> Any:
     if lockstep := Lockstep.of(handle):
-        lockstep.wait_for_turn(handle, Action.GATHER)
-        lockstep.record(handle, Action.GATHER)
+        lockstep.wait_for_turn(handle, Collective.GATHER)
+        lockstep.record(handle, Collective.GATHER)
     return original(handle, *args)
 
 
 def reduce_grad(original: Original, state: Any, handle: Any) -> None:
     if (lockstep := Lockstep.of(handle)) and not has_own_reduction(state):  # which may send nothing
-        lockstep.wait_for_turn(handle, Action.REDUCE)
-        lockstep.record(handle, Action.REDUCE)
+        lockstep.wait_for_turn(handle, Collective.REDUCE)
+        lockstep.record(handle, Collective.REDUCE)
     original(state, handle)
 
 

@@ -2,34 +2,34 @@
 
 import contextlib
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers.pairing import unwrapped
-from fsdp_compat.features.training.uneven_ranks.lockstep import Action, Lockstep
-from fsdp_compat.features.training.uneven_ranks.unused_parameters import Ledger
+from fsdp_compat.features.training.uneven_ranks.lockstep import Lockstep
+from fsdp_compat.features.training.uneven_ranks.turns import Collective
+from fsdp_compat.features.training.uneven_ranks.unused_parameters import Ledger, Unused
 from fsdp_compat.features.training.uneven_ranks.unused_spans import leave_unchanged
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.offload import is_offloaded
 from fsdp_compat.fsdp.param_groups import flat_shards, keeps_original_parameters, shards_of
-from fsdp_compat.fsdp.passes.flat_usage import Usage, spans_in_shard
+from fsdp_compat.fsdp.passes.flat_usage import Usage, spans_in_shard, track_usage, usage_of, watch_views
 from fsdp_compat.fsdp.passes.fsdp2_gradients import (
+    fills_own_gaps,
     give_zeros,
     has_partial_sum,
     has_run,
     missing_gradients,
+    reduces_across_replicas,
     take_back_zeros,
     trained_sizes,
 )
 from fsdp_compat.fsdp.passes.gradient_hooks import holding_hooks, run_hooks
 from fsdp_compat.fsdp.process_groups import Peers, fsdp1_peers, fsdp2_peers
-from fsdp_compat.fsdp.sharded_model import RECORD, Handler, ShardedModel, position_of
-from fsdp_compat.fsdp.states import (
-    ParamGroup,
-    param_groups,
-    reduces_gradients,
-)
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
+from fsdp_compat.fsdp.states import ParamGroup, param_groups, reduces_gradients
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE, FSDP1_OPTIM, FSDP1_RUNTIME, FSDP2_GROUP, FSDP2_PARAM, FSDP2_STATE
 from fsdp_compat.fsdp.tensors import backward_pass_id
 from fsdp_compat.fsdp.units import is_fsdp1, units
@@ -40,30 +40,41 @@ _ADDS_ZEROS = "a rank that did not use a parameter adds zeros to the other ranks
 class Ledgers(Handler):
     """Units that are sharded over the same ranks share a ledger."""
 
-    def __init__(self, model: ShardedModel, peers: dict[ParamGroup, Peers | None]) -> None:
+    def __init__(
+        self, model: ShardedModel, peers: Mapping[ParamGroup, Peers | None], counts: dict[ParamGroup, int]
+    ) -> None:
         super().__init__(model)
-        by_peers = {ranks: Ledger(ranks) for ranks in dict.fromkeys(peers.values()) if ranks}
+        by_peers = {ranks: Ledger(ranks, counts) for ranks in dict.fromkeys(peers.values()) if ranks}
         self.ledgers = list(by_peers.values())
         self.ledger_of = {group: by_peers[ranks] for group, ranks in peers.items() if ranks}
+
+    def settle(self) -> list[Unused]:
+        lockstep = Lockstep.of(self.root)
+        have_met = bool(lockstep and lockstep.trail.is_compared)
+        found = []
+        for ledger in self.ledgers:
+            found += ledger.settle(have_met)
+        return found
 
 
 class Fsdp2Ledgers(Ledgers):
     fsdp = 2
 
     def __init__(self, model: ShardedModel) -> None:
-        super().__init__(model, {group: fsdp2_peers(group) for group in model.groups})
+        counts = {group: len(trained_sizes(group)) for group in model.groups}
+        super().__init__(model, {group: fsdp2_peers(group) for group in model.groups}, counts)
         self.owed_hooks: dict[int, Any] = {}  # by id, the shards whose hooks have been held back
 
     def after_backward(self) -> None:
         owed, self.owed_hooks = self.owed_hooks, {}
+        for group, unused, empty in self.settle():
+            self.ledger_of[group].weigh(group, trained_sizes(group), unused)
+            shards = shards_of(group)
+            for position in unused:
+                owed.pop(id(shards[position]), None)
+            for position in empty:
+                shards[position].grad = None
         for ledger in self.ledgers:
-            for group, unused, empty in ledger.settle():
-                ledger.weigh(group, trained_sizes(group), unused)
-                shards = shards_of(group)
-                for position in unused:
-                    owed.pop(id(shards[position]), None)
-                for position in empty:
-                    shards[position].grad = None
             if ledger.have_differed:
                 announce(FSDP2_UNUSED.id, _ADDS_ZEROS)
         run_hooks(owed.values())
@@ -71,25 +82,25 @@ class Fsdp2Ledgers(Ledgers):
 
 def post_backward(original: Original, group: Any, *args: Any, **kwargs: Any) -> Any:
     handler = Fsdp2Ledgers.of(group)
-    if not handler or group not in handler.ledger_of or getattr(group, "reduce_scatter_unused_params", False):
+    if not handler or group not in handler.ledger_of or fills_own_gaps(group):
         return original(group, *args, **kwargs)
     take_back_zeros(group)
     if (idle := missing_gradients(group)) is None:
         return original(group, *args, **kwargs)
     with contextlib.ExitStack() as stack:
         if lockstep := Lockstep.of(group):
-            lockstep.wait_for_turn(group, Action.REDUCE)
+            lockstep.wait_for_turn(group, Collective.REDUCE)
             stack.enter_context(lockstep.in_turn())  # or the wrapper inside this one would wait again
         ledger, unused = handler.ledger_of[group], None
-        is_partial = len(ledger.peers.groups) > 1 and not group.all_reduce_grads
+        is_partial = len(ledger.peers.groups) > 1 and not reduces_across_replicas(group)
         if not is_partial and ledger.compares_ahead(group):
             unused = ledger.compare_ahead(group, trained_sizes(group), idle, has_partial_sum(group))
         give_zeros(group, idle - (unused or set()))
-        unsure = (
-            {at: shard for at, shard in enumerate(shards_of(group)) if at in idle} if idle and unused is None else {}
-        )
+        unsure = {}  # the shards that get zeros here, and perhaps on every rank
+        if idle and unused is None:
+            unsure = {position: shard for position, shard in enumerate(shards_of(group)) if position in idle}
         empty = {position for position, shard in unsure.items() if shard.grad is None}
-        ledger.record(group, position_of(group), len(group.fsdp_params), set(unsure), empty)
+        ledger.record(group, set(unsure), empty)
         ledger.partial = is_partial
         if unsure and not is_partial:
             stack.enter_context(holding_hooks(list(unsure.values()), handler.owed_hooks))
@@ -124,9 +135,8 @@ FSDP2_UNUSED = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range("2.4")},
     collective=(
-        "one small all-reduce for each unit in the first step, and later where the ranks leave different parameters "
-        "unused; a meeting in the store where all leave the same ones. Without a TCP store, one of a number in "
-        "each reducing backward"
+        "one small all-reduce for each unit in the first step; later only meetings in the store, if parameters go "
+        "unused. Without a TCP store, all-reduces take their place, and there is one in each reducing backward"
     ),
     upstream="https://github.com/pytorch/pytorch/issues/158719",
     targets=(
@@ -145,10 +155,11 @@ class Fsdp1Ledgers(Ledgers):
     fsdp = 1
 
     def __init__(self, model: ShardedModel) -> None:
-        super().__init__(model, {handle: fsdp1_peers(unit) for unit in model.states for handle in param_groups(unit)})
-        for handle in model.groups:
-            vars(handle)[RECORD].usage = Usage(handle)
-        self.offloaded = [vars(handle)[RECORD].usage for handle in filter(is_offloaded, model.groups)]
+        usages = [track_usage(handle) for handle in model.groups]
+        counts = {usage.handle: len(usage.pieces) for usage in usages}
+        peers = {handle: fsdp1_peers(unit) for unit in model.states for handle in param_groups(unit)}
+        super().__init__(model, peers, counts)
+        self.offloaded = [usage for usage in usages if is_offloaded(usage.handle)]
         self.without_gradient: list[ParamGroup] = []  # offloaded units, to which torch will hand an old one
         self.outer_pass: int | None = None
 
@@ -158,14 +169,13 @@ class Fsdp1Ledgers(Ledgers):
 
     def before_reduction(self, handle: ParamGroup) -> None:
         """A rank that skipped the unit reduces zeros, through a stand-in for its handle."""
-        record = vars(handle)[RECORD]
-        usage = record.usage
+        usage = usage_of(handle)
         if usage.dropped:
             leave_unchanged(usage, [])
         idle, empty = usage.take(shadow=handle is not usage.handle)
         if idle and handle is usage.handle and backward_pass_id() != self.outer_pass:
             idle, empty = set(), set()  # reentrant checkpointing, whose later passes may reach the other weights
-        self.ledger_of[usage.handle].record(usage.handle, record.position, len(usage.pieces), idle, empty)
+        self.ledger_of[usage.handle].record(usage.handle, idle, empty)
 
     def before_backward_ends(self) -> None:
         self.without_gradient = []
@@ -175,21 +185,20 @@ class Fsdp1Ledgers(Ledgers):
     def after_backward(self) -> None:
         self.outer_pass = None
         for handle in self.without_gradient:
-            if id(handle) not in self.ledger_of[handle].entries:
+            if handle not in self.ledger_of[handle].entries:
                 for param in flat_shards(handle):
                     if param.grad is not None:
                         announce(FSDP1_UNUSED.id, _DROPS_GRADIENT)
                         param.grad = None
-        for ledger in self.ledgers:
-            for unused in ledger.settle():
-                if unused.empty:
-                    drop_gradients(vars(unused.unit)[RECORD].usage, unused.empty)
+        for unused in self.settle():
+            if unused.empty:
+                drop_gradients(usage_of(unused.unit), unused.empty)
 
 
 def use_unsharded_views(original: Original, handle: Any, as_params: bool, *args: Any, **kwargs: Any) -> None:
     original(handle, as_params, *args, **kwargs)
-    if not as_params and (record := vars(handle).get(RECORD)) and record.usage:
-        record.usage.watch_views()
+    if not as_params:
+        watch_views(handle)
 
 
 def reduce_grad(original: Original, state: Any, handle: Any) -> None:
@@ -209,7 +218,7 @@ def drop_gradients(usage: Usage, positions: set[int]) -> None:
 
 
 def ever_dropped(handle: ParamGroup) -> set[int]:
-    return vars(handle)[RECORD].usage.ever_dropped if Fsdp1Ledgers.of(handle) else set()
+    return usage_of(handle).ever_dropped if Fsdp1Ledgers.of(handle) else set()
 
 
 def optim_state_dict(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -255,8 +264,8 @@ FSDP1_UNUSED = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     collective=(
-        "one small all-reduce in the first step, and in each in which every rank has an unused parameter; a meeting in "
-        "the store while those are the same ones. Without a TCP store, one of a number in each reducing backward"
+        "one small all-reduce in the first step; later only meetings in the store, if parameters go unused. Without a "
+        "TCP store, all-reduces take their place, and there is one in each reducing backward"
     ),
     targets=(
         Wrap(FSDP1_HANDLE, "FlatParamHandle._use_unsharded_views", use_unsharded_views),

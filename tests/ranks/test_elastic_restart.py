@@ -106,7 +106,8 @@ def test_a_rank_is_killed_in_a_step_and_in_a_save(tmp_path, disks, fsdp, flags):
     if not all(map(shutil.which, ("unshare", "ip"))) or subprocess.call([*NAMESPACES, "true"]):
         pytest.skip("no namespaces can be made here")
     env = os.environ | {"PYTHONPATH": str(stacks.ROOT), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or a restarted gloo rank may connect to a dead one's address
+    # Without it a restarted gloo rank may connect to a dead one's address, on stock torch too.
+    env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     command = [*NAMESPACES, sys.executable, __file__, "cluster", str(tmp_path), disks, str(fsdp), flags]
     with (tmp_path / "log").open("w") as log:
         status = subprocess.run(command, env=env, stdout=log, stderr=log, timeout=600).returncode

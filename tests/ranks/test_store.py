@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import time
 import warnings
 import weakref
@@ -12,9 +13,11 @@ import torch
 import torch.distributed as dist
 
 from fsdp_compat import FsdpCompatError, rig
+from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.fsdp.tensors import default_store
 from fsdp_compat.ranks import agreement, rendezvous
 from fsdp_compat.ranks.agreement import failing_together, on_any_rank
+from fsdp_compat.ranks.meetings import largest_in_store
 from fsdp_compat.ranks.rendezvous import Meeting, wait_for_all_ranks
 from fsdp_compat.scenarios import jobs, saving, toys, uneven_use
 
@@ -105,6 +108,28 @@ def test_the_host_of_the_store_leaves_a_meeting_last(on_ranks):
     on_ranks(host_leaves_after_a_meeting)
 
 
+def largest_of_random_values():
+    """Returns how many keys the store has gained since the first round."""
+    rig.start()
+    rows = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3], [0, 2], [1, 3])]
+    grid, keys = (rows[rig.rank() // 2], rows[2 + rig.rank() % 2]), []
+    for number in range(8):
+        dice = random.Random(number)
+        values = [[dice.randint(-2, 2) * (number % 4) for _ in range(9)] for _ in range(4)]
+        for groups in (grid, (dist.group.WORLD,)):
+            found = largest_in_store(Peers(groups, rig.device()), "test", values[rig.rank()])
+            assert found == list(map(max, *values))
+        dist.barrier()
+        keys.append(default_store().num_keys())
+        dist.barrier()
+    return keys[-1] - keys[0]
+
+
+@ALSO_OLD_TORCH
+def test_ranks_find_their_largest_values_in_the_store_and_leave_no_key(on_ranks):
+    assert on_ranks(largest_of_random_values, ranks=4) == [0] * 4
+
+
 def host_has_gone():
     rig.start()
     others = dist.new_group([1, 2])
@@ -141,8 +166,8 @@ def host_leaves_after_a_backward_pass():
         with mock.patch.object(rendezvous, "default_store", side_effect=dist.DistNetworkError("reset by peer")):
             return close(headcount)
 
-    for _ in range(2):
-        model(**only_rank_0_uses_all())["loss"].backward()
+    model(**routed(list(range(uneven_use.EXPERTS))))["loss"].backward()  # or the ranks would never rely on the count
+    model(**only_rank_0_uses_all())["loss"].backward()
     with mock.patch.object(rendezvous.Headcount, "close", autospec=True, side_effect=late_close) as closed:
         model(**only_rank_0_uses_all())["loss"].backward()
     return closed.call_count

@@ -1,16 +1,18 @@
 """The simulated accelerator fails a job that a real card would be free to get wrong."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 from transformers import TrainerCallback
 
 from fsdp_compat import rig
 from fsdp_compat.engine import versions
 from fsdp_compat.rig.launcher import Job
-from fsdp_compat.scenarios import jobs, toys
+from fsdp_compat.scenarios import jobs, toys, uneven_use
 
 pytestmark = [
     pytest.mark.usefixtures("device"),
@@ -120,3 +122,47 @@ def test_a_settled_step_takes_a_gpus_optimizer_and_keeps_the_queue_as_full_as_on
     sides = ({"FSDP_COMPAT_DISABLE": "all"}, {})
     stock, patched = (on_ranks(queued_in_last_step, fsdp, env=env, needs_device=True)[0] for env in sides)
     assert patched >= stock > 0
+
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.main, self.tower = uneven_use.Routed(), uneven_use.Mixture()
+        self.spare_head = nn.Linear(uneven_use.WIDTH, 1)
+
+    def forward(self, x, route, image=None):
+        return self.main(x if image is None else x + self.tower(image, route), route)
+
+
+def growth_of_the_queue(fsdp):
+    """For each job, the kernels that each settled step adds to the queue. A step that drains it adds none."""
+    rig.start()
+    x, everything = torch.ones(3, uneven_use.WIDTH, device=rig.device()), list(range(uneven_use.EXPERTS))
+    uneven = [0] if rig.rank() else everything
+    runs = {  # the model, and its arguments in the first step and in the others
+        "all use everything": (uneven_use.Routed, (everything,), (everything,)),
+        "no rank uses an expert": (uneven_use.Routed, ([0, 1, 2],), ([0, 1, 2],)),
+        "all run a tower and no head": (Towers, (everything, x), (everything, x)),
+        "all skip a tower": (Towers, (everything,), (everything,)),
+        "one has idle experts": (uneven_use.Routed, (uneven,), (uneven,)),
+        "one has idle experts later": (uneven_use.Routed, (everything,), (uneven,)),
+        "each has other idle experts": (uneven_use.Routed, ([rig.rank()],), ([rig.rank()],)),
+        "one has idle experts in the only unit": (uneven_use.Routed, (uneven,), (uneven,)),
+    }
+    options = {"use_orig_params": True, "limit_all_gathers": False} if fsdp == 1 else {}  # the limit waits by design
+    growth = {}
+    for name, (kind, first, later) in runs.items():
+        block = nn.Identity if name.endswith("only unit") else uneven_use.Mixture
+        model, queued = jobs.shard(fsdp, kind(), block, **options), []
+        for step in range(7):
+            model(x, *(later if step else first))["loss"].backward()
+            model.zero_grad()
+            queued.append(torch.sim.queued_kernels())
+        growth[name] = [after - before for before, after in itertools.pairwise(queued[4:])]
+    return growth
+
+
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_no_vote_drains_the_queue_in_a_settled_step(on_ranks, fsdp):
+    for growth in on_ranks(growth_of_the_queue, fsdp, needs_device=True):
+        assert [name for name, added in growth.items() if min(added) <= 0] == []

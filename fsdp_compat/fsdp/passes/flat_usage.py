@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from fsdp_compat.fsdp.sharded_model import RECORD
+from fsdp_compat.fsdp.states import ParamGroup
+
 
 class Usage:
-    """One unit's backward passes since its gradient was last reduced."""
+    """Sums up one unit's backward passes since its gradient was last reduced."""
 
     def __init__(self, handle: Any) -> None:
         self.handle = handle
@@ -15,19 +18,8 @@ class Usage:
         self.dropped: set[int] = set()  # the parameters that the last reduction left without a gradient
         self.ever_dropped: set[int] = set()
 
-    def watch_views(self) -> None:
-        """The parameters that forward uses are pieces of one split, whose backward gets None for an unused piece."""
-        if self.handle._training_state.name != "FORWARD" or not self.flat_param.requires_grad:
-            return
-        name, module, _ = self.flat_param._param_infos[0]
-        node = getattr(module, name).grad_fn
-        while node is not None and not node.name().startswith("Split"):
-            node = node.next_functions[0][0] if node.next_functions else None
-        if node is not None:
-            node.register_prehook(self._see)
-
     def take(self, shadow: bool) -> tuple[set[int], set[int]]:
-        """The trainable parameters that add nothing to a reduction, and those of them with no earlier gradient."""
+        """Find the trainable parameters that add nothing to a reduction, and those of them with no earlier gradient."""
         had_gradient = self.has_gradient() if self.unreached is None else self.had_gradient
         if shadow:
             idle = set(range(len(self.pieces)))
@@ -38,7 +30,7 @@ class Usage:
         dropped, self.dropped = self.dropped, set()
         return idle, idle & dropped if had_gradient else set(idle)
 
-    def _see(self, gradients: tuple[Any, ...]) -> None:
+    def see(self, gradients: tuple[Any, ...]) -> None:
         unreached = {position for position, piece in enumerate(self.pieces) if gradients[piece] is None}
         if self.unreached is None:
             self.unreached, self.had_gradient = unreached, self.has_gradient()
@@ -52,6 +44,29 @@ class Usage:
 
     def has_gradient(self) -> bool:
         return self.flat_param.grad is not None or hasattr(self.flat_param, "_saved_grad_shard")
+
+
+def track_usage(handle: ParamGroup) -> Usage:
+    usage = vars(handle)[RECORD].usage = Usage(handle)
+    return usage
+
+
+def usage_of(handle: ParamGroup) -> Usage:
+    """A stand-in for a handle has the handle's."""
+    return vars(handle)[RECORD].usage
+
+
+def watch_views(handle: ParamGroup) -> None:
+    """The parameters that forward uses are pieces of one split, whose backward gets None for an unused piece."""
+    usage = getattr(vars(handle).get(RECORD), "usage", None)
+    if not usage or usage.handle._training_state.name != "FORWARD" or not usage.flat_param.requires_grad:
+        return
+    name, module, _ = usage.flat_param._param_infos[0]
+    node = getattr(module, name).grad_fn
+    while node is not None and not node.name().startswith("Split"):
+        node = node.next_functions[0][0] if node.next_functions else None
+    if node is not None:
+        node.register_prehook(usage.see)
 
 
 def spans_in_shard(handle: Any, positions: set[int]) -> list[slice]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fsdp_compat.fsdp.sharded_model import RECORD
+from fsdp_compat.fsdp.states import ParamGroup, stage_of
 
 # Older torch accumulates in the reduce dtype, beside the parameter. Since 2.15 the name is a mere property.
 _WIDENED = "unsharded_accumulated_grad"
@@ -35,11 +36,25 @@ def has_own_divisor(group: Any) -> bool:
     return factor not in (None, group.mesh_info.mesh.size()) or vars(group).get("reduce_scatter_reduce_op") is not None
 
 
+def fills_own_gaps(group: ParamGroup) -> bool:
+    """Has the user told FSDP2 to reduce zeros for the parameters that a rank did not use?"""
+    return getattr(group, "reduce_scatter_unused_params", False)
+
+
+def reduces_across_replicas(group: ParamGroup) -> bool:
+    return group.all_reduce_grads
+
+
+def all_reduce_fully(groups: list[ParamGroup]) -> bool:
+    """Does every one of them reduce in this pass, within its replica and across the replicas?"""
+    return all(group.reduce_grads and group.all_reduce_grads for group in groups)
+
+
 def will_reduce(group: Any) -> bool:
     """Would `post_backward` hold a collective, with the gradients as they are?"""
     if not group.reduce_grads:
         return False
-    adds_zeros = getattr(group, "reduce_scatter_unused_params", False)
+    adds_zeros = fills_own_gaps(group)
     wholes = ((param, param._unsharded_param) for param in group.fsdp_params if has_run(param))
     return any(
         whole.grad is not None or _is_widened(param) or (adds_zeros and whole.requires_grad) for param, whole in wholes
@@ -47,7 +62,7 @@ def will_reduce(group: Any) -> bool:
 
 
 def missing_gradients(group: Any) -> set[int] | None:
-    """Before `post_backward`: the positions at which this rank has no gradient, or None if no reduction will follow."""
+    """Find where this rank has no gradient, ahead of `post_backward`. It is None if no reduction will follow."""
     record = vars(group)[RECORD]
     took_part = group._training_state.name == "PRE_BACKWARD" or record.owes_reduction
     missing, present = set(), False
@@ -77,12 +92,19 @@ def give_zeros(group: Any, positions: set[int]) -> None:
 
 
 def complete_gradients(group: Any) -> bool:
-    """Put zeros where this rank has no gradient. Returns whether a reduction will follow."""
+    """Put zeros where this rank has no gradient, and return whether a reduction will follow."""
     missing = missing_gradients(group)
     if missing is not None:
         give_zeros(group, missing)
         vars(group)[RECORD].zeros.update(missing)
     return missing is not None
+
+
+def reduce_remaining(groups: list[ParamGroup]) -> None:
+    """Start the reductions that torch would leave to the end of the backward pass."""
+    for group in groups:
+        if stage_of(group) != "POST_BACKWARD" and missing_gradients(group) is not None:
+            group.post_backward()
 
 
 def take_back_zeros(group: Any) -> None:

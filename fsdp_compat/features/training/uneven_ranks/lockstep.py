@@ -1,48 +1,36 @@
 """Keeps the collectives of ranks that run different units in one order.
 
-While the ranks negotiate, each says which collective it wants before it starts one. All then run the most urgent, and
-a rank that did not want it shadows it: it gathers and discards, or reduces zeros. One that has finished its
-pass goes on shadowing until all have. Negotiating costs an all-reduce for each collective, so it is on only for a
-model's first passes, for a few after the ranks' arguments last differed, and for good once ranks with like arguments
-have run different units. The arguments are compared in the store, and so is the order of the collectives afterwards.
+The ranks vote on each collective before they start it (see turns.py), and one that has finished its pass goes on
+shadowing until all have. A vote is an all-reduce that the host waits for. So they vote only in a model's first passes,
+in a few after their arguments last differed, and for good once ranks with like arguments have run different units.
+Otherwise they compare the arguments in the store, and the order of the collectives afterwards.
 
 No rank waits for one that it would not wait for on stock. So replicas meet only in a backward pass that reduces across
-them. And where the units stay gathered, the passes between the first and that one are quiet: ranks may have different
+them. And where the units stay gathered, the passes between the first and that one are local: ranks may have different
 numbers of them, and one that wants a gather there is served when the others come to reduce.
 """
 
 import contextlib
+import dataclasses
 import enum
 import math
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fsdp_compat.engine.record import Demand
 from fsdp_compat.features.training.uneven_ranks.skipping import Risk, Survey, fingerprint
 from fsdp_compat.features.training.uneven_ranks.trail import Trail
+from fsdp_compat.features.training.uneven_ranks.turns import FIRST_PASSES, NO_REQUEST, Collective, Request, Voters
 from fsdp_compat.fsdp.param_groups import has_shards, is_gathered, shards_of
 from fsdp_compat.fsdp.process_groups import Peers, peers_of
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel, position_of
-from fsdp_compat.fsdp.states import (
-    keeps_all_gathered,
-    reduces_gradients,
-    runs_on_copy,
-)
+from fsdp_compat.fsdp.states import keeps_all_gathered, reduces_gradients, runs_on_copy
 from fsdp_compat.fsdp.tensors import is_in_backward, map_tensors
 from fsdp_compat.ranks.meetings import agree
 
-WATCHED_PASSES = 3
-_DONE = -1
-_NO_INPUTS = -(1 << 40)  # below every fingerprint and its negative
 IN_LOCKSTEP = Demand()
-
-
-class Action(enum.IntEnum):
-    # A gather goes first, so that no rank must reduce a unit while it is half way through that unit's backward.
-    REDUCE = 0
-    GATHER = 1
+_SHARE_OF_A_STEP = 1 / 8  # a pass that ends no step counts a little, since no reduction may ever come
 
 
 class Shadow(Protocol):
@@ -58,14 +46,37 @@ class Shadow(Protocol):
     def release(self, unit: Any) -> None: ...
 
 
-@dataclass
-class _Watch:
-    """What one set of peers knows together."""
+class _Phase(enum.Enum):
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
+    ENDED = enum.auto()
 
-    peers: Peers
-    passes: float  # left to negotiate
-    inputs_differed: bool = False
-    ever_contested: bool = False
+
+class _Scope(enum.Enum):
+    """Which ranks run a pass."""
+
+    UNKNOWN = enum.auto()  # perhaps this one alone, until it wants a collective
+    LOCAL = enum.auto()  # each for itself, since the units are gathered and nothing is reduced
+    SHARED = enum.auto()  # all of the voters
+
+
+@dataclasses.dataclass
+class _Pass:
+    phase: _Phase
+    voters: Voters
+    scope: _Scope = _Scope.UNKNOWN
+    inputs: int | None = None  # a fingerprint, if the arguments decide which units run
+    is_training: bool = False  # of a forward pass
+    diverged: set[int] = dataclasses.field(default_factory=set)  # the units that not all ranks wanted at once
+
+
+@dataclasses.dataclass
+class _Step:
+    """The passes since the last reduction."""
+
+    inputs: list[int] = dataclasses.field(default_factory=list)  # the fingerprints of those with gradients
+    has_ended_a_pass: bool = False
+    awaits_reduction: bool = False
 
 
 class Lockstep(Handler):
@@ -73,23 +84,13 @@ class Lockstep(Handler):
         super().__init__(model)
         IN_LOCKSTEP.turn_on()
         self.units, self.survey, self.shadow = model.groups, survey, shadow
-        passes = math.inf if survey.risk is Risk.DECLARED else WATCHED_PASSES
-        self.everyone = _Watch(peers, passes)
-        self.replica = _Watch(peers.within_replica(), passes) if len(peers.groups) > 1 else self.everyone
-        self.watch = self.replica  # this pass's
-        self.phase: str | None = None  # "forward" or "backward"
-        self.training = False
-        self.inputs: list[int] = []  # the fingerprint of each pass with gradients since the last reduction
-        self.current: int | None = None  # this pass's fingerprint, until the ranks have compared theirs
-        self.opened = False  # every rank is in this pass
-        self.quiet = False
-        self.may_be_quiet = survey.risk is not Risk.DECLARED  # changes only while all ranks are in one pass
-        self.warm = False  # a pass has ended since the last reduction
-        self.awaits_reduction = False
-        self.contested: set[int] = set()  # the units of this pass that not all ranks wanted at once
-        self.serving = False
-        self.trail = Trail()
-        self.is_split = any(map(has_shards, self.units))
+        self._has_shards = any(map(has_shards, self.units))
+        passes = math.inf if survey.risk is Risk.DECLARED else FIRST_PASSES
+        self._everyone = Voters(peers, passes)
+        self._replica = Voters(peers.within_replica(), passes) if len(peers.groups) > 1 else self._everyone
+        self._allows_local_passes = survey.risk is not Risk.DECLARED  # changes only in a shared pass
+        self._pass, self._step, self.trail = _Pass(_Phase.ENDED, self._replica), _Step(), Trail()
+        self._has_turn = False
 
     @classmethod
     def if_needed(cls, model: ShardedModel, survey: Survey, shadow: Shadow) -> "Lockstep | None":
@@ -99,151 +100,148 @@ class Lockstep(Handler):
         return cls(model, survey, peers, shadow)
 
     @property
-    def ever_contested(self) -> bool:
-        return self.replica.ever_contested or self.everyone.ever_contested
+    def ranks_have_diverged(self) -> bool:
+        return self._replica.have_diverged or self._everyone.have_diverged
 
     def forward_begun(self, module: Any, args: Any, kwargs: Any) -> None:
         import torch
 
         if runs_on_copy(self.root) or is_in_backward():  # as with activation checkpointing around the whole model
             return
-        self._begin("forward")
-        self.training = module.training and torch.is_grad_enabled()
-        self.current = fingerprint(args, kwargs) if self.survey.risk is Risk.BY_INPUT else None
+        step, inputs = self._step, fingerprint(args, kwargs) if self.survey.risk is Risk.BY_INPUT else None
+        is_training = module.training and torch.is_grad_enabled()
+        self._pass = _Pass(_Phase.FORWARD, self._replica, inputs=inputs, is_training=is_training)
         if torch.is_grad_enabled():
-            self.awaits_reduction = True
-            self.inputs = [*{*self.inputs}, self.current] if self.current is not None else []
-        gathered, keeps = list(map(is_gathered, self.units)), keeps_all_gathered(self.root)
-        self.quiet = keeps and self.may_be_quiet and (all(gathered) or (self.warm and any(gathered)))
+            step.awaits_reduction = True
+            if inputs is not None:
+                step.inputs = [*set(step.inputs), inputs]
+        gathered, stay_gathered = list(map(is_gathered, self.units)), keeps_all_gathered(self.root)
+        were_gathered = all(gathered) or (step.has_ended_a_pass and any(gathered))
+        if stay_gathered and were_gathered and self._allows_local_passes:
+            self._pass.scope = _Scope.LOCAL
         # Outside training, one rank alone may run a model whose weights are whole.
-        may_gather = self.is_split if keeps else not all(gathered)
-        if self.is_split and not self.quiet and (self.training or may_gather):
-            self._open()
+        elif self._has_shards and (is_training or stay_gathered or not all(gathered)):
+            self._share_pass()
 
     def forward_output(self, output: Any) -> Any:
-        if runs_on_copy(self.root) or is_in_backward() or self.phase != "forward":
+        current = self._pass
+        if runs_on_copy(self.root) or is_in_backward() or current.phase is not _Phase.FORWARD:
             return output
-        is_last = not self.awaits_reduction or not _trains(self.units)  # no reduction will end this step
-        if self.opened and self.watch.passes:
-            self._negotiate(_DONE)
-            is_last = not self.watch.peers.largest([not is_last])[0]  # gradients may be on in only some ranks
-        self._finish(counts=is_last)
-        if is_last and self.opened:  # no backward pass will even out which units are gathered
-            for index in self.contested:
-                self.shadow.release(self.units[index])
+        ends_step = not self._step.awaits_reduction or not _trains(self.units)  # no reduction will follow
+        if current.scope is _Scope.SHARED and current.voters.passes_left:
+            self._take_turn(NO_REQUEST)
+            ends_step = not current.voters.peers.largest([not ends_step])[0]  # gradients may be on in only some ranks
+        self._end_pass(ends_step)
+        if ends_step and current.scope is _Scope.SHARED:  # no backward pass will even out which units are gathered
+            for position in current.diverged:
+                self.shadow.release(self.units[position])
         # Where the ranks have not compared, only a transformers model is known never to detach its output.
-        is_unsure = self.survey.risk is Risk.BY_INPUT and (self.quiet or self.replica is not self.everyone)
-        may_have_skipped = self.contested or (is_unsure and self.training and self.survey.is_of_transformers)
+        all_compared = current.scope is not _Scope.LOCAL and self._replica is self._everyone
+        is_unsure = self.survey.risk is Risk.BY_INPUT and not all_compared
+        may_have_skipped = current.diverged or (is_unsure and current.is_training and self.survey.is_of_transformers)
         return _in_the_graph(output, self.units) if may_have_skipped else output
 
     def backward_begun(self) -> None:
-        if self.phase == "backward":
+        if self._pass.phase is _Phase.BACKWARD:
             return
+        current = self._pass = _Pass(_Phase.BACKWARD, self._replica)
+        self.trail.begin_backward()
+        if self.survey.risk is Risk.BY_INPUT:
+            # The last pass decides the order of the reductions, and the others which units have one.
+            current.inputs = zlib.crc32(repr((sorted(set(self._step.inputs)), self._step.inputs[-1:])).encode())
         reduces, across_replicas = reduces_gradients(self.root)
-        self._begin("backward")
-        self.trail.reductions_of_pass = 0
-        follows_quiet = self.may_be_quiet and keeps_all_gathered(self.root)
-        self.quiet = follows_quiet and not reduces
-        self.opened = not self.quiet and self.is_split  # without shards, only a reduction shows that all are here
-        # The last pass decides the order of the reductions, and the others which units have one.
-        self.current = zlib.crc32(repr((sorted({*self.inputs}), self.inputs[-1:])).encode())
-        self.current = self.current if self.survey.risk is Risk.BY_INPUT else None
-        if self.opened and follows_quiet and (self.watch.passes or self.current is not None):
-            self._negotiate(_DONE, self.current)
-        if across_replicas and self.replica is not self.everyone:
-            self.watch = self.everyone
-            self._open()
+        may_follow_local_passes = self._allows_local_passes and keeps_all_gathered(self.root)
+        if may_follow_local_passes and not reduces:
+            current.scope = _Scope.LOCAL
+        elif self._has_shards:  # without shards, only a reduction shows that all are here
+            current.scope = _Scope.SHARED
+            if may_follow_local_passes and (current.voters.passes_left or current.inputs is not None):
+                self._take_turn(NO_REQUEST, current.inputs)
+        if across_replicas and self._replica is not self._everyone:
+            current.voters = self._everyone
+            self._share_pass()
 
     def end_backward(self, reduced: bool) -> None:
-        if self.opened and self.watch.passes:
-            self._negotiate(_DONE)
-        self._finish(counts=reduced)
-        self.awaits_reduction = not reduced
-        if reduced:
-            self.warm, self.inputs = False, []
-            if self.watch is not self.replica:
-                self.replica.passes = max(self.replica.passes - 1, 0)
+        if self._pass.scope is _Scope.SHARED and self._pass.voters.passes_left:
+            self._take_turn(NO_REQUEST)
+        self._end_pass(ends_step=reduced)
+        if not reduced:
+            self._step.awaits_reduction = True
+            return
+        self._step = _Step()
+        if self._pass.voters is not self._replica:
+            self._replica.count_down(1)
 
     def after_backward(self) -> None:
         """Every reduction has been started, and the optimizer has yet to step."""
-        if not self.awaits_reduction and self.trail.reductions_of_pass:
-            self.trail.compare(self.everyone.peers)
-            self.trail.reductions_of_pass = 0
+        if not self._step.awaits_reduction and self.trail.has_reduced:
+            self.trail.compare(self._everyone.peers)
 
     @property
-    def negotiating(self) -> bool:
-        if self.phase is None or self.serving:
+    def takes_turns(self) -> bool:
+        """Must this rank ask the others before it starts a collective?"""
+        current = self._pass
+        if current.phase is _Phase.ENDED or self._has_turn:
             return False
-        if self.quiet:
-            return self.watch.passes > 0 or self.survey.risk is Risk.BY_INPUT
-        return self.watch.passes > 0 or not self.opened
+        if current.scope is _Scope.LOCAL:
+            return current.voters.passes_left > 0 or self.survey.risk is Risk.BY_INPUT
+        return current.voters.passes_left > 0 or current.scope is _Scope.UNKNOWN
 
-    def record(self, unit: Any, action: Action) -> None:
+    def record(self, unit: Any, collective: Collective) -> None:
         """Call it for each collective of a unit, in a pass or not, and for a shadow's too."""
-        self.trail.add(position_of(unit), is_gather=action is Action.GATHER)
+        self.trail.add(position_of(unit), is_gather=collective is Collective.GATHER)
 
-    def wait_for_turn(self, unit: Any, action: Action) -> None:
-        """Returns when every rank is about to join this collective."""
-        if not self.negotiating:
+    def wait_for_turn(self, unit: Any, collective: Collective) -> None:
+        """Return when every rank is about to join this collective."""
+        if not self.takes_turns:
             return
-        index = position_of(unit)
-        if not self.opened and not self.quiet:
-            self._open()
-        if self.negotiating:
-            # Ranks that are busy off the main chain, or further back, go first: the others then wait for them once.
-            forward = self.phase == "forward"
-            kind = 2 * (2 * action + self.survey.side[index]) + forward
-            self._negotiate(kind * len(self.units) + self._urgency(index, forward))
-
-    def _begin(self, phase: str) -> None:
-        self.phase, self.watch, self.opened, self.contested = phase, self.replica, False, set()
-
-    def _open(self) -> None:
-        self.opened = True
-        if self.current is not None:
-            self._negotiate(_DONE, self.current)
-
-    def _finish(self, counts: bool) -> None:
-        if self.opened:
-            if not self.contested:  # other passes count a little, since no reduction may ever come
-                self.watch.passes = max(self.watch.passes - (1 if counts else 1 / 8), 0)
-            self.may_be_quiet &= not self.ever_contested
-        self.phase, self.warm = None, True
-
-    def _negotiate(self, wish: int, inputs: int | None = None) -> None:
-        watch, compared = self.watch, [_NO_INPUTS] * 2 if inputs is None else [inputs, -inputs]
-        if not watch.passes and agree(watch.peers, "turn", (wish, inputs)):
-            return
-        while True:
-            winner, lowest, highest_inputs, lowest_inputs = watch.peers.largest([wish, -wish, *compared])
-            if winner == _DONE and inputs is not None and highest_inputs != -lowest_inputs:
-                watch.inputs_differed = True
-                watch.passes = max(watch.passes, WATCHED_PASSES + 1)
-            kind, urgency = divmod(winner, len(self.units))
-            index = self._urgency(urgency, bool(kind % 2))
-            if winner != -lowest:
-                self.shadow.check(self.units[index])
-                self.contested.add(index)
-                watch.ever_contested = True
-                # If the arguments gave no warning this time, they will give none next time.
-                watch.passes = max(watch.passes, WATCHED_PASSES) if watch.inputs_differed else math.inf
-            if winner == wish:
-                return
-            with self.in_turn():
-                serve = self.shadow.gather if kind // 4 == Action.GATHER else self.shadow.reduce
-                serve(self.units[index])
+        if self._pass.scope is _Scope.UNKNOWN:
+            self._share_pass()
+        if self.takes_turns:
+            position = position_of(unit)
+            request = Request(collective, self.survey.side[position], self._pass.phase is _Phase.FORWARD, position)
+            self._take_turn(request.encode(len(self.units)))
 
     @contextlib.contextmanager
     def in_turn(self) -> Iterator[None]:
-        before, self.serving = self.serving, True
+        """The ranks have already agreed on the collectives of this block."""
+        before, self._has_turn = self._has_turn, True
         try:
             yield
         finally:
-            self.serving = before
+            self._has_turn = before
 
-    def _urgency(self, index: int, forward: bool) -> int:
-        """Maps a unit's index to its urgency, and back."""
-        return len(self.units) - 1 - index if forward else index
+    def _share_pass(self) -> None:
+        self._pass.scope = _Scope.SHARED
+        if self._pass.inputs is not None:
+            self._take_turn(NO_REQUEST, self._pass.inputs)
+
+    def _end_pass(self, ends_step: bool) -> None:
+        current = self._pass
+        if current.scope is _Scope.SHARED:
+            if not current.diverged:
+                current.voters.count_down(1 if ends_step else _SHARE_OF_A_STEP)
+            self._allows_local_passes &= not self.ranks_have_diverged
+        current.phase, self._step.has_ended_a_pass = _Phase.ENDED, True
+
+    def _take_turn(self, request: int, inputs: int | None = None) -> None:
+        """Shadow the other ranks' collectives until this request wins. `NO_REQUEST` wins when no rank has one."""
+        voters = self._pass.voters
+        if not voters.passes_left and agree(voters.peers, "turn", (request, inputs)):
+            return
+        while True:
+            winner, is_unanimous = voters.vote(request, inputs)
+            if is_unanimous:
+                return
+            collective, _, _, position = Request.decode(winner, len(self.units))
+            self.shadow.check(self.units[position])
+            self._pass.diverged.add(position)
+            voters.note_divergence()
+            if winner == request:
+                return
+            join = self.shadow.gather if collective is Collective.GATHER else self.shadow.reduce
+            with self.in_turn():
+                join(self.units[position])
 
 
 def _trains(units: list[Any]) -> bool:

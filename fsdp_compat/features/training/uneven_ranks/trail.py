@@ -8,11 +8,20 @@ from fsdp_compat.ranks.meetings import agree
 
 
 class Trail:
-    """Digests of the order of this rank's collectives since the ranks last compared theirs."""
+    """Holds digests of the order of this rank's collectives since the ranks last compared theirs."""
 
     def __init__(self) -> None:
         self.gathers = self.reductions = 0
         self.reductions_of_pass = 0  # replicas share no others
+        self.is_compared = False  # all peers have met since this rank's last reduction
+
+    @property
+    def has_reduced(self) -> bool:
+        """Has the latest backward pass held a reduction that the ranks have yet to compare?"""
+        return bool(self.reductions_of_pass)
+
+    def begin_backward(self) -> None:
+        self.reductions_of_pass, self.is_compared = 0, False
 
     def add(self, unit: int, is_gather: bool) -> None:
         step = b"%d," % unit
@@ -21,13 +30,15 @@ class Trail:
         else:
             self.reductions = zlib.crc32(step, self.reductions)
             self.reductions_of_pass = zlib.crc32(step, self.reductions_of_pass)
+            self.is_compared = False
 
     def compare(self, peers: Peers) -> None:
-        """Call on all these peers. Raises on all or on none."""
+        """Call it on all of these peers. It raises on all or on none."""
         alike = agree(peers.within_replica(), "order", (self.gathers, self.reductions))
         if len(peers.groups) > 1:
             alike &= agree(peers.across_replicas(), "order", (self.reductions_of_pass, alike))
-        self.gathers = self.reductions = 0
+        self.gathers = self.reductions = self.reductions_of_pass = 0
+        self.is_compared = True
         if not alike:
             raise FsdpCompatError(
                 "The ranks ran different units in this step, for the first time and with arguments of one structure, "
