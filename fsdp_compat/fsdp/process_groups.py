@@ -1,6 +1,5 @@
-"""The ranks that train one unit together, and small agreements among them."""
+"""The ranks that train one unit together."""
 
-import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -16,11 +15,11 @@ class Peers(NamedTuple):
         return math.prod(group.size() for group in self.groups)
 
     def within_replica(self) -> "Peers":
-        """Those that gather together."""
+        """Keep the ranks that gather together."""
         return self._replace(groups=self.groups[:1])
 
     def across_replicas(self) -> "Peers":
-        """Those that hold the same shards."""
+        """Keep the ranks that hold the same shards."""
         return self._replace(groups=self.groups[1:])
 
     def shard_ranks(self) -> tuple[int, ...]:
@@ -29,22 +28,10 @@ class Peers(NamedTuple):
         return tuple(dist.get_process_group_ranks(self.groups[0]))
 
     def can_talk(self) -> bool:
-        """False for the fake process groups of memory estimators, which move no data."""
+        """The fake process groups of memory estimators cannot, since they move no data."""
         import torch.distributed as dist
 
         return all(dist.get_backend(group) != "fake" for group in self.groups)
-
-    def largest(self, values: list[int]) -> list[int]:
-        """The largest value at each position, over all peers. A collective."""
-        import torch
-        import torch.distributed as dist
-
-        # On a stream of its own, reading the answer does not wait for the computation that is queued.
-        with self._side_stream(), torch.inference_mode(False):
-            tensor = torch.tensor(values, dtype=torch.int64, device=self.device)
-            for group in self.groups:
-                dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=group)
-            return tensor.tolist()
 
     def wait_for_device(self) -> None:
         """Block until all queued work, collectives included, has finished."""
@@ -53,22 +40,9 @@ class Peers(NamedTuple):
         if self.device.type != "cpu":
             getattr(torch, self.device.type).synchronize(self.device)
 
-    def _side_stream(self) -> Any:
-        import torch
-
-        if self.device.type == "cpu":
-            return contextlib.nullcontext()
-        backend = getattr(torch, self.device.type)
-        if self.device not in _side_streams:
-            _side_streams[self.device] = backend.Stream(self.device)
-        return backend.stream(_side_streams[self.device])
-
-
-_side_streams: dict[Any, Any] = {}
-
 
 def common_peers(of_each_unit: list[Peers | None]) -> Peers | None:
-    """None if the units are spread over different ranks, as under expert parallelism."""
+    """There are none if the units are spread over different ranks, as under expert parallelism."""
     import torch.distributed as dist
 
     distinct = set(of_each_unit)
@@ -77,14 +51,14 @@ def common_peers(of_each_unit: list[Peers | None]) -> Peers | None:
 
 
 def peers_of(root: UnitState) -> Peers | None:
-    """Those of a whole model."""
+    """Find the peers of a whole model."""
     if fsdp_version(root) == 2:
         return common_peers(list(map(fsdp2_peers, groups_under(root))))
     return common_peers([fsdp1_peers(state) for state in states_under(root) if state._handle])
 
 
 def data_parallel_groups(root: UnitState) -> list[Any]:
-    """Those of an FSDP2 model's outermost unit that has parameters."""
+    """Find the process groups of an FSDP2 model's outermost unit that has parameters."""
     import torch.distributed as dist
 
     for group in groups_under(root):
@@ -99,7 +73,7 @@ def fsdp1_peers(state: UnitState) -> Peers:
 
 
 def fsdp2_peers(group: ParamGroup) -> Peers | None:
-    """None for torch's `replicate`, which reuses FSDP2's machinery and shards nothing."""
+    """There are none for torch's `replicate`, which reuses FSDP2's machinery and shards nothing."""
     shards = getattr(group.mesh_info, "shard_process_group", None)
     replicas = getattr(group.mesh_info, "replicate_process_group", None)
     return None if shards is None else Peers((shards,) if replicas is None else (shards, replicas), group.device)

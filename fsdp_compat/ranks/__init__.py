@@ -1,1 +1,4 @@
-"""How ranks meet, agree and fail together. Imports no torch at the top."""
+"""The three ways in which ranks agree. Imports no torch at the top.
+
+They meet in the store (`meetings`, on `rendezvous`), vote on the device (`votes`), or exchange objects (`agreement`).
+"""

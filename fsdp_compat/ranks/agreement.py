@@ -1,4 +1,4 @@
-"""Keeps the ranks on one branch when something can fail on only some of them."""
+"""How ranks exchange objects, and so stay on one branch when something can fail on only some of them."""
 
 import contextlib
 import hashlib
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fsdp_compat.engine.errors import FsdpCompatError, error_like
-from fsdp_compat.fsdp.devices import made_current
+from fsdp_compat.fsdp.devices import made_current, serves_host
 from fsdp_compat.ranks.heartbeat import Listener, beating
 from fsdp_compat.ranks.rendezvous import WAIT, Meeting, has_peers, limits, meet, patient_limit
 from fsdp_compat.ranks.store import StoreLost
@@ -18,7 +18,7 @@ _TIMEOUTS_FOR_RANK_0 = 100  # its heart beats on while its disk hangs
 
 
 def from_every_rank(value: Any, group: Any = None, device: Any = None) -> list[Any]:
-    """Each rank's picklable value, in the group's order. A collective."""
+    """Return each rank's picklable value, in the group's order. This is a collective."""
     import torch
     import torch.distributed as dist
 
@@ -30,19 +30,28 @@ def from_every_rank(value: Any, group: Any = None, device: Any = None) -> list[A
     return values
 
 
+def from_first_rank(value: Any, group: Any = None, device: Any = None) -> Any:
+    """Return the picklable value of the group's first rank. This is a collective."""
+    import torch.distributed as dist
+
+    group, box = group or dist.group.WORLD, [value]
+    if device is not None and serves_host(group):
+        device = None  # the ranks' models may be on unlike devices
+    dist.broadcast_object_list(box, src=dist.get_process_group_ranks(group)[0], group=group, device=device)
+    return box[0]
+
+
 def merged(entries: dict[str, Any]) -> dict[str, Any]:
-    """All ranks' entries, a lower rank's winning. A collective, in which only rank 0 gets each rank's own."""
+    """Join all ranks' entries, a lower rank's winning. This is a collective, in which only rank 0 gets each rank's."""
     import torch
     import torch.distributed as dist
 
     if len(set(from_every_rank(hashlib.sha1(repr(entries).encode()).digest()))) == 1:
         return entries
-    reports: Any = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+    reports: list[Any] = [None] * dist.get_world_size() if dist.get_rank() == 0 else []
     with torch.inference_mode(False), made_current():
-        dist.gather_object(entries, reports)
-        message = [{name: entry for report in reversed(reports or ()) for name, entry in report.items()}]
-        dist.broadcast_object_list(message)
-    return message[0]
+        dist.gather_object(entries, reports or None)
+        return from_first_rank({name: entry for report in reversed(reports) for name, entry in report.items()})
 
 
 class _Failure(NamedTuple):
@@ -57,7 +66,7 @@ def raise_together(problem: str | None, group: Any = None, kind: type[Exception]
 
 
 def on_any_rank(fact: bool, group: Any = None) -> bool:
-    """For a choice between two ways to save or load. A collective, which a rank that has failed by now can answer."""
+    """Choose between two ways to save or load. A rank that has failed by now can answer this collective too."""
     return _exchange(None, group, topic=str(bool(fact))) is Meeting.DIFFERED or fact
 
 
@@ -83,7 +92,7 @@ def failing_together(what: str, group: Any = None) -> Iterator[None]:
 
 
 def _exchange(failure: _Failure | None, group: Any, error: Exception | None = None, topic: str = "") -> Meeting:
-    """Holds a collective only if some rank has failed, or the topics differ."""
+    """Meet, and hold a collective only if some rank has failed, or the topics differ."""
     meeting = Meeting.AGREED
     if has_peers(group):
         topic = "failed" if failure else topic
@@ -117,7 +126,7 @@ def _meet_after_error(group: Any, topic: str) -> Meeting:
 
 
 def _meet_after_work(group: Any, topic: str) -> Meeting:
-    """Returns only once all have come. A rank may write for longer than a collective would wait."""
+    """Return only once all have come. A rank may write for longer than a collective would wait."""
     import torch.distributed as dist
 
     is_first, listener = dist.get_rank(group) == 0, Listener(group)

@@ -38,7 +38,7 @@ def beating(group: Any = None) -> Iterator[None]:
 
 
 class Listener:
-    """For one wait of another rank."""
+    """Listens to the first rank during one wait of another."""
 
     def __init__(self, group: Any) -> None:
         self._key, self._interval = _key(group), _interval(group)

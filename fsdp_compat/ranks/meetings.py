@@ -8,6 +8,7 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.ranks.rendezvous import WAIT, Meeting, meet, patient_limit, rendezvous
 from fsdp_compat.ranks.store import reaching_store, read, store_is_a_server
+from fsdp_compat.ranks.votes import largest
 
 _UNEVEN = "They may run different units, or different numbers of passes."
 
@@ -16,7 +17,7 @@ def agree(peers: Peers, purpose: str, fact: object, if_absent: str = _UNEVEN) ->
     """Do all peers hold this fact? Each gets the same answer."""
     if not store_is_a_server():  # a file would grow with every meeting
         digest = zlib.crc32(repr(fact).encode())
-        return peers.largest([digest, -digest]) == [digest, -digest]
+        return largest(peers, [digest, -digest]) == [digest, -digest]
     agreed = True
     for group in peers.groups:
         if group.size() > 1:
@@ -27,7 +28,7 @@ def agree(peers: Peers, purpose: str, fact: object, if_absent: str = _UNEVEN) ->
 def largest_in_store(peers: Peers, purpose: str, values: list[int]) -> list[int]:
     """Find the largest value at each position, over all peers. It takes one meeting where all have the same values."""
     if not store_is_a_server():
-        return peers.largest(values)
+        return largest(peers, values)
     values = [int(value) for value in values]
     for group in peers.groups:
         if group.size() > 1 and not _meet(group, purpose, repr(values), _UNEVEN):
@@ -51,18 +52,6 @@ def _merge(group: Any, purpose: str, values: list[int]) -> list[int]:
     if dist.get_rank(group) == 0:
         notes.delete_key(key)
     return values
-
-
-def holds_everywhere(peers: Peers, fact: bool) -> bool:
-    """A collective, for which only the ranks where the fact holds wait."""
-    import torch
-    import torch.distributed as dist
-
-    with torch.inference_mode(False):
-        everywhere = torch.full((1,), int(fact), device=peers.device)
-        for group in peers.groups:
-            dist.all_reduce(everywhere, op=dist.ReduceOp.MIN, group=group)
-    return fact and bool(everywhere)
 
 
 def _meet(group: object, purpose: str, topic: str, if_absent: str) -> bool:

@@ -37,7 +37,7 @@ class Meeting(enum.Enum):
 
 
 class Rendezvous:
-    """The meetings of one group of ranks for one purpose. The last rank to leave a meeting deletes its key.
+    """Holds the meetings of one group of ranks for one purpose. The last rank to leave a meeting deletes its key.
 
     torchrun's store can outlive a restart, and its count of restarts differs from machine to machine. So the group's
     first rank starts an epoch in the store, and until a meeting has been held only that rank declares one complete.
@@ -50,7 +50,7 @@ class Rendezvous:
 
     @property
     def notes(self) -> Any:
-        """A store for what the ranks tell one another beside their meetings. Trust it only once one has been held."""
+        """The ranks tell one another more in this store. Trust it only once a meeting has been held."""
         import torch.distributed as dist
 
         return dist.PrefixStore(f"{self._place}/{self._epoch or count(self._store, self._place)}/notes", self._store)
@@ -91,26 +91,21 @@ class Rendezvous:
             _pause(waited, self._size)
 
 
-class _InCollective:
-    """A meeting without the store, as under MPI. A rank cannot withdraw from it, or see who else is there."""
+def _meet_in_collective(group: Any, patience: Patience, topic: str = "") -> Meeting:
+    """Meet without the store, as under MPI. A rank cannot withdraw then, or see who else is there."""
+    import torch
+    import torch.distributed as dist
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
-
-    def meet(self, patience: Patience, topic: str = "") -> Meeting:
-        import torch
-        import torch.distributed as dist
-
-        began, digest = time.monotonic(), zlib.crc32(topic.encode())
-        with torch.inference_mode(False):
-            extremes = torch.tensor([digest, -digest], device=device_for(self._group or dist.group.WORLD))
-            work = dist.all_reduce(extremes, dist.ReduceOp.MAX, self._group, async_op=True)
-        while not work.is_completed():
-            if not patience(waited := time.monotonic() - began, 0):
-                return Meeting.MISSED
-            _pause(waited, dist.get_world_size(self._group))
-        work.wait()
-        return Meeting.AGREED if extremes.tolist() == [digest, -digest] else Meeting.DIFFERED
+    began, digest = time.monotonic(), zlib.crc32(topic.encode())
+    with torch.inference_mode(False):
+        extremes = torch.tensor([digest, -digest], device=device_for(group or dist.group.WORLD))
+        work = dist.all_reduce(extremes, dist.ReduceOp.MAX, group, async_op=True)
+    while not work.is_completed():
+        if not patience(waited := time.monotonic() - began, 0):
+            return Meeting.MISSED
+        _pause(waited, dist.get_world_size(group))
+    work.wait()
+    return Meeting.AGREED if extremes.tolist() == [digest, -digest] else Meeting.DIFFERED
 
 
 def _pause(waited: float, ranks: int) -> None:
@@ -161,8 +156,10 @@ def rendezvous(name: str, group: Any = None) -> Rendezvous:
 
 
 def meet(name: str, group: Any, patience: Patience, topic: str = "") -> Meeting:
-    """The group's next meeting of this name."""
-    return (rendezvous(name, group) if has_store() else _InCollective(group)).meet(patience, topic)
+    """Hold the group's next meeting of this name."""
+    if not has_store():
+        return _meet_in_collective(group, patience, topic)
+    return rendezvous(name, group).meet(patience, topic)
 
 
 def wait_for_all_ranks(call: str, way_out: str, group: Any = None, *, often_alone: bool = False) -> None:
@@ -204,25 +201,25 @@ def _roll_call(call: str, group: Any, patience: Patience) -> Meeting:
         if 0 in dist.get_process_group_ranks(group or dist.group.WORLD):
             raise
         return Meeting.AGREED  # rank 0 is no member and may finish first. All go on, as they do after any roll call
-    return _InCollective(group).meet(patience)
+    return _meet_in_collective(group, patience)
 
 
 def has_peers(group: Any = None) -> bool:
-    """False too for the fake process groups of memory estimators."""
+    """The fake process groups of memory estimators have none."""
     import torch.distributed as dist
 
     return dist.is_initialized() and dist.get_world_size(group) > 1 and dist.get_backend(group) != "fake"
 
 
 def patient_limit(group: Any = None) -> float:
-    """How long stock's collective would wait, or longer if the user says so."""
+    """Tell how long stock's collective would wait, or longer if the user says so."""
     import torch.distributed as dist
 
     return max(limits(group)[0], collective_timeout(group or dist.group.WORLD))
 
 
 def limits(group: Any = None) -> tuple[float, float]:
-    """How long to wait: in general, and for rank 0 while it is alone. Both end before the peers' collectives do."""
+    """Tell how long to wait: in general, and for a lone rank 0. Both end before the peers' collectives do."""
     import torch.distributed as dist
 
     group = group or dist.group.WORLD

@@ -15,7 +15,7 @@ class StoreLost(FsdpCompatError):
 
 
 def has_store() -> bool:
-    """False under MPI, where torch keeps a placeholder whose methods all raise, or on older releases nothing."""
+    """MPI has none: torch keeps a placeholder whose methods all raise, or on older releases nothing."""
     import torch.distributed as dist
 
     return type(_innermost()) not in (dist.Store, type(None))
@@ -29,7 +29,7 @@ def store_is_a_server() -> bool:
 
 
 def read(store: Any, key: str) -> str:
-    """Empty if the key is not set. `get` would block then, `add(key, 0)` is a write, and old torch has no `check`."""
+    """An unset key reads as empty. `get` would block then, `add(key, 0)` is a write, and old torch has no `check`."""
     return store.compare_set(key, _NEVER_STORED, _NEVER_STORED).decode().removeprefix(_NEVER_STORED)
 
 
@@ -39,7 +39,7 @@ def count(store: Any, key: str) -> int:
 
 @contextlib.contextmanager
 def reaching_store() -> Iterator[None]:
-    """For a block in which only the store can raise torch's RuntimeError."""
+    """Use it for a block in which only the store can raise torch's RuntimeError."""
     try:
         yield
     except FsdpCompatError:

@@ -11,6 +11,7 @@ from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.fsdp.units import is_fsdp2, is_sharded, uncompiled
 from fsdp_compat.fsdp.weights.module_tree import ModuleTree, restore_tie
 from fsdp_compat.ranks.agreement import from_every_rank
+from fsdp_compat.ranks.votes import largest
 
 
 def from_rank_0(accelerator: Any, tensor: Any, like: Any) -> Any:
@@ -71,7 +72,7 @@ def perhaps_blank(accelerator: Any, model: Any, slots: list[tuple[Any, str]]) ->
             continue
         is_set = not buffer.is_meta and (accelerator.is_main_process or bool(buffer.any()))
         facts += [module in loaded or buffer.is_floating_point() or not is_set, buffer.numel(), -buffer.numel()]
-    most = Peers((None,), accelerator.device).largest(facts)
+    most = largest(Peers((None,), accelerator.device), facts)
     return [slot for at, slot in enumerate(slots) if most[3 * at] and most[3 * at + 1] == -most[3 * at + 2]]
 
 

@@ -31,6 +31,7 @@ from fsdp_compat.fsdp.states import ParamGroup, param_groups, state_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_GROUP, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward, is_shard
 from fsdp_compat.fsdp.units import is_sharded, units
+from fsdp_compat.ranks.votes import largest
 
 HAS_REPLICAS = Demand()
 _averaged: "weakref.WeakKeyDictionary[ParamGroup, tuple[Peers, int]]" = weakref.WeakKeyDictionary()
@@ -65,7 +66,7 @@ def send_first_replica(model: Any) -> None:
             if peers := replicated_over(state, group):
                 shards.setdefault(peers, []).extend(fresh_shards(state, group))
     for peers, own in shards.items():
-        replicas, is_loaded = peers.groups[-1], not peers.largest([any(shard.is_meta for shard in own)])[0]
+        replicas, is_loaded = peers.groups[-1], not largest(peers, [any(shard.is_meta for shard in own)])[0]
         if is_loaded and replicas_differ(peers, checksum(own)):
             announce(PATCH.id, "the replicas began with different weights, and all take the first one's")
             for shard in filter(lambda shard: shard.numel(), own):

@@ -9,11 +9,10 @@ from fsdp_compat.engine.messages import announce, is_announced, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import broadcasts
 from fsdp_compat.fsdp.broadcasts import is_sent, sync_groups
-from fsdp_compat.fsdp.devices import serves_host
 from fsdp_compat.fsdp.targets import FSDP1, FSDP1_INIT
 from fsdp_compat.fsdp.tensor_table import SWAPS, TensorTable
 from fsdp_compat.fsdp.weights.module_tree import ModuleTree, Tie, put_tensor, restore_tie, tensor_at
-from fsdp_compat.ranks.agreement import from_every_rank
+from fsdp_compat.ranks.agreement import from_every_rank, from_first_rank
 
 _owes_replicas: contextvars.ContextVar[bool] = contextvars.ContextVar("owes_replicas", default=False)
 _sent_to_replicas = TensorTable()
@@ -167,14 +166,6 @@ def compute_device(model: Any, device_id: Any) -> Any:
     if device_id is not None:
         return torch.device(device_id)
     return next((p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")), None)
-
-
-def from_first_rank(value: Any, group: Any, device: Any) -> Any:
-    import torch.distributed as dist
-
-    box, device = [value], None if serves_host(group) else device  # the ranks' models may be on unlike devices
-    dist.broadcast_object_list(box, src=dist.get_process_group_ranks(group)[0], group=group, device=device)
-    return box[0]
 
 
 def adopt(tree: ModuleTree, own_ties: list[Tie], paths: list[list[str]]) -> None:

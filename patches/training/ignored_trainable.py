@@ -28,6 +28,7 @@ from fsdp_compat.fsdp.states import (
 )
 from fsdp_compat.fsdp.tensors import is_shard
 from fsdp_compat.fsdp.units import is_sharded, plain_name, units
+from fsdp_compat.ranks.votes import largest
 
 ASKED = "_fsdp_compat_ignored_by_plugin"
 TRAINER = "transformers.trainer"
@@ -103,15 +104,15 @@ def find_replicas(ignored: dict[str, Slots], peers: Peers, plugin: Any) -> dict[
     from fsdp_compat.features.training.unsharded_parameters import Replicated, checksum, is_sparse
 
     dense = {path: slots for path, slots in ignored.items() if not any(is_sparse(module) for module, _ in slots)}
-    most, fewest = peers.largest([len(dense), -len(dense)])
+    most, fewest = largest(peers, [len(dense), -len(dense)])
     if not most or most != -fewest:
         return {}
     if getattr(plugin, "cpu_ram_efficient_loading", False):  # only rank 0 has read any weights
         Replicated([slot for slots in dense.values() for slot in slots], list(peers.groups), peers.device).broadcast()
         return dense
     sums = list(map(checksum, dense.values()))
-    largest = peers.largest([*sums, *(-one for one in sums)])
-    return {path: dense[path] for at, path in enumerate(dense) if largest[at] == -largest[at + most]}
+    highest = largest(peers, [*sums, *(-one for one in sums)])
+    return {path: dense[path] for at, path in enumerate(dense) if highest[at] == -highest[at + most]}
 
 
 def paired(optimizer: Any) -> None:

@@ -10,7 +10,6 @@ from torch.distributed.fsdp import ShardingStrategy
 from fsdp_compat import rig
 from fsdp_compat.features.checkpoints.spilling import Spill
 from fsdp_compat.fsdp.gathered.base import Piece
-from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.fsdp.weights.parts import FlatPart
 from fsdp_compat.scenarios import jobs, optimizing, saving, toys
 from tests.benchmarks.cost import ranks
@@ -44,7 +43,7 @@ def votes_with_an_idle_bias(fsdp):
     model = jobs.shard(fsdp, model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     optimizing.train(model, optimizer, toys.mine(toys.lm_batch(2)))
-    votes = counting(Peers, "largest")
+    votes = counting(torch.distributed, "all_reduce")
     optimizing.train(model, optimizer, toys.mine(toys.lm_batch(2)))
     return len(votes)
 

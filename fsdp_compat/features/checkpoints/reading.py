@@ -20,7 +20,7 @@ from fsdp_compat.engine.versions import Range
 from fsdp_compat.fsdp import dcp
 from fsdp_compat.fsdp.tensors import is_dtensor, local_part
 from fsdp_compat.fsdp.weights.parts import Box, FlatPart, Part, as_bytes
-from fsdp_compat.ranks.agreement import failing_together, raise_together
+from fsdp_compat.ranks.agreement import failing_together, from_first_rank, raise_together
 
 WAY_OUT = "Resume from an earlier checkpoint."
 _BATCH_BYTES = 16 * 2**20
@@ -221,12 +221,11 @@ class _Destinations:
 
 def as_rank_0_sees(question: Callable[[], Any], failure: str = "looking at the checkpoint failed") -> Any:
     """Give all ranks one answer about files that some of them may not see. This is a collective."""
-    answer = [None]
+    answer = None
     with failing_together(failure):
         if dist.get_rank() == 0:
-            answer = [question()]
-    dist.broadcast_object_list(answer, src=0)
-    return answer[0]
+            answer = question()
+    return from_first_rank(answer)
 
 
 def first_existing(paths: Iterable[Path]) -> tuple[Path, bool] | None:

@@ -6,6 +6,7 @@ from fsdp_compat.engine.messages import note
 from fsdp_compat.features.generate.on_demand import Gathering
 from fsdp_compat.fsdp import devices
 from fsdp_compat.fsdp.process_groups import Peers
+from fsdp_compat.ranks.votes import largest
 
 ID = "gather-for-generate"
 SAFE_SHARE = 0.5  # of the free memory; the rest is for the cache and the activations
@@ -16,7 +17,7 @@ def keep_what_fits(gathering: Gathering) -> bool:
     split = [copy for copy in gathering.copies if copy.shard_groups]
     if not split or gathering.entangled:
         return False
-    count = -Peers((split[0].shard_groups[0],), split[0].device).largest([-_fitting(gathering)])[0]
+    count = -largest(Peers((split[0].shard_groups[0],), split[0].device), [-_fitting(gathering)])[0]
     note(ID, f"generate keeps {count} of {len(split)} units gathered")
     for copy in split[:count]:
         copy.stays = True

@@ -32,6 +32,7 @@ from fsdp_compat.fsdp.states import (
 from fsdp_compat.fsdp.tensors import map_tensors
 from fsdp_compat.fsdp.units import is_fsdp1, units
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+from fsdp_compat.ranks.votes import maximize
 
 
 def units_of(*models: Any) -> list[Any]:
@@ -178,11 +179,9 @@ class Gathering:
         if not self._round:
             count = len(self.copies)
             # The earliest unit wins, so a rank that is behind catches up and the ranks share their gathers again.
-            tally = torch.tensor(
-                [count if wanted is None else wanted, self._kept_to_round], device=self.copies[0].device
-            )
-            dist.all_reduce(tally, op=dist.ReduceOp.MIN, group=self._voters)
-            first, all_kept_to_it = tally.tolist()
+            ballot = [-(count if wanted is None else wanted), not self._kept_to_round]
+            tally = maximize(torch.tensor(ballot, device=self.copies[0].device), [self._voters]).tolist()
+            first, all_kept_to_it = -tally[0], not tally[1]
             if first == count:
                 return None
             seen = self._order if all_kept_to_it else []

@@ -16,6 +16,7 @@ from fsdp_compat.fsdp.process_groups import Peers, peers_of
 from fsdp_compat.fsdp.states import UnitState, groups_under, keeps_all_gathered
 from fsdp_compat.fsdp.tensors import leaves
 from fsdp_compat.ranks.meetings import agree
+from fsdp_compat.ranks.votes import largest
 
 ID = "uneven-validation"
 _DONE = -1
@@ -58,7 +59,7 @@ def before_pass(root: UnitState) -> None:
 
 
 def serve_the_others() -> None:
-    """Ahead of a collective."""
+    """Call it ahead of a collective."""
     import torch
 
     for ranks, loop in sorted(_loops.items()):
@@ -74,14 +75,14 @@ def serve_the_others() -> None:
             del _loops[ranks]
 
 
-def _wanted(loop: _Loop, wish: int) -> int:
-    """The number of the model that some rank is about to run."""
-    if agree(loop.peers, "evaluation", wish, _IF_ABSENT):
-        return wish
+def _wanted(loop: _Loop, request: int) -> int:
+    """Find the number of the model that some rank is about to run."""
+    if agree(loop.peers, "evaluation", request, _IF_ABSENT):
+        return request
     from fsdp_compat.fsdp.user_hooks import watches_passes
 
     is_watched = any(watches_passes(model) for module, *_ in loop.passes.values() if (model := module()) is not None)
-    wanted, has_hooks = loop.peers.largest([wish, is_watched])
+    wanted, has_hooks = largest(loop.peers, [request, is_watched])
     if has_hooks:
         raise FsdpCompatError(
             "The ranks have different numbers of batches, and a repeated pass would reach the model's forward hooks. "

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from fsdp_compat.fsdp.process_groups import Peers
+from fsdp_compat.ranks.votes import largest
 
 _LARGEST_CHUNK = 1 << 20
 _MIXER = 0x2545F4914F6CDD1D
@@ -28,9 +29,9 @@ def checksum(tensors: list[Any]) -> int:
 
 def replicas_differ(peers: Peers, number: int, tolerance: int = 0) -> bool:
     """Do the replicas of some shard differ in this number? This is a collective, with one answer for all peers."""
-    highest, lowest = peers._replace(groups=peers.groups[-1:]).largest([number, -number])
+    highest, lowest = largest(peers._replace(groups=peers.groups[-1:]), [number, -number])
     differ = highest + lowest > tolerance
-    return bool(peers.within_replica().largest([differ])[0]) if len(peers.groups) > 1 else differ
+    return bool(largest(peers.within_replica(), [differ])[0]) if len(peers.groups) > 1 else differ
 
 
 def differ_beyond_rounding(peers: Peers, tensors: list[Any]) -> bool:

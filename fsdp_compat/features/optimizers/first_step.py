@@ -20,6 +20,7 @@ from fsdp_compat.fsdp.process_groups import Peers, fsdp1_peers
 from fsdp_compat.fsdp.tensors import NORM_OF_EACH, is_compiling, is_dtensor, is_in_backward, local_part
 from fsdp_compat.fsdp.weights.flat_parameters import is_summoned
 from fsdp_compat.fsdp.weights.index import Weight
+from fsdp_compat.ranks.votes import largest
 
 _REDUCTIONS = {
     getattr(home, name)
@@ -55,7 +56,7 @@ class Watch:
             with numbers:
                 result = step(*args, **kwargs)
         facts = [is_blind, compiling.count() != compiled, numbers.has_reduced, len(shards), -len(shards)]
-        was_blind, has_compiled, has_reduced, most, fewest = peers.largest(facts)
+        was_blind, has_compiled, has_reduced, most, fewest = largest(peers, facts)
         self._compiles_nothing, self.is_done = not has_compiled, bool(has_compiled or not was_blind)
         can_tell = has_reduced and not was_blind and not has_compiled and most == -fewest
         if can_tell and _differ(list(map(numbers.checksum, shards)), peers):
@@ -143,7 +144,7 @@ def _is_alike_on_all_ranks(weights: list[Weight]) -> bool:
 
 def _differ(checksums: list[int | None], peers: Peers) -> bool:
     """A collective. A rank that holds nothing of a parameter has no say in it."""
-    most = peers.largest([_ABSENT if value is None else sign * value for sign in (1, -1) for value in checksums])
+    most = largest(peers, [_ABSENT if value is None else sign * value for sign in (1, -1) for value in checksums])
     return any(high > -low for high, low in zip(most, most[len(checksums) :], strict=False))
 
 

@@ -23,6 +23,7 @@ from fsdp_compat.fsdp.weights.flat_parameters import is_summoned
 from fsdp_compat.fsdp.weights.index import Layout, Weight
 from fsdp_compat.fsdp.weights.parts import FlatPart
 from fsdp_compat.ranks.agreement import from_every_rank
+from fsdp_compat.ranks.votes import largest
 
 ID = "whole-matrix-optimizers"
 _known: "weakref.WeakKeyDictionary[Any, tuple[list[int], dict[Any, Weight]]]" = weakref.WeakKeyDictionary()
@@ -125,7 +126,7 @@ def _with_gradient(optimizer: Any, shards: dict[Any, Weight]) -> list[Weight]:
         return [weight for weight in weights if weight.tensor.grad is not None]
     peers, count = fsdp1_peers(slot.unit).within_replica(), len(weights)
     sizes = [len(optimizer.state.get(parameter, ())) for parameter in shards]
-    tally = peers.largest([*(p.grad is not None for p in shards), *sizes, *(-size for size in sizes)])
+    tally = largest(peers, [*(p.grad is not None for p in shards), *sizes, *(-size for size in sizes)])
     for parameter, most, fewest in zip(shards, tally[count:], tally[2 * count :], strict=False):
         if most != -fewest:
             _share_state(optimizer.state[parameter], parameter, peers)

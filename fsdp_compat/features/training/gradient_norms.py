@@ -13,6 +13,7 @@ from fsdp_compat.fsdp.param_groups import flat_shards, has_shards, has_whole_gra
 from fsdp_compat.fsdp.process_groups import fsdp1_peers
 from fsdp_compat.fsdp.states import UnitState, groups_under, param_groups, stage_of, states_under
 from fsdp_compat.fsdp.tensors import is_dtensor, norms_of, scale_all
+from fsdp_compat.ranks.votes import maximize
 
 Groups = tuple[Any, ...]  # the process groups over which a gradient is split; none for a whole one
 
@@ -68,10 +69,8 @@ def clip(
 def _refuse_unequal(norm: Any, params: list[Any], splits: list[Groups], max_norm: float) -> None:
     """A gradient that lies on fewer ranks than the others is counted once, so it must be the same wherever it lies."""
     mesh = max((param.device_mesh for param in params if is_dtensor(param)), key=lambda mesh: mesh.size(), default=None)
-    extremes = torch.stack([norm, -norm])
-    for group in map(mesh.get_group, range(mesh.ndim)) if mesh is not None else max(splits, key=len):
-        dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=group)
-    highest, lowest = extremes.abs().tolist()
+    groups = map(mesh.get_group, range(mesh.ndim)) if mesh is not None else max(splits, key=len)
+    highest, lowest = maximize(torch.stack([norm, -norm]), groups).abs().tolist()
     # torch accepts such a list under FSDP1, and is right for as long as nothing is clipped.
     if highest - lowest > 1e-5 * highest and (mesh is not None or highest > max_norm):
         raise FsdpCompatError(

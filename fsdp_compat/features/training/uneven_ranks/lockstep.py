@@ -28,6 +28,7 @@ from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel, position_of
 from fsdp_compat.fsdp.states import keeps_all_gathered, reduces_gradients, runs_on_copy
 from fsdp_compat.fsdp.tensors import is_in_backward, map_tensors
 from fsdp_compat.ranks.meetings import agree
+from fsdp_compat.ranks.votes import largest
 
 IN_LOCKSTEP = Demand()
 _SHARE_OF_A_STEP = 1 / 8  # a pass that ends no step counts a little, since no reduction may ever come
@@ -130,7 +131,8 @@ class Lockstep(Handler):
         ends_step = not self._step.awaits_reduction or not _trains(self.units)  # no reduction will follow
         if current.scope is _Scope.SHARED and current.voters.passes_left:
             self._take_turn(NO_REQUEST)
-            ends_step = not current.voters.peers.largest([not ends_step])[0]  # gradients may be on in only some ranks
+            # Gradients may be on in only some ranks.
+            ends_step = not largest(current.voters.peers, [not ends_step])[0]
         self._end_pass(ends_step)
         if ends_step and current.scope is _Scope.SHARED:  # no backward pass will even out which units are gathered
             for position in current.diverged:

@@ -43,7 +43,7 @@ def survey(root: Any, units: list[Any]) -> Survey:
 
 
 def fingerprint(args: Any, kwargs: Any) -> int:
-    """Stands for which arguments are given and which flags are set, whatever the data."""
+    """Make a number that stands for which arguments are given and which flags are set, whatever the data."""
     return zlib.crc32(repr(sorted({*_given(dict(enumerate(args)), ""), *_given(kwargs, "")})).encode())
 
 

@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 from fsdp_compat.fsdp.process_groups import Peers
+from fsdp_compat.ranks.votes import largest
 
 FIRST_PASSES = 3  # the ranks vote in this many, and in as many again after each sign that they differ
 NO_REQUEST = -1  # below every request
@@ -54,7 +55,8 @@ class Voters:
     def vote(self, request: int, inputs: int | None) -> tuple[int, bool]:
         """Return the winning request, and whether every rank made it. `inputs` is a fingerprint to compare."""
         compared = [_NO_INPUTS, _NO_INPUTS] if inputs is None else [inputs, -inputs]
-        winner, minus_lowest, highest_inputs, minus_lowest_inputs = self.peers.largest([request, -request, *compared])
+        ballot = [request, -request, *compared]
+        winner, minus_lowest, highest_inputs, minus_lowest_inputs = largest(self.peers, ballot)
         if winner == NO_REQUEST and inputs is not None and highest_inputs != -minus_lowest_inputs:
             self.inputs_have_differed = True
             self.passes_left = max(self.passes_left, FIRST_PASSES + 1)

@@ -17,9 +17,10 @@ from typing import NamedTuple
 
 from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.fsdp.states import ParamGroup
-from fsdp_compat.ranks.meetings import holds_everywhere, largest_in_store
+from fsdp_compat.ranks.meetings import largest_in_store
 from fsdp_compat.ranks.rendezvous import Headcount
 from fsdp_compat.ranks.store import StoreLost, store_is_a_server
+from fsdp_compat.ranks.votes import holds_everywhere, largest
 
 _WORTH_LEAVING_OUT = 0.05  # of a unit's elements
 _COMPARISONS_IN_VAIN = 16
@@ -126,7 +127,7 @@ class Ledger:
     def _used_anywhere(self, fact: bool, used: list[bool], in_store: bool) -> tuple[bool, list[int]]:
         """Tell whether the fact holds on any rank, and for each parameter whether any rank used it."""
         ballot = [self._headcount.name, fact, used.count(False), *used]
-        tally = largest_in_store(self.peers, "idle", ballot) if in_store else self.peers.largest(ballot)
+        tally = largest_in_store(self.peers, "idle", ballot) if in_store else largest(self.peers, ballot)
         self._headcount.name, holds_anywhere, most_idle, *used_anywhere = tally
         if most_idle > used_anywhere.count(0):
             self.have_differed = self._all_know_it = True
