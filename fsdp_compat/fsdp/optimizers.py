@@ -3,12 +3,10 @@
 import collections
 import functools
 import inspect
-import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-_TAKEN_OVER = "_fsdp_compat_stepped_by"
 Plan = Callable[[Any], Callable[[], object] | None]
 
 
@@ -17,7 +15,7 @@ def held_by(optimizer: Any) -> list[Any]:
 
 
 def stand_in(optimizer: Any, tensors: Mapping[Any, Any]) -> Any:
-    """A shallow copy with no hooks and no parameter's state, which holds these tensors for its parameters."""
+    """Make a shallow copy with no hooks and no parameter's state, which holds these tensors for its parameters."""
     copy = object.__new__(type(optimizer))
     vars(copy).update(_settings_of(optimizer), **{table: collections.OrderedDict() for table in _HOOKS})
     copy.state = collections.defaultdict(dict, {k: v for k, v in optimizer.state.items() if isinstance(k, str)})
@@ -28,7 +26,7 @@ def stand_in(optimizer: Any, tensors: Mapping[Any, Any]) -> Any:
 
 
 def take_settings(optimizer: Any, stepped: Any) -> None:
-    """From a stand-in, whose step may have counted in them."""
+    """Copy them back from a stand-in, whose step may have counted in them."""
     vars(optimizer).update(_settings_of(stepped))
     optimizer.state.update({key: value for key, value in stepped.state.items() if isinstance(key, str)})
     for group, theirs in zip(optimizer.param_groups, stepped.param_groups, strict=True):
@@ -36,17 +34,15 @@ def take_settings(optimizer: Any, stepped: Any) -> None:
 
 
 def bare_step(kind: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """That class's `step`, without the hooks, which the real step runs once."""
+    """Run that class's `step`, without the hooks, which the real step runs once."""
     return (kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step)(optimizer, *args, **kwargs)
 
 
-def take_over_step(optimizer: Any, kind: type, name: str, plan: Plan) -> None:
-    """At each step `plan` may give a function that does the update in place of the `step` of the class `kind`.
+def replacing_hooks(own_class: Any, kind: Any, plan: Plan) -> tuple[Callable[..., Any], Callable[..., None]]:
+    """Make a pre-hook and a post-hook that run the update from `plan`, if it gives one, in place of `kind.step`.
 
-    The hooks, the closure and a subclass's own `step` still run once.
+    The other hooks, the closure and a subclass's own `step` still run once.
     """
-    if not is_first_claim(optimizer, name):
-        return
     planned: list[Callable[[], object]] = []
 
     def step(twin: Any, *args: Any, **kwargs: Any) -> Any:
@@ -54,9 +50,9 @@ def take_over_step(optimizer: Any, kind: type, name: str, plan: Plan) -> None:
         planned[0]()
         return result
 
-    has_own_step = inspect.unwrap(type(optimizer).step) is not inspect.unwrap(kind.step)
+    has_own_step = inspect.unwrap(own_class.step) is not inspect.unwrap(kind.step)
     if has_own_step:  # its `super().step()` leads to the function above
-        twin_class = type(type(optimizer).__name__, (type(optimizer), type(kind.__name__, (kind,), {"step": step})), {})
+        twin_class = type(own_class.__name__, (own_class, type(kind.__name__, (kind,), {"step": step})), {})
 
     def before(optimizer: Any, args: Any, kwargs: Any) -> Any:
         planned.clear()
@@ -74,13 +70,7 @@ def take_over_step(optimizer: Any, kind: type, name: str, plan: Plan) -> None:
             planned.pop()()
         planned.clear()
 
-    optimizer.register_step_pre_hook(before)
-    run_first(optimizer.register_step_post_hook(after))
-
-
-def is_first_claim(optimizer: Any, name: str) -> bool:
-    claims = vars(optimizer).setdefault(_TAKEN_OVER, set())
-    return name not in claims and not claims.add(name)
+    return before, after
 
 
 def run_first(handle: Any) -> Any:
@@ -89,7 +79,7 @@ def run_first(handle: Any) -> Any:
 
 
 def around_closure(around: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """A step's arguments, with calls of its closure sent to `around(closure, *args, **kwargs)`."""
+    """Return a step's arguments, with calls of its closure sent to `around(closure, *args, **kwargs)`."""
 
     def wrapped(one: Any) -> Any:
         is_closure = callable(one) and not isinstance(one, type) and not hasattr(one, "named_modules")
@@ -98,25 +88,7 @@ def around_closure(around: Callable[..., Any], args: Any, kwargs: Any) -> tuple[
     return tuple(map(wrapped, args)), {name: wrapped(one) for name, one in kwargs.items()}
 
 
-def surround_step(optimizer: Any, around: Callable[..., Any], is_done: Callable[[], bool]) -> None:
-    """Send calls to `around(step, *args, **kwargs)` for a while. Unlike hooks, that sees a step end in an error."""
-    earlier = vars(optimizer).get("step")  # a scheduler's, which counts the calls
-
-    @functools.wraps(earlier or type(optimizer).step)
-    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        inner = earlier or functools.partial(type(self).step, self)
-        if is_done():
-            return inner(*args, **kwargs)
-        try:
-            return around(inner, *args, **kwargs)
-        finally:
-            if is_done() and getattr(vars(self).get("step"), "__func__", None) is step:
-                vars(self).update(step=earlier) if earlier else vars(self).pop("step")
-
-    vars(optimizer)["step"] = types.MethodType(step, optimizer)
-
-
 def _settings_of(optimizer: Any) -> dict[str, Any]:
-    """Its attributes, without its parameters, state and hooks."""
-    left_out = ("step", "train", "eval", "state", "param_groups", _TAKEN_OVER)
+    """Return its attributes, without its parameters, state and hooks."""
+    left_out = ("step", "train", "eval", "state", "param_groups")
     return {name: value for name, value in vars(optimizer).items() if name not in left_out and "_hooks" not in name}

@@ -6,14 +6,13 @@ to differ, so it is stopped only when it first steps such weights by averaged gr
 sends the weights.
 """
 
-import functools
-import weakref
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.loading.checksums import checksum, differ_beyond_rounding, replicas_differ
+from fsdp_compat.features.optimizers.step_hooks import TIDYING, StepWatch
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.passes.fsdp2_gradients import will_reduce
@@ -34,7 +33,6 @@ from fsdp_compat.fsdp.units import is_sharded, units
 from fsdp_compat.ranks.votes import largest
 
 HAS_REPLICAS = Demand()
-_averaged: "weakref.WeakKeyDictionary[ParamGroup, tuple[Peers, int]]" = weakref.WeakKeyDictionary()
 
 
 def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -81,6 +79,7 @@ class Replicas(Handler):
     def __init__(self, model: ShardedModel) -> None:
         super().__init__(model)
         self.at_start: dict[ParamGroup, tuple[Peers, int]] = {}  # the checksums of units that await their reduction
+        self.averaged: dict[ParamGroup, tuple[Peers, int]] = {}  # and of those that await a step
 
     def forward_begun(self, *_: Any) -> None:
         import torch
@@ -95,8 +94,23 @@ class Replicas(Handler):
                     HAS_REPLICAS.turn_on()
 
     def await_step(self, group: ParamGroup) -> None:
-        _averaged[group] = self.at_start.pop(group)
-        watch_optimizers()
+        self.averaged[group] = self.at_start.pop(group)
+        FIRST_STEPS.add(PATCH.id, self)
+
+    def compare(self) -> None:
+        """By now a checkpoint may have been loaded. What has no gradient, such as an unused head, may differ."""
+        for group in list(self.averaged):
+            peers, at_start = self.averaged.pop(group)
+            if replicas_differ(peers, at_start) and differ_beyond_rounding(peers, stepped_values(group)):
+                raise FsdpCompatError(
+                    "The replicas began with different weights, and FSDP has averaged their gradients as if they were "
+                    "one model. Give every rank the same seed until the model is built, or pass FSDP1 "
+                    f"sync_module_states=True. If the weights are meant to differ, set FSDP_COMPAT_DISABLE={PATCH.id}."
+                )
+        FIRST_STEPS.finish(self)
+
+    def close(self) -> None:
+        FIRST_STEPS.remove(self)
 
 
 def reduce_grad(original: Original, state: Any, handle: Any) -> None:
@@ -113,26 +127,13 @@ def post_backward(original: Original, group: Any, *args: Any) -> None:
     original(group, *args)
 
 
-@functools.cache
-def watch_optimizers() -> None:
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-    register_optimizer_step_pre_hook(before_step)
-
-
 def before_step(optimizer: Any, *_: Any) -> None:
-    """By now a checkpoint may have been loaded. What has no gradient, such as an unused head, may differ."""
-    if is_compiling() or not _averaged or is_in_backward() or not any(map(is_shard, held_by(optimizer))):
-        return
-    for group in list(_averaged):
-        peers, at_start = _averaged.pop(group)
-        if replicas_differ(peers, at_start) and differ_beyond_rounding(peers, stepped_values(group)):
-            raise FsdpCompatError(
-                "The replicas began with different weights, and FSDP has averaged their gradients as if they were one "
-                "model. Give every rank the same seed until the model is built, or pass FSDP1 sync_module_states=True. "
-                f"If the weights are meant to differ, set FSDP_COMPAT_DISABLE={PATCH.id}."
-            )
+    if not is_compiling() and not is_in_backward() and any(map(is_shard, held_by(optimizer))):
+        for replicas in FIRST_STEPS.owners():
+            replicas.compare()
 
+
+FIRST_STEPS = StepWatch[Replicas](before_step)
 
 PATCH = Patch(
     id="replicas-start-apart",
@@ -156,6 +157,7 @@ PATCH = Patch(
             optional=True,
         ),
         *events.each_model(Replicas),
+        *TIDYING,
         Wrap(FSDP1_RUNTIME, "_reduce_grad", reduce_grad, demand=HAS_REPLICAS),
         Wrap(FSDP1_RUNTIME, "_reduce_grad_no_shard", reduce_grad, demand=HAS_REPLICAS),
         Wrap(FSDP2_GROUP, "FSDPParamGroup.post_backward", post_backward, when=HAS_FSDP2, demand=HAS_REPLICAS),

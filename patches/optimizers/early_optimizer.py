@@ -7,8 +7,10 @@ steps the old parameters as master weights is left alone. Delete this patch when
 
 from typing import Any
 
-from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.engine import marks
+from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import old_parameters, pairing
+from fsdp_compat.features.optimizers.table import is_early, live_optimizers, record_of, undecided_optimizers
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.owners import own_modules
@@ -20,7 +22,7 @@ from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.fsdp.units import is_sharded, modules_in
 
 DCP, SCALER = "torch.distributed.checkpoint.state_dict", ("torch.amp.grad_scaler", "torch.cuda.amp.grad_scaler")
-_early = pairing.early_optimizers
+HAS_UNDECIDED = Demand()
 
 
 def moving() -> Any:
@@ -30,13 +32,16 @@ def moving() -> Any:
 
 
 def remember(modules: Any) -> None:
-    if optimizers := pairing.live_optimizers():
-        for optimizer in (each for each in optimizers if each.__hash__):
-            _early.setdefault(optimizer, None)
-        old_parameters.remember(modules)
-        for optimizer in [optimizer for optimizer, undecided in _early.items() if not undecided]:
-            if any(old_parameters.place_of(parameter)[0] for parameter in held_by(optimizer)):
-                _early[optimizer] = moving().Undecided(optimizer)  # now, since a closure may run the first pass
+    if not (optimizers := live_optimizers()):
+        return
+    old_parameters.remember(modules)
+    for optimizer in optimizers:
+        record = record_of(optimizer)
+        record.is_early = True
+        marks.on_undo(PATCH.id, optimizer, moving().release)
+        if not record.undecided and any(old_parameters.place_of(parameter)[0] for parameter in held_by(optimizer)):
+            record.undecided = moving().Undecided(optimizer)  # now, since a closure may run the first pass
+            HAS_UNDECIDED.turn_on()
 
 
 def init_from_module(original: Original, state: Any, fully_sharded_module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -50,20 +55,22 @@ def get_managed_states(original: Original, modules: Any, *args: Any, **kwargs: A
 
 
 def first_use(root: UnitState) -> None:
-    if _early:
+    if undecided_optimizers():
         moving().release_those_of_shards()
         moving().tidy_up()
 
 
 class Passes(Handler):
     def before_forward(self, *_: Any) -> None:
-        if _early:
+        if undecided_optimizers():
             moving().tidy_up()
+        if not undecided_optimizers():  # a model that is sharded later has a handler of its own
+            self.stand_down()
 
 
 def follow(*optimizers: Any) -> None:
     """The script has said that these train the sharded model."""
-    for optimizer in filter(pairing.is_early, map(pairing.unwrapped, optimizers)):
+    for optimizer in filter(is_early, map(pairing.unwrapped, optimizers)):
         moving().follow(optimizer)
 
 
@@ -89,7 +96,7 @@ def verify_options(original: Original, model: Any, optims: Any, *args: Any, **kw
 
 def load_state_dict(original: Original, optimizer: Any, state_dict: Any) -> Any:
     """State that the old parameters cannot take is the shards'."""
-    if pairing.is_early(optimizer):
+    if is_early(optimizer):
         sizes = [[len(g["params"]) for g in groups] for groups in (optimizer.param_groups, state_dict["param_groups"])]
         values = [
             value for state in state_dict["state"].values() if isinstance(state, dict) for value in state.values()
@@ -100,13 +107,13 @@ def load_state_dict(original: Original, optimizer: Any, state_dict: Any) -> Any:
 
 
 def zero_grad(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    if pairing.is_early(optimizer) and (undecided := _early[optimizer]):
+    if is_early(optimizer) and (undecided := record_of(optimizer).undecided):
         undecided.note_zero_grad(optimizer)
     return original(optimizer, *args, **kwargs)
 
 
 def unscale(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    if pairing.is_early(optimizer) and (undecided := _early[optimizer]):
+    if is_early(optimizer) and (undecided := record_of(optimizer).undecided):
         undecided.decide(optimizer)
     return original(scaler, optimizer, *args, **kwargs)
 
@@ -120,7 +127,7 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(
-        pairing.when_paired(lambda optimizer: None)[0],
+        pairing.recording(),
         SWAPS,
         Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_from_module),
         Wrap(FSDP2_INIT, "_get_managed_states", get_managed_states, when=HAS_FSDP2),
@@ -131,8 +138,13 @@ PATCH = Patch(
         Wrap(FSDP1, "FullyShardedDataParallel.optim_state_dict_to_load", with_fsdp1_model),
         Wrap(DCP, "_verify_options", verify_options, when={"torch": Range("2.2")}),
         Wrap("torch.optim.optimizer", "Optimizer.load_state_dict", load_state_dict),
-        Wrap("torch.optim.optimizer", "Optimizer.zero_grad", zero_grad),
-        Wrap(SCALER, "GradScaler._unscale_grads_", unscale),
-        Wrap("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler._unscale_grads_", unscale),
+        Wrap("torch.optim.optimizer", "Optimizer.zero_grad", zero_grad, demand=HAS_UNDECIDED),
+        Wrap(SCALER, "GradScaler._unscale_grads_", unscale, demand=HAS_UNDECIDED),
+        Wrap(
+            "torch.distributed.fsdp.sharded_grad_scaler",
+            "ShardedGradScaler._unscale_grads_",
+            unscale,
+            demand=HAS_UNDECIDED,
+        ),
     ),
 )

@@ -18,42 +18,49 @@ from fsdp_compat.fsdp.tensor_table import SWAPS
 from fsdp_compat.fsdp.tensors import is_shard
 from fsdp_compat.fsdp.units import is_sharded, units
 
+Taken = list[list[tuple[int, Any]]]  # for each group, some of its parameters with their positions
+
 
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
     optimizers = [each for each in objects if hasattr(each, "param_groups")]
     if accelerator.distributed_type != "FSDP" or not optimizers:
         return original(accelerator, *objects, **kwargs)
     models = [each for each in objects if hasattr(each, "named_modules")]
-    groups = [group for one in optimizers for group in one.param_groups] if getattr(accelerator, "is_fsdp2", 0) else []
-    taken = beside_models(groups, models) if groups else []
+    taken, states = [], {}
+    if getattr(accelerator, "is_fsdp2", False):
+        taken = beside_models([group for one in optimizers for group in one.param_groups], models)
     if any(taken):
-        extra_parameters.share([parameter for pairs in taken for _, parameter in pairs])
-        stand_in = next(iter(models[0].parameters()))  # accelerate finds a shard for this one
-        for group, pairs in zip(groups, taken, strict=True):
-            for position, _ in pairs:
-                group["params"][position] = stand_in
-    states = {
-        p: one.state.pop(p)
-        for one in optimizers
-        for p in list(one.state)
-        if any(taken) and extra_parameters.is_shared(p)
-    }
+        states = hide(optimizers, taken, stand_in=next(iter(models[0].parameters())))
     result = original(accelerator, *objects, **kwargs)
-    for (one, group), pairs in zip([(o, g) for o in optimizers for g in o.param_groups], taken, strict=False):
-        for position, parameter in pairs:
-            group["params"][position] = parameter
-            one.state.update({parameter: states[parameter]} if parameter in states else {})
-            group.update({kernel: False for kernel in ("foreach", "fused") if kernel in group})  # they take one kind
-    if shared := [
-        parameter for one in optimizers for parameter in held_by(one) if extra_parameters.is_shared(parameter)
-    ]:
-        for model in list(filter(is_sharded, accelerator._models))[-1:]:
-            share_among_ranks(shared, list(map(state_of, units(model))))
+    put_back(optimizers, taken, states)
+    shared = [parameter for one in optimizers for parameter in held_by(one) if extra_parameters.is_shared(parameter)]
+    if shared and (sharded := list(filter(is_sharded, accelerator._models))):
+        share_among_ranks(shared, list(map(state_of, units(sharded[-1]))))
     return result
 
 
-def beside_models(groups: list[Any], models: list[Any]) -> list[list[tuple[int, Any]]]:
-    """Each group's parameters that are not the models'. Holding on to the models' would keep them whole in the wrap."""
+def hide(optimizers: list[Any], taken: Taken, stand_in: Any) -> dict[Any, Any]:
+    """Put a parameter for which accelerate finds a shard in their places, and return their state."""
+    extra_parameters.share([parameter for pairs in taken for _, parameter in pairs])
+    groups = [group for one in optimizers for group in one.param_groups]
+    for group, pairs in zip(groups, taken, strict=True):
+        for position, _ in pairs:
+            group["params"][position] = stand_in
+    return {p: one.state.pop(p) for one in optimizers for p in list(one.state) if extra_parameters.is_shared(p)}
+
+
+def put_back(optimizers: list[Any], taken: Taken, states: dict[Any, Any]) -> None:
+    groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
+    for (optimizer, group), pairs in zip(groups, taken, strict=False):
+        for position, parameter in pairs:
+            group["params"][position] = parameter
+            if parameter in states:
+                optimizer.state[parameter] = states[parameter]
+            group.update({kernel: False for kernel in ("foreach", "fused") if kernel in group})  # they take one kind
+
+
+def beside_models(groups: list[Any], models: list[Any]) -> Taken:
+    """Find the parameters that are not the models'. Holding on to the models' would keep them whole in the wrap."""
     own = {parameter for model in models for parameter in model.parameters()}
     held = {p for group in groups for p in group["params"]}
     # Otherwise these may be what the model held before a layer was replaced, and accelerate's error is right.

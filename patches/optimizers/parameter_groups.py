@@ -7,11 +7,14 @@ out empty is stopped at its first step. Delete this patch when FSDP1 is no longe
 
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import kinds, pairing
-from fsdp_compat.fsdp.optimizers import held_by, is_first_claim
+from fsdp_compat.features.optimizers.step_hooks import TIDYING, StepWatch
+from fsdp_compat.features.optimizers.table import OptimizerRecord, record_of
+from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, is_shard
 from fsdp_compat.fsdp.units import is_sharded
 
@@ -20,32 +23,34 @@ WAY_OUT = "Choose the groups before the model is sharded, or by name with use_or
 
 def group_added(optimizer: Any) -> None:
     """Only groups that are made after the wrap have seen its slices."""
-    if (
-        unused_decays(optimizer)
-        and not any(map(is_dtensor, held_by(optimizer)))
-        and is_first_claim(optimizer, PATCH.id)
-    ):
-        pending = [True]
+    record = record_of(optimizer)
+    if not record.has_checked_groups and unused_decays(optimizer) and not any(map(is_dtensor, held_by(optimizer))):
+        FIRST_STEPS.add(PATCH.id, record)
+        marks.on_undo(PATCH.id, record, FIRST_STEPS.remove)
 
-        def before_step(optimizer: Any, *_: Any) -> None:
-            if not is_compiling() and pending:
-                check_groups(optimizer)
-                pending.clear()
 
-        optimizer.register_step_pre_hook(before_step)
+def before_step(optimizer: Any, *_: Any) -> None:
+    if not is_compiling() and (record := record_of(optimizer)) in FIRST_STEPS.owners():
+        check_groups(optimizer)
+        record.has_checked_groups = True
+        FIRST_STEPS.finish(record)
+
+
+FIRST_STEPS = StepWatch[OptimizerRecord](before_step)
 
 
 def unused_decays(optimizer: Any) -> set[bool]:
-    """Whether there is a group with decay, or one without, while no parameter is in such a group."""
+    """It holds True if all the groups with decay are empty, and False if all those without are."""
     groups = optimizer.param_groups
     return {bool(g.get("weight_decay")) for g in groups} - {bool(g.get("weight_decay")) for g in groups if g["params"]}
 
 
 def check_groups(optimizer: Any) -> None:
-    unused = unused_decays(optimizer)
+    if not (unused := unused_decays(optimizer)):
+        return
     sliced = [
         [weight for weight in held if weight.slot and weight.slot.is_flattened]
-        for parameter, held in (pairing.weights_of(optimizer) if unused else {}).items()
+        for parameter, held in pairing.weights_of(optimizer).items()
         if is_shard(parameter) and parameter.requires_grad
     ]
     matrices = [weight for held in sliced for weight in held if len(weight.shape) > 1]
@@ -112,7 +117,8 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     targets=(
-        pairing.when_paired(group_added)[0],
+        pairing.when_shards_added(group_added),
+        *TIDYING,
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare, when={"accelerate": Range()}),
         Wrap("transformers.trainer", "Trainer._wrap_model", wrap_model, when={"transformers": Range()}),
     ),

@@ -8,14 +8,14 @@ from typing import Any
 
 from fsdp_compat.engine.record import Harm, Kind, Patch, Range
 from fsdp_compat.features.optimizers import kinds, pairing
-from fsdp_compat.fsdp.optimizers import take_over_step
+from fsdp_compat.features.optimizers.step_hooks import take_over_step
 
 
 def paired(optimizer: Any) -> None:
     if kinds.is_bitsandbytes(optimizer):
         from fsdp_compat.features.optimizers.quantized import plan_local_step
 
-        take_over_step(optimizer, kinds.updating_class(optimizer), PATCH.id, plan_local_step)
+        take_over_step(PATCH.id, optimizer, kinds.updating_class(optimizer), plan_local_step)
 
 
 PATCH = Patch(

@@ -8,33 +8,27 @@ stopped if its first step shows that need. Delete this when FSDP1 is gone and DT
 import inspect
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import kinds, pairing
-from fsdp_compat.fsdp.optimizers import held_by, is_first_claim, surround_step, take_over_step
+from fsdp_compat.features.optimizers.step_hooks import take_over_step
+from fsdp_compat.features.optimizers.table import live_optimizers, record_of
+from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.param_groups import whole_shape
 from fsdp_compat.fsdp.targets import FSDP1_OPTIM
-from fsdp_compat.fsdp.tensors import is_compiling, is_shard
+from fsdp_compat.fsdp.tensors import is_shard
 
 
 def paired(optimizer: Any) -> None:
     if kinds.needs_whole_parameters(optimizer) or kinds.is_bitsandbytes(optimizer):  # its settings come last
         from fsdp_compat.features.optimizers.whole_step import plan
 
-        take_over_step(optimizer, kinds.updating_class(optimizer), PATCH.id, plan)
-    elif kinds.declared(optimizer) is None and kinds.has_own_step(optimizer) and is_first_claim(optimizer, "watch"):
+        take_over_step(PATCH.id, optimizer, kinds.updating_class(optimizer), plan)
+    elif kinds.declared(optimizer) is None and kinds.has_own_step(optimizer) and not record_of(optimizer).is_watched:
         from fsdp_compat.features.optimizers.first_step import Watch
 
-        watch = Watch(optimizer)
-
-        def around(step: Original, /, *args: Any, **kwargs: Any) -> Any:
-            if kinds.declared(optimizer) is None:
-                return watch(step, *args, **kwargs)
-            watch.is_done = True  # the instance has declared itself since it was made
-            paired(optimizer)
-            return step(*args, **kwargs)
-
-        surround_step(optimizer, around, lambda: is_compiling() or watch.is_done)
+        marks.on_undo(PATCH.id, Watch(optimizer, when_declared=paired), Watch.cancel)
 
 
 def make_muon(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -92,7 +86,7 @@ def shard_orig_param_state(original: Original, info: Any, fqn: str, state: Any, 
 
     shape = whole_shape(info.handle, info.param_indices[fqn])
     whole = {k: v[None] for k, v in state.items() if type(v) is torch.Tensor and v.dim() and shape not in ((), v.shape)}
-    if not whole or not any(map(kinds.needs_whole_parameters, pairing.live_optimizers())):
+    if not whole or not any(map(kinds.needs_whole_parameters, live_optimizers())):
         return original(info, fqn, state)
     return original(info, fqn, {name: value for name, value in state.items() if name not in whole}) | whole
 
@@ -110,8 +104,9 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     collective=(
-        "for such an optimizer, a gather of each parameter, gradient and sharded state in each step; "
-        "for an undeclared class of your own, a few small all-reduces in its first step or two"
+        "for such an optimizer, a gather of each parameter, gradient and sharded state in each step, and under "
+        "FSDP1 a meeting in the store; for an undeclared class of your own, a few small all-reduces in its first "
+        "step or two"
     ),
     targets=(
         *pairing.when_paired(paired),

@@ -3,29 +3,26 @@
 import contextvars
 import itertools
 import operator
-import weakref
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import old_parameters
 from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.states import UnitState, device_of, fsdp_version
+from fsdp_compat.fsdp.sharded_model import Handler, live_models
+from fsdp_compat.fsdp.states import device_of
 from fsdp_compat.fsdp.targets import FSDP2_INIT, HAS_FSDP2
 from fsdp_compat.fsdp.tensor_table import SWAPS
 from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, is_flattened, local_part, replicated
 from fsdp_compat.fsdp.units import modules_in
 
-_roots: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
+HAS_DTENSORS = Demand()
 _NEVER_CLIPS = 1e6  # a bound from here up only measures
 _partial_norms = itertools.count()
 _by_accelerate = contextvars.ContextVar("by_accelerate", default=False)
-
-
-def first_use(root: UnitState) -> None:
-    _roots.add(root)
+_wants_whole_norm = contextvars.ContextVar("wants_whole_norm", default=False)
 
 
 def clip_in_torch(
@@ -38,13 +35,13 @@ def clip_in_torch(
     **kwargs: Any,
 ) -> Any:
     if is_compiling():
-        parameters = [parameters] if hasattr(parameters, "grad") else list(parameters)
-    if not (any(map(is_flattened, parameters)) if is_compiling() else _roots):
+        parameters = as_list(parameters)
+    if not (any(map(is_flattened, parameters)) if is_compiling() else live_models()):
         return original(parameters, max_norm, norm_type, error_if_nonfinite, *args, **kwargs)
     from fsdp_compat.features.training import gradient_norms as norms
     from fsdp_compat.features.training.whole_norm import WholeNorm
 
-    roots = [root for root in _roots if fsdp_version(root) == 1]
+    roots = [model.root for model in live_models() if model.fsdp == 1]
     params, fsdp1 = listed(parameters), norms.fsdp1_groups(roots)
     has_fsdp1_shards = any(id(param) in fsdp1 for param in params)
     if fsdp1 and not params:
@@ -59,18 +56,33 @@ def clip_in_torch(
     meshes = {param.device_mesh if is_dtensor(param) else None for param in params if param.grad is not None}
     if not has_fsdp1_shards and len(meshes) < 2 and not any(map(norms.is_out_of_reach, params[:1])):
         given = params or parameters  # torch warns of a generator that is spent
-        norm = original(given, max_norm, norm_type, error_if_nonfinite, *args, **kwargs)
-        whole = replicated(norm) if is_dtensor(norm) else norm
-        if whole is not norm and next(_partial_norms) == 0 and norm.item() != whole.item():  # older torch reads a part
-            announce(BY_NORM.id, "clip_grad_norm_ returns the norm over all ranks; remove any all-reduce of your own")
-        return whole
+        if meshes - {None}:
+            HAS_DTENSORS.turn_on()
+        token = _wants_whole_norm.set(True)
+        try:
+            return over_all_ranks(original(given, max_norm, norm_type, error_if_nonfinite, *args, **kwargs))
+        finally:
+            _wants_whole_norm.reset(token)
     if float(norm_type) <= 0:
         raise FsdpCompatError(f"sharded gradients cannot be clipped with norm_type={norm_type}. Use a positive one.")
     if has_fsdp1_shards:
         announce(BY_NORM.id, "clip_grad_norm_ uses the norm over all ranks and returns it; remove your own all-reduce")
-    device = device_of(next(iter(_roots)))
+    device = device_of(live_models()[0].root)
     norm = norms.clip(params, fsdp1, device, float(max_norm), float(norm_type), error_if_nonfinite)
     return norm.as_subclass(WholeNorm) if has_fsdp1_shards else norm
+
+
+def total_norm(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """torch would reduce a copy of the norm to clip by, and return the one that is still to be reduced."""
+    norm = original(*args, **kwargs)
+    return over_all_ranks(norm) if not is_compiling() and _wants_whole_norm.get() else norm
+
+
+def over_all_ranks(norm: Any) -> Any:
+    whole = replicated(norm) if is_dtensor(norm) else norm
+    if whole is not norm and next(_partial_norms) == 0 and norm.item() != whole.item():  # older torch reads a part
+        announce(BY_NORM.id, "clip_grad_norm_ returns the norm over all ranks; remove any all-reduce of your own")
+    return whole
 
 
 def clip_in_accelerate(original: Original, accelerator: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
@@ -93,8 +105,12 @@ def clip_in_accelerate(original: Original, accelerator: Any, parameters: Any, *a
         return original(accelerator, params, *args, **kwargs)
 
 
+def as_list(parameters: Any) -> list[Any]:
+    return [parameters] if hasattr(parameters, "grad") else list(parameters)
+
+
 def listed(parameters: Any) -> list[Any]:
-    given = [parameters] if hasattr(parameters, "grad") else list(parameters)
+    given = as_list(parameters)
     params = old_parameters.current(given)
     if not all(map(operator.is_, given, params)):
         announce(BY_NORM.id, "a list of parameters from before sharding is clipped as the shards that replaced them")
@@ -130,7 +146,16 @@ BY_NORM = Patch(
     targets=(
         Wrap("torch.nn.utils.clip_grad", "clip_grad_norm_", clip_in_torch),
         Wrap("accelerate.accelerator", "Accelerator.clip_grad_norm_", clip_in_accelerate, when={"accelerate": Range()}),
-        *events.first_use(first_use),
+        # Through its package, so that the public alias `get_total_norm` is made first and stays as it is.
+        Wrap(
+            "torch.nn.utils",
+            "clip_grad._get_total_norm",
+            total_norm,
+            when={"torch": Range("2.6")},
+            only_here=True,
+            demand=HAS_DTENSORS,
+        ),
+        *events.each_model(Handler),  # for `live_models`
         SWAPS,
         Wrap(FSDP2_INIT, "_get_managed_states", get_managed_states, when=HAS_FSDP2),
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_model, when={"accelerate": Range("1.6")}),
@@ -143,7 +168,7 @@ def clip_grad_value(original: Original, accelerator: Any, parameters: Any, clip_
         return original(accelerator, parameters, clip_value)
     note(BY_VALUE.id, "clip_grad_value_ clamps each rank's part of the gradients")
     accelerator.unscale_gradients()
-    for parameter in [parameters] if hasattr(parameters, "grad") else parameters:
+    for parameter in as_list(parameters):
         if parameter.grad is not None:
             local_part(parameter.grad).detach().clamp_(-float(clip_value), float(clip_value))
 

@@ -5,63 +5,70 @@ itself shows at its first step, by gradients that have grown by the number of re
 number, as on stock. Delete this patch when torch reduces over the replicas.
 """
 
-import functools
 import math
 import weakref
 from typing import Any
 
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.optimizers.step_hooks import TIDYING, StepWatch
 from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.param_groups import shards_of
 from fsdp_compat.fsdp.process_groups import fsdp1_peers
 from fsdp_compat.fsdp.replicas import divide_reductions, reduce_over_replicas
-from fsdp_compat.fsdp.sharded_model import Handler
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import UnitState, groups_under, reduces_gradients, states_under
 from fsdp_compat.fsdp.targets import FSDP1_INIT
 
 _OWN_SUM = "Remove any all-reduce of the gradients that your script does for that"
-_before_first_step: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
-_norms: "weakref.WeakKeyDictionary[UnitState, Any]" = weakref.WeakKeyDictionary()  # as backward left them, by root
+_over_replicas: "weakref.WeakSet[UnitState]" = weakref.WeakSet()  # filled in the wrap, before there is a handler
 
 
 def init_from_module(original: Original, state: Any, *args: Any, **kwargs: Any) -> Any:
     if getattr(state.sharding_strategy, "name", None) == "NO_SHARD" and reduce_over_replicas(state):
         announce(PATCH.id, f"with one rank in each replica, gradients are averaged over the replicas. {_OWN_SUM}")
-        _before_first_step.add(state)
+        _over_replicas.add(state)
     return original(state, *args, **kwargs)
 
 
 class FirstStep(Handler):
     fsdp = 1
+    norm: Any  # of the gradients, as the backward pass left them
+
+    @classmethod
+    def start(cls, model: ShardedModel) -> Handler | None:
+        return cls(model) if model.root in _over_replicas else None
 
     def after_backward(self) -> None:
-        if self.root not in _before_first_step:
-            self.stand_down()
-        elif reduces_gradients(self.root)[0]:
-            watch_optimizers()
-            _norms[self.root] = norm_of(with_gradients(self.root))
+        if reduces_gradients(self.root)[0]:
+            self.norm = norm_of(with_gradients(self.root))
+            FIRST_STEPS.add(PATCH.id, self)
 
-
-@functools.cache
-def watch_optimizers() -> None:
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-    register_optimizer_step_pre_hook(before_step)
-
-
-def before_step(optimizer: Any, *_: Any) -> None:
-    for root in list(_norms):
-        params, replicas = with_gradients(root), fsdp1_peers(root).size
-        if not {*map(id, params)} & {id(param) for group in optimizer.param_groups for param in group["params"]}:
-            continue
-        _before_first_step.discard(root)
-        if (norm := float(_norms.pop(root))) and math.isclose(float(norm_of(params)), replicas * norm, rel_tol=0.01):
+    def before_step(self, optimizer: Any) -> None:
+        params, replicas = with_gradients(self.root), fsdp1_peers(self.root).size
+        if set(map(id, params)).isdisjoint(map(id, held_by(optimizer))):
+            return
+        _over_replicas.discard(self.root)
+        FIRST_STEPS.finish(self)
+        self.stand_down()
+        if (norm := float(self.norm)) and math.isclose(float(norm_of(params)), replicas * norm, rel_tol=0.01):
             warn_once(f"the script adds up gradients that are averaged already, so they are divided again. {_OWN_SUM}")
             for param in params:
                 param.grad.div_(replicas)
-            for state in states_under(root):
+            for state in states_under(self.root):
                 divide_reductions(state, replicas)
+
+    def close(self) -> None:
+        FIRST_STEPS.remove(self)
+
+
+def before_step(optimizer: Any, *_: Any) -> None:
+    for handler in FIRST_STEPS.owners():
+        handler.before_step(optimizer)
+
+
+FIRST_STEPS = StepWatch[FirstStep](before_step)
 
 
 def with_gradients(root: UnitState) -> list[Any]:
@@ -85,5 +92,6 @@ PATCH = Patch(
     targets=(
         Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_from_module),
         *events.each_model(FirstStep),
+        *TIDYING,
     ),
 )

@@ -5,27 +5,21 @@ Elsewhere it may be meant to be each rank's own, as experts and task heads are, 
 patch when Trainer reduces them.
 """
 
-import weakref
 from typing import Any
 
 from fsdp_compat.engine import marks
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.loading.checksums import checksum
 from fsdp_compat.features.optimizers import kinds, pairing
+from fsdp_compat.features.optimizers.step_hooks import take_over_step
 from fsdp_compat.features.training.averaging import Averaging, average_with, averaged_with
 from fsdp_compat.features.wrapping.scalars import kept_whole
 from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.optimizers import take_over_step
 from fsdp_compat.fsdp.param_groups import holders_of
 from fsdp_compat.fsdp.process_groups import Peers, peers_of
-from fsdp_compat.fsdp.sharded_model import Handler
-from fsdp_compat.fsdp.states import (
-    UnitState,
-    fsdp_version,
-    groups_under,
-    modules_of,
-    state_of,
-)
+from fsdp_compat.fsdp.sharded_model import Handler, live_models
+from fsdp_compat.fsdp.states import UnitState, groups_under, modules_of, state_of
 from fsdp_compat.fsdp.tensors import is_shard
 from fsdp_compat.fsdp.units import is_sharded, plain_name, units
 from fsdp_compat.ranks.votes import largest
@@ -33,7 +27,6 @@ from fsdp_compat.ranks.votes import largest
 ASKED = "_fsdp_compat_ignored_by_plugin"
 TRAINER = "transformers.trainer"
 Slots = list[tuple[Any, str]]
-_asked: "weakref.WeakSet[UnitState]" = weakref.WeakSet()
 
 
 def make_accelerator(original: Original, trainer: Any) -> None:
@@ -48,12 +41,11 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
         for model in filter(is_sharded, result if len(objects) > 1 else [result]):
             for unit in units(model)[:1]:
                 marks.mark(PATCH.id, state_of(unit), ASKED, accelerator.state.fsdp_plugin)
-                _asked.add(state_of(unit))
     return result
 
 
 def ignored_modules(root: UnitState) -> dict[str, Slots]:
-    """The trainable parameters of each outermost module of which FSDP holds nothing, or else of each module alone."""
+    """Group ignored parameters by the outermost module of which FSDP holds nothing, or else each on its own."""
     managed = {holder for group in groups_under(root) for holder in holders_of(group)}
     modules = dict(modules_of(root)[0].named_modules())
     holders = {module for module, _ in managed}
@@ -100,8 +92,8 @@ def average_replicas(root: UnitState) -> None:
 
 
 def find_replicas(ignored: dict[str, Slots], peers: Peers, plugin: Any) -> dict[str, Slots]:
-    """A collective."""
-    from fsdp_compat.features.training.unsharded_parameters import Replicated, checksum, is_sparse
+    """This is a collective."""
+    from fsdp_compat.features.training.unsharded_parameters import Replicated, is_sparse
 
     dense = {path: slots for path, slots in ignored.items() if not any(is_sparse(module) for module, _ in slots)}
     most, fewest = largest(peers, [len(dense), -len(dense)])
@@ -110,22 +102,22 @@ def find_replicas(ignored: dict[str, Slots], peers: Peers, plugin: Any) -> dict[
     if getattr(plugin, "cpu_ram_efficient_loading", False):  # only rank 0 has read any weights
         Replicated([slot for slots in dense.values() for slot in slots], list(peers.groups), peers.device).broadcast()
         return dense
-    sums = list(map(checksum, dense.values()))
+    sums = [checksum([module._parameters[name] for module, name in slots]) for slots in dense.values()]
     highest = largest(peers, [*sums, *(-one for one in sums)])
     return {path: dense[path] for at, path in enumerate(dense) if highest[at] == -highest[at + most]}
 
 
 def paired(optimizer: Any) -> None:
-    if any(fsdp_version(root) == 2 for root in _asked):
+    if any(model.fsdp == 2 and ASKED in vars(model.root) for model in live_models()):
         from fsdp_compat.features.optimizers.mixed_groups import plan_split_step, steps_by_element
 
         if steps_by_element(optimizer):
             kind = kinds.updating_class(optimizer)
-            take_over_step(optimizer, kind, PATCH.id, lambda optimizer: plan_split_step(optimizer, averaged()))
+            take_over_step(PATCH.id, optimizer, kind, lambda optimizer: plan_split_step(optimizer, averaged()))
 
 
 def averaged() -> set[Any]:
-    models = filter(None, (averaged_with(root).get(PATCH.id) for root in _asked))
+    models = filter(None, (averaged_with(model.root).get(PATCH.id) for model in live_models()))
     return {parameter for ignored in models for parameter in ignored.parameters()}
 
 

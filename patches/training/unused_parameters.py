@@ -11,7 +11,7 @@ from fsdp_compat.features.optimizers.pairing import unwrapped
 from fsdp_compat.features.training.uneven_ranks.lockstep import Lockstep
 from fsdp_compat.features.training.uneven_ranks.turns import Collective
 from fsdp_compat.features.training.uneven_ranks.unused_parameters import Ledger, Unused
-from fsdp_compat.features.training.uneven_ranks.unused_spans import leave_unchanged
+from fsdp_compat.features.training.uneven_ranks.unused_spans import UnusedSpans
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.offload import is_offloaded
 from fsdp_compat.fsdp.param_groups import flat_shards, keeps_original_parameters, shards_of
@@ -162,6 +162,10 @@ class Fsdp1Ledgers(Ledgers):
         self.offloaded = [usage for usage in usages if is_offloaded(usage.handle)]
         self.without_gradient: list[ParamGroup] = []  # offloaded units, to which torch will hand an old one
         self.outer_pass: int | None = None
+        self.spans = UnusedSpans()
+
+    def close(self) -> None:
+        self.spans.close()
 
     def backward_begun(self) -> None:
         if self.outer_pass is None:
@@ -171,7 +175,7 @@ class Fsdp1Ledgers(Ledgers):
         """A rank that skipped the unit reduces zeros, through a stand-in for its handle."""
         usage = usage_of(handle)
         if usage.dropped:
-            leave_unchanged(usage, [])
+            self.spans.leave_unchanged(usage, [])
         idle, empty = usage.take(shadow=handle is not usage.handle)
         if idle and handle is usage.handle and backward_pass_id() != self.outer_pass:
             idle, empty = set(), set()  # reentrant checkpointing, whose later passes may reach the other weights
@@ -192,7 +196,7 @@ class Fsdp1Ledgers(Ledgers):
                         param.grad = None
         for unused in self.settle():
             if unused.empty:
-                drop_gradients(usage_of(unused.unit), unused.empty)
+                drop_gradients(usage_of(unused.unit), unused.empty, self.spans)
 
 
 def use_unsharded_views(original: Original, handle: Any, as_params: bool, *args: Any, **kwargs: Any) -> None:
@@ -207,14 +211,14 @@ def reduce_grad(original: Original, state: Any, handle: Any) -> None:
     original(state, handle)
 
 
-def drop_gradients(usage: Usage, positions: set[int]) -> None:
+def drop_gradients(usage: Usage, positions: set[int], spans: UnusedSpans) -> None:
     announce(FSDP1_UNUSED.id, _DROPS_GRADIENT)
     usage.dropped = positions
     if keeps_original_parameters(usage.handle):
         for position in positions:
             usage.drop_gradient(position)
     else:  # the optimizer sees only the flat parameter
-        leave_unchanged(usage, spans_in_shard(usage.handle, positions))
+        spans.leave_unchanged(usage, spans_in_shard(usage.handle, positions))
 
 
 def ever_dropped(handle: ParamGroup) -> set[int]:

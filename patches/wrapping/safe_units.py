@@ -7,7 +7,7 @@ from typing import Any
 
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.optimizers import pairing
+from fsdp_compat.features.optimizers import pairing, table
 from fsdp_compat.fsdp import events, tensor_table, wrap_policies
 from fsdp_compat.fsdp.param_groups import holders_of
 from fsdp_compat.fsdp.sharded_model import Handler
@@ -230,7 +230,7 @@ def check_ties(state: UnitState, module: Any) -> bool:
     """Returns False if this pass cannot train, so that a later one must be checked."""
     import torch
 
-    may_train = torch.is_grad_enabled() and bool(inner(module).training or pairing.live_optimizers())
+    may_train = torch.is_grad_enabled() and bool(inner(module).training or table.live_optimizers())
     if may_train:
         from fsdp_compat.features.wrapping import split_ties
 
@@ -266,7 +266,7 @@ SPLIT_TIE = Patch(
         Wrap(FSDP2_GROUP, "_get_param_module_infos", get_param_module_infos, when=HAS_FSDP2),
         *events.before_first_pass(check_ties),
         *events.each_model(LaterPasses),
-        pairing.when_paired(lambda optimizer: None)[0],
+        pairing.recording(),
         tensor_table.SWAPS,
     ),
 )

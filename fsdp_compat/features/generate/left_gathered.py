@@ -11,6 +11,7 @@ from typing import Any
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import ordinary_tensors
+from fsdp_compat.features.optimizers.step_hooks import StepWatch
 from fsdp_compat.fsdp.param_groups import copies_of, is_resting, reshard, shards_of, versions_of
 from fsdp_compat.fsdp.process_groups import peers_of
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel, model_of
@@ -20,7 +21,6 @@ from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 AFTER_EVAL, AFTER_STEP = "stale-after-eval", "stale-after-step"
 CHANGE = "weights that a pass left gathered are gathered again after their shards change"
 _waiting: "weakref.WeakSet[LeftGathered]" = weakref.WeakSet()
-_step_hooks: list[Any] = []  # only while a copy waits: a healthy job's step runs as it did
 
 
 class LeftGathered(Handler):
@@ -42,8 +42,6 @@ class LeftGathered(Handler):
         self._others = set(filter(is_resting, self.model.groups)) - self._versions.keys()
 
     def end_pass(self, patch_id: str = AFTER_EVAL) -> None:
-        from torch.optim.optimizer import register_optimizer_step_pre_hook
-
         if patch_id == AFTER_STEP:
             self.patch_id, self._others = patch_id, set()
         left = [group for group in filter(is_resting, self.model.groups) if group not in self._others]
@@ -53,8 +51,8 @@ class LeftGathered(Handler):
             self.untouched = [(copy, shard) for group in left for copy, shard in copies_of(group) if copy.grad is None]
         if left:
             _waiting.add(self)
-            if not _step_hooks and any(shard.requires_grad for group in left for shard in shards_of(group)):
-                _step_hooks.append(register_optimizer_step_pre_hook(_before_step))
+            if any(shard.requires_grad for group in left for shard in shards_of(group)):
+                _steps.add(patch_id, self)
 
     def is_stale(self) -> bool:
         return any(self._versions[group] != versions_of(group) for group in self.groups)
@@ -81,8 +79,7 @@ class LeftGathered(Handler):
         """Leave the copies to a pass with gradients, to a backward pass or to the user, who will free them."""
         self.patch_id, self._versions, self.untouched = AFTER_EVAL, {}, []
         _waiting.discard(self)
-        if _step_hooks and not _waiting:
-            _step_hooks.pop().remove()
+        _steps.remove(self)
 
     def close(self) -> None:
         self.hand_over()
@@ -126,3 +123,6 @@ def _before_step(optimizer: Any, *_: Any) -> None:
             "would not reach this step. List the parameters once, before the first forward pass."
         )
     free_copies_of(stepped, changes_them=any(parameter.grad is not None for parameter in stepped))
+
+
+_steps = StepWatch[LeftGathered](_before_step)  # only while a copy waits

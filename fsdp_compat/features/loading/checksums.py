@@ -1,6 +1,7 @@
-"""Compares the shards of replicas by a checksum of every bit, computed where they lie."""
+"""Compares the ranks' tensors by a checksum of their shapes and of every bit, computed where they lie."""
 
 import math
+import zlib
 from typing import Any
 
 from fsdp_compat.fsdp.process_groups import Peers
@@ -14,8 +15,9 @@ def checksum(tensors: list[Any]) -> int:
     """Each element has an odd weight of its own, so that neither one changed element nor a swap goes unseen."""
     import torch
 
-    if not (tensors := [tensor for tensor in tensors if tensor.numel() and not tensor.is_meta]):
-        return 0
+    of_shapes = zlib.crc32(repr([tensor.shape for tensor in tensors]).encode())
+    if not (tensors := [tensor.detach() for tensor in tensors if tensor.numel() and not tensor.is_meta]):
+        return of_shapes
     size = min(sum(tensor.numel() for tensor in tensors) // 16 + 256, _LARGEST_CHUNK)
     weights = torch.arange(1, size + 1, device=tensors[0].device) * _MIXER
     weights = (weights ^ (weights >> 29)) * _MIXER | 1
@@ -24,7 +26,7 @@ def checksum(tensors: list[Any]) -> int:
         integers = {1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32)
         for chunk in tensor.contiguous().view(-1).view(integers).split(size):
             total = total * _MIXER + (chunk.to(weights.device) * weights[: len(chunk)]).sum()
-    return total.item() % (1 << 62)
+    return (total.item() + of_shapes) % (1 << 62)
 
 
 def replicas_differ(peers: Peers, number: int, tolerance: int = 0) -> bool:

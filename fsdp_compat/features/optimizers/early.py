@@ -8,8 +8,9 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.features.optimizers import old_parameters
 from fsdp_compat.features.optimizers.kinds import has_own_step
-from fsdp_compat.features.optimizers.pairing import early_optimizers
-from fsdp_compat.fsdp.optimizers import around_closure, held_by, run_first
+from fsdp_compat.features.optimizers.step_hooks import hook_step, unhook_step
+from fsdp_compat.features.optimizers.table import record_of, undecided_optimizers
+from fsdp_compat.fsdp.optimizers import around_closure, held_by
 from fsdp_compat.fsdp.owners import outermost_units
 from fsdp_compat.fsdp.tensors import edits_of, is_dtensor, is_shard
 from fsdp_compat.fsdp.weights.flat_parameters import is_summoned
@@ -19,16 +20,13 @@ ID = "early-optimizer"
 
 
 class Undecided:
-    """An optimizer whose first step will show whether the script sees to it by itself. Holds no collective."""
+    """The optimizer's first step will show whether the script sees to it by itself. That takes no collective."""
 
     def __init__(self, optimizer: Any) -> None:
         self.is_decided = self.missed_zero_grad = False
         self.edits: list[int] | None = None  # of its parameters, ahead of a `step` of the user's own
-        # A step cannot remove its own hook.
-        self.hooks = (
-            run_first(optimizer.register_step_pre_hook(torch.compiler.disable(self.before_step))),
-            optimizer.register_step_post_hook(torch.compiler.disable(self.after_step)),
-        )
+        before, after = map(torch.compiler.disable, (self.before_step, self.after_step))
+        hook_step(ID, optimizer, before, after, is_outermost=True)
 
     def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         def decide_after(closure: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -71,28 +69,32 @@ class Undecided:
 
 def release_those_of_shards() -> None:
     """FSDP1 with `use_orig_params` keeps the parameter objects, so an optimizer with no state has nothing to follow."""
-    for optimizer, undecided in early_optimizers.items():
-        if undecided and not optimizer.state and all(map(is_shard, held_by(optimizer))):
+    for optimizer, undecided in undecided_optimizers():
+        if not optimizer.state and all(map(is_shard, held_by(optimizer))):
             undecided.is_decided = True
 
 
 def tidy_up() -> None:
-    """Ahead of a forward pass. After a `zero_grad` with no step, the gradients were meant to be dropped."""
-    for optimizer, undecided in list(early_optimizers.items()):
-        if undecided and undecided.missed_zero_grad and not undecided.is_decided:
+    """Call it ahead of a forward pass. After a `zero_grad` with no step, the gradients were meant to be dropped."""
+    for optimizer, undecided in undecided_optimizers():
+        if undecided.missed_zero_grad and not undecided.is_decided:
             found, undecided.missed_zero_grad = _weights_behind(optimizer, _all_weights()), False
             if _has_gradients(found) and all(p.grad is None for p in _stale(optimizer, found)):
                 follow(optimizer)
                 for weight in found.values():
                     weight.tensor.grad = None
-        if undecided and undecided.is_decided:
-            for hook in undecided.hooks:
-                hook.remove()
-            del early_optimizers[optimizer]
+        if undecided.is_decided:
+            release(optimizer)
+
+
+def release(optimizer: Any) -> None:
+    unhook_step(ID, optimizer)
+    record = record_of(optimizer)
+    record.is_early, record.undecided = False, None
 
 
 def follow(optimizer: Any) -> None:
-    undecided = early_optimizers[optimizer]
+    undecided = record_of(optimizer).undecided
     if (undecided and undecided.is_decided) or (not optimizer.state and all(map(is_shard, held_by(optimizer)))):
         found, weights = {}, []
     else:

@@ -6,7 +6,7 @@ import torch
 
 
 def state_before_first_step(optimizer: Any, group: dict[str, Any], parameter: Any) -> dict[str, Any]:
-    """Empty if no zeros would give that step."""
+    """It is empty if no zeros would give that step."""
     kind, momentum = type(optimizer), ["momentum_buffer"] * bool(group.get("momentum"))
     if kind is torch.optim.SGD:
         return {} if group["dampening"] else {name: torch.zeros_like(parameter) for name in momentum}

@@ -4,6 +4,7 @@ The fact is this: the step has reduced a tensor to a number, and the ranks that 
 numbers into their parts of it. A norm that is only logged, or that is reduced over the ranks first, does not do that.
 """
 
+import functools
 import types
 import zlib
 from collections.abc import Callable
@@ -12,8 +13,9 @@ from typing import Any
 import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.features.optimizers.kinds import DECLARATION
+from fsdp_compat.features.optimizers.kinds import DECLARATION, declared
 from fsdp_compat.features.optimizers.pairing import weights_of
+from fsdp_compat.features.optimizers.table import record_of
 from fsdp_compat.fsdp import compiling
 from fsdp_compat.fsdp.optimizers import around_closure
 from fsdp_compat.fsdp.process_groups import Peers, fsdp1_peers
@@ -32,12 +34,47 @@ _ABSENT = -(2**40)  # below every checksum and its negative
 
 
 class Watch:
-    """Stands around the optimizer's steps until `is_done`, which all ranks reach together."""
+    """Stands in for the optimizer's `step` until `is_done`, which all ranks reach together.
 
-    def __init__(self, optimizer: Any) -> None:
+    Hooks would not do, since they do not see a step end in an error.
+    """
+
+    def __init__(self, optimizer: Any, when_declared: Callable[[Any], object]) -> None:
         self.optimizer, self.is_done, self._compiles_nothing = optimizer, False, False
+        self._when_declared = when_declared
+        self._earlier = earlier = vars(optimizer).get("step")  # a scheduler's, which counts the calls
 
-    def __call__(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        @functools.wraps(earlier or type(optimizer).step)
+        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            inner = earlier or functools.partial(type(optimizer).step, optimizer)
+            if is_compiling() or self.is_done:
+                return inner(*args, **kwargs)
+            try:
+                return self._run(inner, *args, **kwargs)
+            finally:
+                if self.is_done:
+                    self._put_step_back()
+
+        vars(optimizer)["step"] = self._step = types.MethodType(step, optimizer)
+        record_of(optimizer).is_watched = True
+
+    def cancel(self) -> None:
+        record_of(self.optimizer).is_watched = False
+        self.is_done = True
+        self._put_step_back()
+
+    def _put_step_back(self) -> None:
+        """If a scheduler has wrapped ours since, that one stays inside it and passes each call on."""
+        if vars(self.optimizer).get("step") is self._step:
+            del vars(self.optimizer)["step"]
+            if self._earlier:
+                vars(self.optimizer)["step"] = self._earlier
+
+    def _run(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if declared(self.optimizer) is not None:  # the instance has declared itself since it was made
+            self.is_done = True
+            self._when_declared(self.optimizer)
+            return step(*args, **kwargs)
         if all(isinstance(group.get("lr"), int | float) and not group["lr"] for group in self.optimizer.param_groups):
             return step(*args, **kwargs)  # a warm-up's first step shows nothing
         weights = {} if is_in_backward() else weights_of(self.optimizer)
@@ -143,7 +180,7 @@ def _is_alike_on_all_ranks(weights: list[Weight]) -> bool:
 
 
 def _differ(checksums: list[int | None], peers: Peers) -> bool:
-    """A collective. A rank that holds nothing of a parameter has no say in it."""
+    """This is a collective. A rank that holds nothing of a parameter has no say in it."""
     most = largest(peers, [_ABSENT if value is None else sign * value for sign in (1, -1) for value in checksums])
     return any(high > -low for high, low in zip(most, most[len(checksums) :], strict=False))
 

@@ -9,7 +9,7 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "bitsandbytes", "torchao", 
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """Of a class that may not be installed or imported."""
+    """The class need not be installed or imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -43,7 +43,7 @@ def needs_whole_parameters(optimizer: Any) -> bool:
 
 
 def updating_class(optimizer: Any) -> type:
-    """The one whose `step` does the update. A subclass of a library's class may put a `step` of its own around that."""
+    """Find the class whose `step` does the update. A subclass of a library's may put its own `step` around that."""
     return type(optimizer) if declared(optimizer) else next(filter(_is_from_library, type(optimizer).__mro__))
 
 

@@ -19,7 +19,7 @@ def steps_by_element(optimizer: Any) -> bool:
 
 
 def plan_split_step(optimizer: Any, replicas: set[Any]) -> Callable[[], object] | None:
-    """Only for `replicas`. Any other whole parameter has its own rank's gradient, so there torch's error stays."""
+    """It serves only `replicas`. Any other whole parameter has its own rank's gradient, so torch's error stays."""
     refused = []
     for group in optimizer.param_groups:
         stepped = [parameter for parameter in group["params"] if parameter.grad is not None and parameter.ndim]

@@ -19,7 +19,7 @@ def remember(modules: Iterable[Any]) -> None:
 
 
 def place_of(parameter: Any) -> tuple[Any, str]:
-    """The module that held it, if that is known and alive, and its name there."""
+    """Return the module that held it, if that is known and alive, and its name there."""
     holder, name = _places.get(parameter, (None, ""))
     return holder and holder(), name
 

@@ -1,11 +1,12 @@
 """Learns which optimizers train a sharded model, and which of its weights they hold. Imports no torch at the top."""
 
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from fsdp_compat.engine.dispatch import Event
 from fsdp_compat.engine.record import Original, Wrap
 from fsdp_compat.features.optimizers.kinds import is_instance
+from fsdp_compat.features.optimizers.table import live_optimizers, record_of
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.owners import outermost_units
@@ -16,18 +17,8 @@ if TYPE_CHECKING:
     from fsdp_compat.fsdp.weights.index import Layout, Weight
 
 Weights = dict[Any, list["Weight"]]  # by what the optimizer holds: one flat parameter stands for many
-
-_optimizers: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-# Those that are older than a model's shards, each with what awaits its first step.
-early_optimizers: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
-
-
-def live_optimizers() -> list[Any]:
-    return list(_optimizers.values())
-
-
-def is_early(optimizer: Any) -> bool:
-    return bool(early_optimizers) and isinstance(optimizer, Hashable) and optimizer in early_optimizers
+Subscriber = Callable[[Any], object]
+_shards_added, _paired = Event(), Event()
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -36,25 +27,38 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
-def when_paired(handler: Callable[[Any], object]) -> events.Targets:
-    """For each optimizer that may step shards, before its first step. It may be called again, and in a constructor."""
+def recording(subscribes: tuple[Event, Subscriber] | None = None) -> Wrap:
+    """Return the target that enters each new optimizer in the table."""
+    return Wrap("torch.optim.optimizer", "Optimizer.add_param_group", _add_param_group, subscribes=subscribes)
 
-    def add_param_group(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        _optimizers[id(optimizer)] = optimizer
-        if any(map(is_shard, optimizer.param_groups[-1]["params"] or held_by(optimizer))):
+
+def when_shards_added(handler: Subscriber) -> Wrap:
+    """The handler gets an optimizer that holds shards as it gains a group, which may be in its constructor."""
+    return recording((_shards_added, handler))
+
+
+def when_paired(handler: Subscriber) -> events.Targets:
+    """The handler gets each optimizer that may step shards: before its first step, and maybe several times."""
+    return recording((_paired, handler)), *events.first_use(_first_use)
+
+
+def _add_param_group(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    original(optimizer, *args, **kwargs)
+    record_of(optimizer)
+    if any(map(is_shard, optimizer.param_groups[-1]["params"] or held_by(optimizer))):
+        for handler in (*_shards_added.handlers, *_paired.handlers):
             handler(optimizer)
 
-    def first_use(root: UnitState) -> None:
-        for optimizer in live_optimizers():
-            if any(map(is_shard, held_by(optimizer))) or (is_early(optimizer) and early_optimizers[optimizer]):
-                handler(optimizer)
 
-    return Wrap("torch.optim.optimizer", "Optimizer.add_param_group", add_param_group), *events.first_use(first_use)
+def _first_use(root: UnitState) -> None:
+    for optimizer in live_optimizers():
+        if record_of(optimizer).undecided or any(map(is_shard, held_by(optimizer))):
+            for handler in _paired.handlers:
+                handler(optimizer)
 
 
 def weights_of(optimizer: Any, *layouts: "Layout") -> Weights:
-    """In the optimizer's order. By default from every sharded model."""
+    """They come in the optimizer's order, and by default from every sharded model."""
     from fsdp_compat.fsdp.weights.index import Layout
 
     found: Weights = {}

@@ -52,10 +52,9 @@ def encode(optimizer: Any, parameter: Any, plain: dict[str, Any]) -> None:
             target.copy_(values)
     else:
         _start_state(optimizer, parameter)
-        for name, (codes, levels, scales) in (
-            p for key in state if key.startswith("state") for p in _planes(state, key, parameter)
-        ):
-            _encode(local_part(plain[name]).flatten(), codes, levels, scales)
+        for key in [key for key in state if key.startswith("state")]:
+            for name, (codes, levels, scales) in _planes(state, key, parameter):
+                _encode(local_part(plain[name]).flatten(), codes, levels, scales)
     state["step"] = plain["step"]
 
 
@@ -93,7 +92,7 @@ def _start_state(optimizer: Any, parameter: Any) -> None:
 
 
 def _planes(state: dict[str, Any], key: str, parameter: Any) -> list[tuple[str, tuple[Any, Any, Any]]]:
-    """A moment's codes, levels and scales, by name. AdEMAMix stacks two moments in one tensor."""
+    """List a moment's codes, levels and scales, by name. AdEMAMix stacks two moments in one tensor."""
     count = len(state[key]) if state[key].dim() > parameter.dim() else 1
     levels, scales = state.get(key.replace("state", "qmap")), state.get(key.replace("state", "absmax"))
     return [

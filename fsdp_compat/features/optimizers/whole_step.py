@@ -5,7 +5,6 @@ Every rank keeps other state whole. Under FSDP1 that has a leading dimension of 
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,27 +15,42 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.features.optimizers import kinds
 from fsdp_compat.features.optimizers.pairing import weights_of
+from fsdp_compat.features.optimizers.table import record_of
 from fsdp_compat.fsdp.optimizers import bare_step, held_by, stand_in, take_settings
-from fsdp_compat.fsdp.process_groups import fsdp1_peers
+from fsdp_compat.fsdp.process_groups import Peers, fsdp1_peers
 from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.fsdp.weights.flat_parameters import is_summoned
 from fsdp_compat.fsdp.weights.index import Layout, Weight
 from fsdp_compat.fsdp.weights.parts import FlatPart
 from fsdp_compat.ranks.agreement import from_every_rank
+from fsdp_compat.ranks.meetings import agree
 from fsdp_compat.ranks.votes import largest
 
 ID = "whole-matrix-optimizers"
-_known: "weakref.WeakKeyDictionary[Any, tuple[list[int], dict[Any, Weight]]]" = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass
+class Examined:
+    """It stands for as long as the optimizer holds the same parameters."""
+
+    held: list[int]  # their ids
+    shards: dict[Any, Weight]  # those that it cannot step as they are
+    last_vote: list[int] | None = None  # this rank's
+    last_tally: list[int] = dataclasses.field(default_factory=list)
+
+    def tally(self, peers: Peers, vote: list[int]) -> list[int]:
+        """While no rank's vote changes the tally stands, and a meeting shows that without a wait for the device."""
+        is_unchanged = vote == self.last_vote
+        if not agree(peers, "whole step", is_unchanged, "Every rank must step this optimizer.") or not is_unchanged:
+            self.last_vote, self.last_tally = vote, largest(peers, vote)
+        return self.last_tally
 
 
 def stepped_whole(optimizer: Any, *layouts: Layout) -> dict[Any, Weight]:
-    """The shards that this optimizer cannot step as they are, each with its weight. Raises if nothing can help it."""
+    """Map each shard that this optimizer cannot step as it is to its weight. Raise if nothing can help it."""
     if not running.registry.is_on(ID) or not kinds.needs_whole_parameters(optimizer):
         return {}
-    held = list(map(id, held_by(optimizer)))
-    if optimizer not in _known or _known[optimizer][0] != held:
-        _known[optimizer] = held, _examine(optimizer, layouts)
-    return _known[optimizer][1]
+    return _examined(optimizer, layouts).shards
 
 
 def plan(optimizer: Any) -> Callable[[], object] | None:
@@ -47,7 +61,7 @@ def plan(optimizer: Any) -> Callable[[], object] | None:
 
 
 def as_held(weight: Weight, value: Any) -> Any:
-    """One process's state, as this rank keeps it."""
+    """Turn one process's state into what this rank keeps of it."""
     if not torch.is_tensor(value) or not value.dim():
         return value
     if tuple(value.shape) != weight.shape:
@@ -61,12 +75,19 @@ def is_whole(weight: Weight, held: Any) -> bool:
 
 
 def as_whole(weight: Weight, held: Any) -> Any:
-    """A collective, unless `is_whole`."""
+    """This is a collective, unless `is_whole`."""
     if not torch.is_tensor(held) or not held.dim():
         return held
     if is_whole(weight, held):
         return held[0] if weight.slot else held
     return weight.state(held).gather()
+
+
+def _examined(optimizer: Any, layouts: tuple[Layout, ...] = ()) -> Examined:
+    record, held = record_of(optimizer), list(map(id, held_by(optimizer)))
+    if record.examined is None or record.examined.held != held:
+        record.examined = Examined(held, _examine(optimizer, layouts))
+    return record.examined
 
 
 def _examine(optimizer: Any, layouts: tuple[Layout, ...]) -> dict[Any, Weight]:
@@ -126,14 +147,15 @@ def _with_gradient(optimizer: Any, shards: dict[Any, Weight]) -> list[Weight]:
         return [weight for weight in weights if weight.tensor.grad is not None]
     peers, count = fsdp1_peers(slot.unit).within_replica(), len(weights)
     sizes = [len(optimizer.state.get(parameter, ())) for parameter in shards]
-    tally = largest(peers, [*(p.grad is not None for p in shards), *sizes, *(-size for size in sizes)])
+    vote = [*(p.grad is not None for p in shards), *sizes, *(-size for size in sizes)]
+    tally = _examined(optimizer).tally(peers, vote)
     for parameter, most, fewest in zip(shards, tally[count:], tally[2 * count :], strict=False):
         if most != -fewest:
             _share_state(optimizer.state[parameter], parameter, peers)
     return [weight for weight, has_gradient in zip(weights, tally, strict=False) if has_gradient]
 
 
-def _share_state(state: dict[str, Any], parameter: Any, peers: Any) -> None:
+def _share_state(state: dict[str, Any], parameter: Any, peers: Peers) -> None:
     def to_send(value: Any) -> Any:
         return (value[:0] if value.dim() == 1 else value).to("cpu", copy=True) if torch.is_tensor(value) else value
 

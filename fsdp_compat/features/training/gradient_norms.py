@@ -19,7 +19,7 @@ Groups = tuple[Any, ...]  # the process groups over which a gradient is split; n
 
 
 def fsdp1_groups(roots: Iterable[UnitState]) -> dict[int, Groups]:
-    """By id, each parameter of these FSDP1 models whose gradient is now a shard."""
+    """Find, by id, each parameter of these FSDP1 models whose gradient is now a shard."""
     found: dict[int, Groups] = {}
     for state in (state for root in roots for state in states_under(root)):
         for group in param_groups(state):
@@ -45,7 +45,7 @@ def may_have_picked_none(roots: Iterable[UnitState]) -> bool:
 def clip(
     params: list[Any], fsdp1: dict[int, Groups], device: Any, max_norm: float, order: float, strict: bool = False
 ) -> Any:
-    """Returns the norm. One all-reduce of a number for each process group."""
+    """Clip, and return the norm. That takes one all-reduce of a number for each process group."""
     # A caller who picks the parameters that have a gradient may be left with none on this rank.
     buckets: dict[Groups, list[Any]] = {} if params else {groups: [] for groups in fsdp1.values()}
     for param in params:
@@ -94,7 +94,7 @@ def _local(param: Any) -> Any:
 
 
 def _part(gradients: list[Any], groups: Groups, order: float, device: Any) -> Any:
-    """The largest magnitude, or the sum of the powers, over all ranks."""
+    """Return the largest magnitude, or the sum of the powers, over all ranks."""
     norms = [torch.zeros(1, dtype=torch.float32, device=device)]
     for alike in _by_kind(gradients):
         if alike[0].dtype == torch.float32:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import zlib
 from typing import Any
 
 import torch
@@ -116,12 +115,3 @@ class Averaged(Replicated):
 
 def is_sparse(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-
-
-def checksum(slots: list[tuple[nn.Module, str]]) -> int:
-    """Of these parameters' shapes and bits."""
-    total = 0
-    for parameter in (module._parameters[name].detach() for module, name in slots):
-        total = zlib.crc32(repr(parameter.shape).encode(), total)
-        total = zlib.crc32(parameter.cpu().contiguous().view(-1).view(torch.uint8).numpy(), total)
-    return total
