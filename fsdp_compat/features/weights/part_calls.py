@@ -102,6 +102,8 @@ def call_part(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             output = call(*args, **kwargs)
             for tensor in late_hooks.tensors_in(output):
                 late_hooks.begin_backward_at(tensor, states_around(around[0]), ID)
+                if fsdp_version(root) == 2:
+                    late_hooks.resume_backward_at(tensor, list(map(state_of, owners)), ID)
             return output
     is_local = not unit_calls.is_unused(root) and all(map(is_gathered, groups + nested))
     if not is_local and (sharded := next(filter(has_shards, groups + nested), None)):

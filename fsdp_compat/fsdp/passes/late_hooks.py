@@ -64,6 +64,17 @@ def begin_backward_at(tensor: Any, states: list[UnitState], patch_id: str) -> No
     tensor.grad_fn.register_prehook(functools.partial(_begin_if_idle, states, patch_id))
 
 
+def resume_backward_at(tensor: Any, states: list[UnitState], patch_id: str) -> None:
+    """FSDP2 reduces a unit once its inputs have their gradient, which is too early if its own weights made them."""
+
+    def resume(gradients: Any) -> None:
+        for state in states:
+            if any(stage_of(group) == "POST_BACKWARD" for group in param_groups(state)):
+                _begin(state, patch_id, gradients)
+
+    tensor.grad_fn.register_prehook(resume)
+
+
 def _begin_backward_if_edited(view: Any, states: list[UnitState], patch_id: str) -> None:
     """An in-place operation on a view takes it and its hooks out of the graph. The gradient still reaches its base."""
     counter = view.detach()  # shares the count of edits

@@ -59,6 +59,7 @@ CASES = [
     Case(call, (1, "block_first"), fails_with=FAILS, proven_on=ALL),
     Case(call, (2, "backbone_and_head", "accelerate"), fails_with=FAILS, proven_on=MAIN, needs=FSDP2_ACCELERATE),
     Case(call, (2, "embedding_first", "accelerate", "tied"), fails_with=FAILS, proven_on=MAIN, needs=FSDP2_ACCELERATE),
+    Case(call, (2, "embedding_first"), fails_with=f"{FAILS}|wrong: .*weights", proven_on=MAIN, needs=FSDP2),
     Case(call, (2, "inside_a_block"), fails_with=FAILS, proven_on=("latest",), needs=FSDP2),
     Case(call, (2, "block_first"), fails_with=FAILS, proven_on=MAIN, needs=FSDP2),
 ]
