@@ -67,6 +67,22 @@ def test_the_store_ends_with_the_process_group(on_ranks):
     assert on_ranks(destroyed) == [True, True]
 
 
+def destroyed_after_training():
+    rig.start()
+    model = jobs.shard(1, uneven_use.Routed(), uneven_use.Mixture, use_orig_params=True)
+    for _ in range(2):
+        model(**only_rank_0_uses_all())["loss"].backward()
+    dist.barrier()
+    kept = weakref.ref(model), weakref.ref(default_store())
+    del model
+    leave()
+    return [reference() is None for reference in kept]
+
+
+def test_a_trained_fsdp1_model_is_freed_and_keeps_no_store_alive(on_ranks):
+    assert on_ranks(destroyed_after_training) == [[True, True]] * 2
+
+
 def made_again():
     """torchrun's store outlives the group, and a rank's number may change."""
     rig.start()

@@ -1,5 +1,7 @@
 """Sees which parameters of an FSDP1 unit autograd reaches, although their gradients end up in one flat tensor."""
 
+import functools
+import weakref
 from typing import Any
 
 from fsdp_compat.fsdp.sharded_model import RECORD
@@ -30,13 +32,6 @@ class Usage:
         dropped, self.dropped = self.dropped, set()
         return idle, idle & dropped if had_gradient else set(idle)
 
-    def see(self, gradients: tuple[Any, ...]) -> None:
-        unreached = {position for position, piece in enumerate(self.pieces) if gradients[piece] is None}
-        if self.unreached is None:
-            self.unreached, self.had_gradient = unreached, self.has_gradient()
-        else:
-            self.unreached &= unreached
-
     def drop_gradient(self, position: int) -> None:
         """The unit must keep its original parameters."""
         self.flat_param._params[position].grad, self.flat_param._is_grad_none_mask[position] = None, True
@@ -66,7 +61,18 @@ def watch_views(handle: ParamGroup) -> None:
     while node is not None and not node.name().startswith("Split"):
         node = node.next_functions[0][0] if node.next_functions else None
     if node is not None:
-        node.register_prehook(usage.see)
+        # The unit keeps the node alive, and the garbage collector cannot follow a cycle through autograd's graph.
+        node.register_prehook(functools.partial(_see_gradients, weakref.ref(usage)))
+
+
+def _see_gradients(reference: "weakref.ref[Usage]", gradients: tuple[Any, ...]) -> None:
+    if (usage := reference()) is None:
+        return
+    unreached = {position for position, piece in enumerate(usage.pieces) if gradients[piece] is None}
+    if usage.unreached is None:
+        usage.unreached, usage.had_gradient = unreached, usage.has_gradient()
+    else:
+        usage.unreached &= unreached
 
 
 def spans_in_shard(handle: Any, positions: set[int]) -> list[slice]:
