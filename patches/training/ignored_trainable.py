@@ -38,7 +38,8 @@ def make_accelerator(original: Original, trainer: Any) -> None:
 def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
     result = original(accelerator, *objects, **kwargs)
     if vars(accelerator).get(ASKED) and getattr(accelerator.state.fsdp_plugin, "ignored_modules", None):
-        for model in filter(is_sharded, result if len(objects) > 1 else [result]):
+        prepared = result if len(objects) > 1 else [result]
+        for model in filter(is_sharded, prepared):
             for unit in units(model)[:1]:
                 marks.mark(PATCH.id, state_of(unit), ASKED, accelerator.state.fsdp_plugin)
     return result
