@@ -35,9 +35,10 @@ def intercept(owner: Any, name: str, wrapper: Callable[..., Any], with_aliases: 
 
     aliases.forwarded[intercepted] = original
     setattr(owner, name, type(found)(intercepted) if isinstance(found, (staticmethod, classmethod)) else intercepted)
-    for module in aliases.modules_naming([name]) if with_aliases and isinstance(owner, ModuleType) else ():
-        if aliases.namespace(module)[name] is found:
-            setattr(module, name, intercepted)
+    if with_aliases and isinstance(owner, ModuleType):
+        for module in aliases.modules_naming([name]):
+            if aliases.namespace(module)[name] is found:
+                setattr(module, name, intercepted)
 
 
 def change_arguments(owner: Any, name: str, **changes: Callable[[Any], Any]) -> None:

@@ -81,8 +81,9 @@ class Registry:
 
     def status(self, *ids: str, load: bool = False) -> list[PatchStatus]:
         entries = self._named(ids)
-        for module in dict.fromkeys(name for entry in entries for name in entry.waiting) if load else ():
-            self._load(module)
+        if load:
+            for module in dict.fromkeys(name for entry in entries for name in entry.waiting):
+                self._load(module)
         suspects = _suspects(slot for entry in entries for slot, _ in entry.wraps)
         return [self._status(entry, suspects, load) for entry in entries]
 
@@ -125,8 +126,9 @@ class Registry:
         for entry in self._named(ids):
             if entry.state in _ON:
                 entry.stop(State.DISABLED, "turned off by undo()")
-        for base in self._base if not any(map(self.is_on, self._entries)) else ():
-            base.stop(State.DISABLED, "")
+        if not any(map(self.is_on, self._entries)):
+            for base in self._base:
+                base.stop(State.DISABLED, "")
         self._rebuild()
         return self.status(*ids)
 

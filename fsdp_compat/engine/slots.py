@@ -72,6 +72,20 @@ class _Placed:
     attribute: Any = None
 
 
+def _stand_in(found: Any, replaced: Any) -> _Placed:
+    placed = _Placed(replaced, function_in(found), function_in(found))
+
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return placed.inner(*args, **kwargs)
+
+    function = signatures.posing_as(placed.original, patched)
+    if isinstance(found, property):
+        placed.attribute = found.getter(function)
+    else:
+        placed.attribute = type(found)(function) if isinstance(found, (staticmethod, classmethod)) else function
+    return placed
+
+
 class Slot:
     def __init__(self, owner: Any, name: str, label: str, only_here: bool) -> None:
         self.name, self.label = name, label
@@ -79,6 +93,7 @@ class Slot:
         self.wrappers: list[Wrap] = []  # innermost first
         self._owner = owner
         self._placed: _Placed | None = None
+        self._retired: _Placed | None = None  # FSDP2's hooks still hold its function, so it is the one to place again
 
     @property
     def original(self) -> Any:
@@ -93,7 +108,7 @@ class Slot:
                 wrap.demand.when_turned_on.add(self._link)
         self._link()
         if not wrappers:
-            self._placed = None
+            self._placed, self._retired = None, placed
             for holder in self._holders(placed.attribute, suspects):
                 if placed.replaced is _NOTHING:
                     delattr(holder, self.name)
@@ -116,16 +131,9 @@ class Slot:
 
     def _place(self, suspects: Iterable[ModuleType]) -> _Placed:
         found = wrapt.resolve_path(self._owner, self.name)[2]
-        placed = _Placed(namespace(self._owner).get(self.name, _NOTHING), function_in(found), function_in(found))
-
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return placed.inner(*args, **kwargs)
-
-        function = signatures.posing_as(placed.original, patched)
-        if isinstance(found, property):
-            placed.attribute = found.getter(function)
-        else:
-            placed.attribute = type(found)(function) if isinstance(found, (staticmethod, classmethod)) else function
+        replaced, placed = namespace(self._owner).get(self.name, _NOTHING), self._retired
+        if placed is None or placed.replaced is not replaced or placed.original is not function_in(found):
+            placed = _stand_in(found, replaced)
         for holder in dict.fromkeys([self._owner, *self._holders(found, suspects)]):
             wrapt.apply_patch(holder, self.name, placed.attribute)
         return placed

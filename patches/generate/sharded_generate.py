@@ -42,6 +42,8 @@ def unit_made(unit: Any) -> None:
 
 
 def register_forward_method(original: Original, module: Any, method_name: str) -> None:
+    if method_name == "generate":
+        own_generate.uncover(module)  # torch's stand-in would keep it for good
     original(module, method_name)
     if method_name == "generate" and "generate" in vars(module):  # torch's stand-in must run on the copies
         own_generate.cover(module)

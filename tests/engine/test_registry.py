@@ -12,9 +12,10 @@ import warnings
 import pytest
 
 from fsdp_compat import FsdpCompatError, FsdpCompatWarning, State
-from fsdp_compat.engine import locate, messages, settings, versions
+from fsdp_compat.engine import locate, marks, messages, settings, versions
+from fsdp_compat.engine.dispatch import Event
 from fsdp_compat.engine.overriding import intercept
-from fsdp_compat.engine.record import Harm, Kind, Patch, Range, Supply, Wrap
+from fsdp_compat.engine.record import Demand, Harm, Kind, Patch, Range, Supply, Wrap
 from fsdp_compat.engine.registry import Registry
 
 pytestmark = pytest.mark.quick
@@ -119,7 +120,38 @@ def test_applying_twice_is_harmless_and_undo_restores_the_same_objects(lib, impo
     assert core.greet is user.greet is original
     assert stale() == "hello"
     registry.apply()
-    assert user.greet() == "hello!"
+    assert user.greet() == stale() == "hello!"
+
+
+def test_a_wrapper_on_demand_is_skipped_until_then(lib):
+    demand = Demand()
+    applied(lib.patch(lib.wrap(mark="?", demand=demand), lib.wrap()))
+    assert lib.load().greet() == "hello!"
+    demand.turn_on()
+    assert lib.load().greet() == "hello?!"
+
+
+def test_patches_share_an_events_wrapper_and_each_leaves_alone(lib):
+    event = Event()
+
+    def dispatch(original):
+        return original() + "".join(event.handlers)
+
+    def subscriber(name, **options):
+        return lib.patch(Wrap(f"{lib.name}.core", "greet", dispatch, subscribes=(event, name)), id=name, **options)
+
+    registry = applied(subscriber("a", after=("b",)), subscriber("b"))
+    assert lib.load().greet() == "helloba"
+    registry.undo("b")
+    assert lib.load().greet() == "helloa"
+
+
+def test_undo_takes_off_only_that_patchs_marks(lib):
+    registry, thing = applied(lib.patch(id="a"), lib.patch(id="b")), lib.load().Thing()
+    for name in "ab":
+        marks.mark(name, thing, f"of_{name}")
+    registry.undo("a")
+    assert vars(thing) == {"of_b": True}
 
 
 def test_undo_before_the_import_cancels_the_patch(lib):

@@ -364,3 +364,18 @@ def test_a_covered_generate_can_be_inspected_copied_and_undone(on_ranks):
 @pytest.mark.parametrize("fsdp", [1, 2])
 def test_full_eval_casts_a_model_that_is_not_sharded_yet(on_ranks, fsdp):
     on_ranks("fsdp_compat.scenarios.generate.full_eval_cast:evaluate", fsdp, "first")
+
+
+def generates_with_adapters_as_units():
+    """peft casts an adapter's input to the dtype of its shard, and `generate` runs outside accelerate's autocast."""
+    jobs.launch(1)
+    trainer = jobs.trainer(toys.lora(toys.llama()), toys.lm_batch(4), bf16=True, max_steps=1, learning_rate=0.0)
+    trainer.train()
+    ask = {"input_ids": toys.tokens(1).to(rig.device()), "max_new_tokens": 1}
+    ask |= {"output_logits": True, "return_dict_in_generate": True}
+    got, want = (model.generate(**ask).logits[0] for model in (trainer.model, toys.lora(toys.llama()).to(rig.device())))
+    return float((got - want).abs().max() / want.abs().max())
+
+
+def test_a_peft_model_generates_under_fsdp1s_mixed_precision(on_ranks):
+    assert max(on_ranks(generates_with_adapters_as_units)) < 0.03

@@ -1,12 +1,16 @@
 """Counts that must not grow: host syncs with depth, and store calls and bytes with the ranks."""
 
 import random
+import sys
+import traceback
 
 import pytest
 import torch
+import transformers as tf
 from torch.distributed import distributed_c10d
 from torch.distributed.fsdp import ShardingStrategy
 
+import fsdp_compat
 from fsdp_compat import rig
 from fsdp_compat.features.checkpoints.spilling import Spill
 from fsdp_compat.fsdp.gathered.base import Piece
@@ -19,6 +23,43 @@ def counting(owner, name):
     calls, original = [], getattr(owner, name)
     setattr(owner, name, lambda *args, **kwargs: calls.append(result := original(*args, **kwargs)) or result)
     return calls
+
+
+def calls_in_a_step(fsdp):
+    jobs.launch(fsdp)
+    trainer = jobs.trainer(toys.llama(layers=8, use_cache=False), toys.lm_batch(4), max_steps=6, max_grad_norm=1.0)
+    modules = []
+
+    def count(frame, event, _):
+        if event == "call":
+            modules.append(frame.f_globals.get("__name__", ""))
+
+    class LastStep(tf.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            sys.setprofile(count if state.global_step == 5 else None)
+
+    trainer.add_callback(LastStep())
+    trainer.train()
+    return sum(name.startswith("fsdp_compat.") and not name.startswith("fsdp_compat.rig") for name in modules)
+
+
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_a_settled_step_makes_few_calls_in_the_package(on_ranks, fsdp):
+    assert 0 < max(on_ranks(calls_in_a_step, fsdp)) <= 400
+
+
+def frames_above_a_layer(fsdp):
+    model, files = jobs.shard(fsdp, toys.llama()), []
+    model.model.layers[0].mlp.register_forward_hook(
+        lambda *_: files.extend(f.filename for f in traceback.extract_stack())
+    )
+    model(**toys.mine(toys.lm_batch(2)))
+    return sum(file.startswith(fsdp_compat.__path__[0]) and "/rig/" not in file for file in files)
+
+
+@pytest.mark.parametrize(("fsdp", "frames"), [(1, 4), (2, 0)])
+def test_a_traceback_from_a_layer_holds_few_of_the_packages_frames(on_ranks, fsdp, frames):
+    assert on_ranks(frames_above_a_layer, fsdp) == [frames] * 2
 
 
 def votes_for_tokens(fsdp):

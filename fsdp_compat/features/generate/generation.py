@@ -87,10 +87,8 @@ def generating(model: Any, options: dict[str, Any]) -> Iterator[Any]:
             for unit in [*reversed(around), *below]:
                 stack.enter_context(gathering_of(unit).using(unit))
             # With CPU offload, `model.device` would send the inputs to the host while the first weight is sharded.
-            first = next((module for module in found.modules() if list(module.parameters(recurse=False))), None)
-            for unit in units_around(first)[:1] if first is not None else ():
-                if next(found.parameters()).is_cpu and device_of(state_of(unit)).type != "cpu":
-                    stack.enter_context(gathering_of(unit).using(unit))
+            if (unit := _offloaded_first_unit(found)) is not None:
+                stack.enter_context(gathering_of(unit).using(unit))
         if hasattr(type(model), "get_compiled_call") and _setting(model, options, "compile_config") is None:
             # With a static cache transformers would record CUDA graphs, which need weights that never move.
             stack.enter_context(overriding(model, {"get_compiled_call": lambda *_, **__: model.__call__}))
@@ -105,6 +103,14 @@ def generating(model: Any, options: dict[str, Any]) -> Iterator[Any]:
                 "The model changed its own weights in generate, which ran on a copy, so the shards have not changed. "
                 "Call generate inside fsdp_compat.gathered(model, write=True), which keeps the change."
             )
+
+
+def _offloaded_first_unit(model: Any) -> Any:
+    """Find the unit that holds the model's first weight, if that lies on the host and the unit computes elsewhere."""
+    first = next((module for module in model.modules() if list(module.parameters(recurse=False))), None)
+    if first is None or not (around := units_around(first)) or not next(model.parameters()).is_cpu:
+        return None
+    return around[0] if device_of(state_of(around[0])).type != "cpu" else None
 
 
 def generate_gathering(generate: Callable[..., Any], model: Any, args: Any, kwargs: dict[str, Any]) -> Any:

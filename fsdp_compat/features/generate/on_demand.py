@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from fsdp_compat.engine.overriding import ordinary_tensors, overriding
 from fsdp_compat.features.generate.left_gathered import left_gathered
+from fsdp_compat.features.weights.part_calls import WholePasses
 from fsdp_compat.fsdp.gathered.base import UnitCopy, eager, refuse_backward
 from fsdp_compat.fsdp.gathered.fsdp1 import Fsdp1Copy
 from fsdp_compat.fsdp.gathered.fsdp2 import Fsdp2Copy
@@ -104,6 +105,9 @@ class Gathering:
                 if fsdp_version(copy.state) == 2 and is_root(copy.state):
                     left_gathered(copy.state).begin_pass()
                     stack.callback(left_gathered(copy.state).end_pass)
+                if is_root(copy.state) and (passes := WholePasses.of(copy.state)):  # every part gathers for itself here
+                    passes.take_off()
+                    stack.callback(passes.put_back)
                 copy.step_in(stack)
                 if self.keeps_all and copy.mute(stack):
                     continue  # a token's time goes into Python, so hooks on every block would show
@@ -169,7 +173,10 @@ class Gathering:
                 self.copies[held].release()
             self._gathered = busy
             if number is not None:
-                self.copies[number].serve() if number in busy else self.copies[number].gather()
+                if number in busy:
+                    self.copies[number].serve()
+                else:
+                    self.copies[number].gather()
                 self._gathered.add(number)
         self._in_collective = False
         return number is not None

@@ -24,10 +24,10 @@ def cover(module: Any) -> None:
     is_of_library = definer.__module__.partition(".")[0] in ("transformers", "peft")
     if is_of_library and (callable(replaced) or definer.__module__ != "transformers.generation.utils"):
         vars(module)["generate"] = _Generate(module, replaced)
-        marks.on_undo(ID, module, _uncover)
+        marks.on_undo(ID, module, uncover)
 
 
-def _uncover(module: Any) -> None:
+def uncover(module: Any) -> None:
     if isinstance(cover := vars(module).get("generate"), _Generate):
         del vars(module)["generate"]
         if cover.replaced is not None:

@@ -42,6 +42,9 @@ class WholePasses(Handler):
         self.awaits_backward = False
 
     def forward_begun(self, *_: Any) -> None:
+        self.take_off()
+
+    def take_off(self) -> None:
         for attributes, interceptor in self.interceptors:
             if attributes.get(INTERCEPTOR) is interceptor:
                 attributes[INTERCEPTOR] = None
@@ -56,7 +59,7 @@ class WholePasses(Handler):
     def backward_begun(self) -> None:
         if self.awaits_backward:
             self.awaits_backward = False
-            self.forward_begun()
+            self.take_off()
 
     def after_backward(self) -> None:
         self.awaits_backward = False

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import _runtime_utils
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.fsdp.gathered.base import Piece, Size, UnitCopy, Weights
-from fsdp_compat.fsdp.units import is_fsdp1
+from fsdp_compat.fsdp.units import bare, is_fsdp1
 
 
 class Fsdp1Copy(UnitCopy):
@@ -22,7 +22,9 @@ class Fsdp1Copy(UnitCopy):
         mixed = mixed_precision and (unit.training or not unit._use_full_prec_in_eval)
         self.dtype = unit.mixed_precision.param_dtype if mixed else None
         self.input_dtype = self.dtype if unit.mixed_precision.cast_root_forward_inputs else None
-        self.own_input_dtype = self.dtype if handle and unit.mixed_precision.cast_forward_inputs else None
+        # A linear layer takes only its weight's dtype. peft goes by the shard's, and `generate` has no autocast.
+        casts = unit.mixed_precision.cast_forward_inputs or type(bare(unit)) is torch.nn.Linear
+        self.own_input_dtype = self.dtype if handle and casts else None
         self.shard_groups, self.replica_groups, self.stays, self.trains = [], [], True, False
         self.has_own_parts = bool(unit._ignored_params)
         if handle is None:
