@@ -165,6 +165,8 @@ def auto_wrap_policy(original: Original, model: Any) -> Any:
     note(PEFT_POLICY.id, "peft's wrap policy takes the layers from the FSDP settings or the model's structure")
     classes, declared = block_classes(model), getattr(model, "_no_split_modules", None) or ()
     adapters, blocks = original(NoLayers()), wrap_policies.by_class(classes)
+    for part in adapters.keywords["policies"]:
+        part.keywords.get("transformer_layer_cls", set()).discard(NoLayers)  # the plugin keeps this policy
     chosen = users_policy(model)
     by_size = "min_num_params" in getattr(chosen, "keywords", ())
     policy = wrap_policies.any_of(adapters, chosen or blocks)

@@ -13,6 +13,7 @@ from accelerate import Accelerator
 import fsdp_compat
 from fsdp_compat import rig
 from fsdp_compat.engine.overriding import intercept
+from fsdp_compat.engine.slots import _Placed
 from fsdp_compat.scenarios import jobs, optimizing, reference, toys
 from fsdp_compat.scenarios.case import cases_of, scenario_modules
 
@@ -28,12 +29,14 @@ def is_ours(value):
 
 def traces(objects):
     """Each attribute name, function or instance of ours that these objects lead to, with the classes on the way."""
-    found, seen, waiting = set(), set(), [(one, "") for one in objects]
+    found, seen, waiting = set(), set(), [(one, "") for one in objects if not is_ours(one)]
     while waiting:
         value, path = waiting.pop()
         if id(value) in seen or isinstance(value, (types.ModuleType, types.FrameType)):
             continue
         seen.add(id(value))
+        if isinstance(value, _Placed) and value.inner is value.original:
+            continue  # a library has stored a function that was wrapped then, and it now calls only the original
         if is_ours(value):
             found.add(f"{path[-80:]}: {value!r:.100}")
         elif isinstance(value, types.FunctionType):

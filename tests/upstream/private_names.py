@@ -66,4 +66,6 @@ def _definitions(module: str) -> dict[str, ast.AST]:
             found[node.name] = node
         elif isinstance(node, ast.Assign) and not ast.unparse(node.value).startswith("Patch("):
             found[ast.unparse(node.targets[0])] = node
+        elif isinstance(node, ast.AnnAssign):
+            found[ast.unparse(node.target)] = node
     return found

@@ -26,7 +26,7 @@ _WORTH_LEAVING_OUT = 0.05  # of a unit's elements
 _COMPARISONS_IN_VAIN = 16
 
 
-class _Entry(NamedTuple):
+class _Reduction(NamedTuple):
     idle: set[int]  # positions of the parameters that this rank has not used
     empty: set[int]  # of those, the ones with no gradient from an earlier backward pass
 
@@ -43,7 +43,7 @@ class Ledger:
     def __init__(self, peers: Peers, counts: dict[ParamGroup, int]) -> None:
         """`counts` has the number of parameters of each unit, in one order on every rank."""
         self.peers, self._counts = peers, counts
-        self.entries: dict[ParamGroup, _Entry] = {}
+        self.entries: dict[ParamGroup, _Reduction] = {}
         self.partial = False  # the last reduction left out the replicas
         self.have_differed = False  # this rank knows of a parameter that only some ranks used
         self._all_know_it = False
@@ -78,7 +78,7 @@ class Ledger:
         if unit in self.entries:
             self.entries[unit].idle.intersection_update(idle)
         else:
-            self.entries[unit] = _Entry(idle, empty)
+            self.entries[unit] = _Reduction(idle, empty)
         if idle and not self._skips_count and self._has_server:
             self._headcount.join(self._settled_passes)
 
@@ -91,7 +91,7 @@ class Ledger:
         must_compare = self.peers.can_talk() if self._skips_count else self._all_have_idle(entries, have_met)
         return self._compare({unit: entries[unit] for unit in self._counts if unit in entries}) if must_compare else []
 
-    def _all_have_idle(self, entries: dict[ParamGroup, _Entry], have_met: bool) -> bool:
+    def _all_have_idle(self, entries: dict[ParamGroup, _Reduction], have_met: bool) -> bool:
         if self._has_server:
             has_idle = self._headcount.has_joined  # in any of the pass's reductions
             are_all = has_idle and self._all_ranks_counted(have_met)
@@ -113,7 +113,7 @@ class Ledger:
                 raise
             return False  # its host is a peer and has finished. After a full count it would be waiting to compare
 
-    def _compare(self, entries: dict[ParamGroup, _Entry]) -> list[Unused]:
+    def _compare(self, entries: dict[ParamGroup, _Reduction]) -> list[Unused]:
         used_here = [at not in entry.idle for unit, entry in entries.items() for at in range(self._counts[unit])]
         one_used_all, used = self._used_anywhere(all(used_here), used_here, in_store=self._settled_passes > 1)
         self._skips_count = not one_used_all or (self._all_know_it and self._has_server)
