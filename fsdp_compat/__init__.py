@@ -8,7 +8,7 @@ from typing import Any
 
 import wrapt
 
-from fsdp_compat.engine import running, settings
+from fsdp_compat.engine import settings, this_process
 from fsdp_compat.engine.errors import FsdpCompatError, FsdpCompatWarning, GuardError
 from fsdp_compat.engine.record import Harm, Kind, Patch
 from fsdp_compat.engine.registry import Registry, discover
@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 _NEED_TORCH = {"explain": "fsdp_compat.tools.explain", "gathered": "fsdp_compat.features.generate.whole_model"}
-_registry = running.registry = Registry(discover(), tracking.BASE)
+_registry = this_process.registry = Registry(discover(), tracking.BASE)
 
 
 def status(*ids: str, load: bool = False) -> list[PatchStatus]:

@@ -50,7 +50,10 @@ def supply(module: ModuleType, target: Supply) -> Callable[[], None] | None:
         sys.modules[label] = target.value
 
     def withdraw() -> None:
-        delattr(owner, name) if path else namespace(module).pop(name, None)
+        if path:
+            delattr(owner, name)
+        else:
+            namespace(module).pop(name, None)
         sys.modules.pop(label, None)
 
     return withdraw

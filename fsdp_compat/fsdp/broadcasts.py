@@ -3,6 +3,7 @@
 from typing import Any
 
 from fsdp_compat.engine import versions
+from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.fsdp.states import UnitState
 
@@ -14,11 +15,11 @@ def sync_groups(state: UnitState) -> list[Any]:
     return [group for group in map(vars(state).get, ("_inter_node_pg", "process_group")) if group]
 
 
-def is_sent(buffer: Any) -> bool:
+def is_sent(buffer: Tensor) -> bool:
     return getattr(buffer, _SENT, False)
 
 
-def mark_sent(buffer: Any, sent: bool) -> None:
+def mark_sent(buffer: Tensor, sent: bool) -> None:
     setattr(buffer, _SENT, sent)
 
 
@@ -27,7 +28,7 @@ def reaches_replicas() -> bool:
     return not versions.matches(torch=Range(fixed="2.2.0"))
 
 
-def send(module: Any, params: list[Any], group: Any) -> None:
+def send(module: Module, params: list[Any], group: Any) -> None:
     """Send the parameters, and the module's buffers that are not marked as sent. This is a collective."""
     from torch.distributed.fsdp._init_utils import _sync_module_params_and_buffers
 

@@ -1,16 +1,16 @@
 """The private helpers of torch's own checkpoint code that ours builds on."""
 
-from typing import Any
-
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.checkpoint.planner_helpers import _create_read_items as create_read_items
 from torch.nn.modules.batchnorm import _NormBase as RunningNorm
 from torch.nn.modules.module import _IncompatibleKeys as IncompatibleKeys
 
+from fsdp_compat.engine.library_types import Optimizer
+
 __all__ = ["IncompatibleKeys", "RunningNorm", "create_read_items", "init_optimizer_state", "unflatten_state_dict"]
 
 
-def init_optimizer_state(optimizer: Any) -> None:
+def init_optimizer_state(optimizer: Optimizer) -> None:
     from torch.distributed.checkpoint.state_dict import _init_optim_state
 
     _init_optim_state(optimizer)

@@ -4,6 +4,7 @@ import contextlib
 import os
 from typing import Any
 
+from fsdp_compat.engine.library_types import Device
 from fsdp_compat.fsdp.states import UnitState, device_of
 
 _last_used: Any = None
@@ -24,7 +25,7 @@ def made_current(device: Any = None) -> contextlib.AbstractContextManager[Any]:
     return getattr(torch, device.type).device(device)
 
 
-def free_bytes(device: Any) -> float:
+def free_bytes(device: Device) -> float:
     """What this rank can still allocate there. Nothing, on a device that does not tell."""
     import psutil
     import torch

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fsdp_compat.engine.dispatch import Demand, Event
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.record import Original, Wrap
 from fsdp_compat.fsdp.sharded_model import HAS_LISTENERS, RECORD, Handler, ShardedModel, live_models
 from fsdp_compat.fsdp.states import UnitState, runs_on_copy
@@ -115,7 +116,7 @@ def _share_state(original: Original, root: Any, /, *args: Any, **kwargs: Any) ->
         model.keep_only(kinds)
 
 
-def _root_pre_forward(original: Original, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
+def _root_pre_forward(original: Original, state: Any, module: Module, args: Any, kwargs: Any) -> Any:
     if state._is_root is False:
         return original(state, module, args, kwargs)
     model = vars(state).get(RECORD)
@@ -135,7 +136,7 @@ def _root_pre_forward(original: Original, state: Any, module: Any, args: Any, kw
     return inputs
 
 
-def _hook_fsdp1_output(original: Original, state: Any, module: Any, outputs: Any, handle: Any) -> Any:
+def _hook_fsdp1_output(original: Original, state: Any, module: Module, outputs: Any, handle: Any) -> Any:
     return original(state, module, _final_output(state, outputs) if state._is_root else outputs, handle)
 
 
@@ -176,7 +177,7 @@ def _final_callback(original: Original, state: Any, /, *args: Any, **kwargs: Any
     return result
 
 
-def _summon(original: Original, module: Any, state: Any, writeback: bool, *args: Any, **kwargs: Any) -> Any:
+def _summon(original: Original, module: Module, state: Any, writeback: bool, *args: Any, **kwargs: Any) -> Any:
     for handler in reversed(_before_summon.handlers):
         handler(state, writeback)
     return original(module, state, writeback, *args, **kwargs)

@@ -6,15 +6,17 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fsdp_compat.engine.library_types import Optimizer
+
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 Plan = Callable[[Any], Callable[[], object] | None]
 
 
-def held_by(optimizer: Any) -> list[Any]:
+def held_by(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def stand_in(optimizer: Any, tensors: Mapping[Any, Any]) -> Any:
+def stand_in(optimizer: Optimizer, tensors: Mapping[Any, Any]) -> Any:
     """Make a shallow copy with no hooks and no parameter's state, which holds these tensors for its parameters."""
     copy = object.__new__(type(optimizer))
     vars(copy).update(_settings_of(optimizer), **{table: collections.OrderedDict() for table in _HOOKS})
@@ -25,7 +27,7 @@ def stand_in(optimizer: Any, tensors: Mapping[Any, Any]) -> Any:
     return copy
 
 
-def take_settings(optimizer: Any, stepped: Any) -> None:
+def take_settings(optimizer: Optimizer, stepped: Any) -> None:
     """Copy them back from a stand-in, whose step may have counted in them."""
     vars(optimizer).update(_settings_of(stepped))
     optimizer.state.update({key: value for key, value in stepped.state.items() if isinstance(key, str)})
@@ -33,7 +35,7 @@ def take_settings(optimizer: Any, stepped: Any) -> None:
         group.update(theirs, params=group["params"])
 
 
-def bare_step(kind: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def bare_step(kind: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     """Run that class's `step`, without the hooks, which the real step runs once."""
     return (kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step)(optimizer, *args, **kwargs)
 
@@ -54,7 +56,7 @@ def replacing_hooks(own_class: Any, kind: Any, plan: Plan) -> tuple[Callable[...
     if has_own_step:  # its `super().step()` leads to the function above
         twin_class = type(own_class.__name__, (own_class, type(kind.__name__, (kind,), {"step": step})), {})
 
-    def before(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         planned.clear()
         if args[0] is not optimizer or (update := plan(optimizer)) is None:
             return None
@@ -88,7 +90,7 @@ def around_closure(around: Callable[..., Any], args: Any, kwargs: Any) -> tuple[
     return tuple(map(wrapped, args)), {name: wrapped(one) for name, one in kwargs.items()}
 
 
-def _settings_of(optimizer: Any) -> dict[str, Any]:
+def _settings_of(optimizer: Optimizer) -> dict[str, Any]:
     """Return its attributes, without its parameters, state and hooks."""
     left_out = ("step", "train", "eval", "state", "param_groups")
     return {name: value for name, value in vars(optimizer).items() if name not in left_out and "_hooks" not in name}

@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.fsdp.states import UnitState, state_of
 from fsdp_compat.fsdp.units import inner, is_fsdp1, is_fsdp2, is_managed, is_unit, modules_in
 
@@ -35,16 +36,16 @@ def record_owner(unit: Any) -> None:
         _owners[module] = owner
 
 
-def release_wrapper(module: Any) -> None:
+def release_wrapper(module: Module) -> None:
     module._non_persistent_buffers_set = set(module._non_persistent_buffers_set)
 
 
-def unit_around(module: Any) -> Any:
+def unit_around(module: Module) -> Any:
     """Return the innermost one, if there is any."""
     return (owner := _owners.get(module)) and owner()
 
 
-def units_around(module: Any) -> list[Any]:
+def units_around(module: Module) -> list[Any]:
     """List the units that this module is or lies in, innermost first."""
     found = [module] if is_unit(module) else []
     while (owner := _owners.get(module)) and (module := owner()) is not None:
@@ -57,11 +58,11 @@ def outermost_units() -> list[Any]:
     return [unit for unit in reversed(list(_units)) if len(units_around(unit)) == 1]
 
 
-def states_around(module: Any) -> list[UnitState]:
+def states_around(module: Module) -> list[UnitState]:
     """List the states of the units that this module is or lies in, outermost first."""
     return [state_of(unit) for unit in reversed(units_around(module))]
 
 
-def is_under_lost_wrapper(module: Any) -> bool:
+def is_under_lost_wrapper(module: Module) -> bool:
     """Does the module lie in an FSDP1 unit of which there is no record?"""
     return is_managed(module) and not units_around(module) and not any(map(is_fsdp2, module.modules()))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.fsdp.quantized import is_4bit, is_packed
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, param_groups, stage_of, state_of
 from fsdp_compat.fsdp.tensors import local_part
@@ -118,7 +119,7 @@ def own_size(unit: Any) -> int:
     return sum(param.numel() for param in unit.parameters())
 
 
-def shard_behind(root: Any, module: Any, name: str) -> Any:
+def shard_behind(root: Any, module: Module, name: str) -> Any:
     """What the optimizer trains for this parameter of a module."""
     for unit in units(root):
         for group in param_groups(state_of(unit)):
@@ -156,7 +157,7 @@ def reshard_before_summon(state: UnitState) -> None:
         reshard(handle)
 
 
-def _version(tensor: Any) -> int | None:
+def _version(tensor: Tensor) -> int | None:
     try:
         return tensor._version
     except RuntimeError:  # made in inference mode, which `is_inference` denies once FSDP1 has swapped its data

@@ -3,25 +3,27 @@
 import sys
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 
-def is_packed(module: Any, name: str) -> bool:
+
+def is_packed(module: Module, name: str) -> bool:
     """Does the module hold quantized values under this name? Four-bit ones may lie in a float's bits."""
     return name == "weight" and (is_4bit(module) or is_8bit(module))
 
 
-def is_4bit(module: Any) -> bool:
+def is_4bit(module: Module) -> bool:
     return "quant_storage" in vars(module)
 
 
-def is_8bit(module: Any) -> bool:
+def is_8bit(module: Module) -> bool:
     return getattr(vars(module).get("state"), "has_fp16_weights", None) is False
 
 
-def has_scales(module: Any) -> bool:
+def has_scales(module: Module) -> bool:
     return (module.quant_state if is_4bit(module) else module.state.SCB) is not None
 
 
-def keep_scales(module: Any, weight: Any) -> None:
+def keep_scales(module: Module, weight: Any) -> None:
     """Move the weight's scales to its layer, and drop the references that would keep the weight whole."""
     if is_4bit(module):
         module.quant_state = getattr(weight, "quant_state", None) or module.quant_state
@@ -34,7 +36,7 @@ def keep_scales(module: Any, weight: Any) -> None:
         module.state.CB = weight.CB = weight.SCB = None
 
 
-def as_weight(module: Any, data: Any) -> Any:
+def as_weight(module: Module, data: Any) -> Any:
     """The layer's whole weight, of the class that bitsandbytes and peft look for."""
     bnb = sys.modules["bitsandbytes.nn.modules"]
     if is_8bit(module):
@@ -44,7 +46,7 @@ def as_weight(module: Any, data: Any) -> Any:
     return bnb.Params4bit(data, quant_state=state, quant_storage=data.dtype, bnb_quantized=True, **form)
 
 
-def load_scales(module: Any, saved: dict[str, Any]) -> None:
+def load_scales(module: Module, saved: dict[str, Any]) -> None:
     """From the entries that the layer adds to a state dict, without their prefix."""
     if is_8bit(module):
         module.state.SCB = saved["SCB"].to(module.state.SCB)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.fsdp.param_groups import shards_of
 from fsdp_compat.fsdp.passes.flat_usage import spans_in_shard
 from fsdp_compat.fsdp.process_groups import Peers, fsdp1_peers, fsdp2_peers
@@ -69,7 +70,7 @@ def divide_reductions(state: UnitState, divisor: int) -> None:
     state._gradient_postdivide_factor *= divisor
 
 
-def _plain(tensors: list[Any]) -> list[Any]:
+def _plain(tensors: list[Tensor]) -> list[Any]:
     """Without subclasses, such as quantized or fake tensors, whose bytes are not their values."""
     import torch
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from fsdp_compat.engine.dispatch import Demand
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, fsdp_version, groups_under, modules_of, states_under
 
 if TYPE_CHECKING:
@@ -63,10 +64,10 @@ class Handler:
     def close(self) -> None:
         """Take off whatever it has put on the model. Runs at `undo`, and if the root becomes part of another."""
 
-    def before_forward(self, module: Any, args: Any, kwargs: Any) -> None:
+    def before_forward(self, module: Module, args: Any, kwargs: Any) -> None:
         """Runs ahead of each call of the root but the first."""
 
-    def forward_begun(self, module: Any, args: Any, kwargs: Any) -> None:
+    def forward_begun(self, module: Module, args: Any, kwargs: Any) -> None:
         """Runs in each call of the root, before the root gathers."""
 
     def inputs_ready(self, args: Any, kwargs: Any) -> None:

@@ -4,6 +4,7 @@ import weakref
 from typing import Any
 
 from fsdp_compat.engine import marks
+from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.engine.record import Original, Range, Wrap
 
 
@@ -14,19 +15,19 @@ class TensorTable:
         self._entries: dict[int, tuple[Any, Any]] = {}
         _tables.append(self)
 
-    def get(self, tensor: Any, default: Any = None) -> Any:
+    def get(self, tensor: Tensor, default: Any = None) -> Any:
         return self._entries.get(id(tensor), (None, default))[1]
 
-    def set(self, tensor: Any, value: Any) -> None:
+    def set(self, tensor: Tensor, value: Any) -> None:
         key = id(tensor)
         self._entries[key] = weakref.ref(tensor, lambda _: self._entries.pop(key, None)), value
 
-    def setdefault(self, tensor: Any, value: Any) -> Any:
+    def setdefault(self, tensor: Tensor, value: Any) -> Any:
         if id(tensor) not in self._entries:
             self.set(tensor, value)
         return self._entries[id(tensor)][1]
 
-    def discard(self, tensor: Any) -> None:
+    def discard(self, tensor: Tensor) -> None:
         self._entries.pop(id(tensor), None)
 
     def tensors(self) -> list[Any]:
@@ -35,7 +36,7 @@ class TensorTable:
     def clear(self) -> None:
         self._entries.clear()
 
-    def among(self, tensors: list[Any]) -> list[tuple[int, Any]]:
+    def among(self, tensors: list[Tensor]) -> list[tuple[int, Any]]:
         """List the position and the note of each tensor that has one."""
         return [(at, entry[1]) for at, tensor in enumerate(tensors) if (entry := self._entries.get(id(tensor)))]
 

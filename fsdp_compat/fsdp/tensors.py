@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fsdp_compat.engine.library_types import Tensor
+
 NORM_OF_EACH = "_foreach_norm"
 
 
@@ -10,20 +12,20 @@ def is_dtensor(value: Any) -> bool:
     return hasattr(type(value), "device_mesh") and hasattr(type(value), "placements")
 
 
-def local_part(tensor: Any) -> Any:
+def local_part(tensor: Tensor) -> Any:
     """Unlike `to_local`, it adds nothing to the autograd graph."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def is_shard(parameter: Any) -> bool:
+def is_shard(parameter: Tensor) -> bool:
     return is_dtensor(parameter) or is_flattened(parameter)
 
 
-def is_flattened(parameter: Any) -> bool:
+def is_flattened(parameter: Tensor) -> bool:
     return hasattr(parameter, "_fsdp_flattened")
 
 
-def like_shard(values: Any, parameter: Any) -> Any:
+def like_shard(values: Any, parameter: Tensor) -> Any:
     """This rank's values, shaped and sharded as the parameter is."""
     import torch
 
@@ -35,7 +37,7 @@ def like_shard(values: Any, parameter: Any) -> Any:
     return shard
 
 
-def replicated(tensor: Any) -> Any:
+def replicated(tensor: Tensor) -> Any:
     """A DTensor that holds the whole value on every rank. A collective, unless it does so already."""
     from torch.distributed._tensor import Replicate
 
@@ -45,18 +47,18 @@ def replicated(tensor: Any) -> Any:
     return on_device.redistribute(placements=[Replicate()] * len(tensor.placements)).to(tensor.device)
 
 
-def edits_of(tensor: Any) -> int:
+def edits_of(tensor: Tensor) -> int:
     """How often it has been changed in place."""
     return tensor._version
 
 
-def norms_of(tensors: list[Any], order: float) -> list[Any]:
+def norms_of(tensors: list[Tensor], order: float) -> list[Any]:
     import torch
 
     return torch._foreach_norm(tensors, order)
 
 
-def scale_all(tensors: list[Any], factor: Any) -> None:
+def scale_all(tensors: list[Tensor], factor: Any) -> None:
     import torch
 
     torch._foreach_mul_(tensors, factor)
@@ -126,7 +128,7 @@ def is_in_backward() -> bool:
     return backward_pass_id() != -1
 
 
-def is_a_sum(loss: Any) -> bool:
+def is_a_sum(loss: Tensor) -> bool:
     """Does its graph end in a sum that nothing divides? Looks past copies, and past one factor."""
     node, factors = loss.grad_fn, 0
     while node is not None and node.name().startswith(("Clone", "ToCopy", "View", "Mul")):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fsdp_compat.engine import marks, running
+from fsdp_compat.engine import marks, this_process
 from fsdp_compat.engine.record import Harm, Kind, Patch, Range
 from fsdp_compat.fsdp import devices, events, owners, tensor_table
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
@@ -14,7 +14,7 @@ _checked: set[str] = set()  # since the last model's first use: the check is too
 def _check_patches() -> None:
     if not _checked:
         _checked.add("patches")
-        running.registry.warn_of_gaps()
+        this_process.registry.warn_of_gaps()
 
 
 def _record_unit(unit: Any) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.fsdp.param_groups import holders_of
 from fsdp_compat.fsdp.states import modules_of, param_groups, state_of
 from fsdp_compat.fsdp.tensors import local_part
@@ -34,17 +35,17 @@ class Unit:
         return sum(weight.numel for weight in self.weights)
 
 
-def describe(by_holder: dict[Holder, Weight], path: str, module: Any, root: bool) -> list[Unit]:
+def describe(by_holder: dict[Holder, Weight], path: str, module: Module, root: bool) -> list[Unit]:
     """Describe each group of parameters that this FSDP module gathers."""
     read = _fsdp1_unit if is_fsdp1(module) else _fsdp2_unit
     return [read(by_holder, path, module, group, root) for group in param_groups(state_of(module)) if holders_of(group)]
 
 
-def local_bytes(tensor: Any) -> int:
+def local_bytes(tensor: Tensor) -> int:
     return local_part(tensor).numel() * tensor.element_size()
 
 
-def _fsdp1_unit(by_holder: dict[Holder, Weight], path: str, module: Any, handle: Any, root: bool) -> Unit:
+def _fsdp1_unit(by_holder: dict[Holder, Weight], path: str, module: Module, handle: Any, root: bool) -> Unit:
     flat, precision = handle.flat_param, module.mixed_precision
     shard = getattr(flat, "_local_shard", flat).detach()
     shards = handle.world_size if handle.uses_sharded_strategy else 1
@@ -74,7 +75,7 @@ def _fsdp1_unit(by_holder: dict[Holder, Weight], path: str, module: Any, handle:
     )
 
 
-def _fsdp2_unit(by_holder: dict[Holder, Weight], path: str, module: Any, group: Any, root: bool) -> Unit:
+def _fsdp2_unit(by_holder: dict[Holder, Weight], path: str, module: Module, group: Any, root: bool) -> Unit:
     state: Any = state_of(module)
     shards, policy = getattr(group.mesh_info, "shard_mesh_size", 1), state._mp_policy
     weights, dtypes, stored, gradients, gathered, unreduced = {}, [], 0, 0, 0, 0

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch.nn.modules.module import _WrappedHook
 
+from fsdp_compat.engine.library_types import Module, Optimizer
+
 _OURS = tuple(f"fsdp_compat.{layer}." for layer in ("patches", "features", "fsdp", "tools"))
 _LIBRARIES = ("torch.", "transformers.", "accelerate.", "peft.", "bitsandbytes.", *_OURS)
 _SAVING = ("_state_dict_pre_hooks", "_state_dict_hooks"), ("state_dict", "_save_to_state_dict", "get_extra_state")
@@ -17,40 +19,40 @@ def home_of(function: Any) -> str:
     return getattr(getattr(function, "func", function), "__module__", None) or ""
 
 
-def watches_pass(module: Any) -> bool:
+def watches_pass(module: Module) -> bool:
     """Does it have a forward hook of the user's?"""
     return bool(_own(module, ("_forward_pre_hooks", "_forward_hooks"), ()))
 
 
-def watches_passes(model: Any) -> bool:
+def watches_passes(model: Module) -> bool:
     return any(map(watches_pass, model.modules()))
 
 
-def takes_part_in_passes(model: Any) -> bool:
+def takes_part_in_passes(model: Module) -> bool:
     """Through a hook, or a module with a `forward` of the user's."""
     return watches_passes(model) or any(_own(kind, (), ("forward",)) for kind in set(map(type, model.modules())))
 
 
-def takes_part_in_saving(model: Any) -> bool:
+def takes_part_in_saving(model: Module) -> bool:
     return any(_own(module, *_SAVING) for module in model.modules())
 
 
-def edits_what_is_loaded(model: Any) -> bool:
+def edits_what_is_loaded(model: Module) -> bool:
     return any(_own(module, *_BEFORE_LOADING) for module in model.modules())
 
 
-def hooks_after_loading(model: Any) -> Iterator[tuple[Any, Any]]:
+def hooks_after_loading(model: Module) -> Iterator[tuple[Any, Any]]:
     """Each with its module, children first."""
     for module in reversed(list(model.modules())):
         yield from ((hook, module) for hook in _own(module, ("_load_state_dict_post_hooks",), ()))
 
 
-def saves_its_own_way(optimizer: Any) -> bool:
+def saves_its_own_way(optimizer: Optimizer) -> bool:
     tables = "_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"
     return bool(_own(optimizer, tables, ("state_dict",)))
 
 
-def before_loading(module: Any, hook: Any) -> Any:
+def before_loading(module: Module, hook: Any) -> Any:
     """Register a load_state_dict pre-hook, which torch 2.1 has no public way to."""
     return module._register_load_state_dict_pre_hook(hook)
 

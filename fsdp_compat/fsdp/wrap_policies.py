@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
+
 
 def by_class(classes: Iterable[type]) -> Callable[..., bool]:
     from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
@@ -22,7 +24,7 @@ def may_count_weights(policy: Any) -> bool:
     return is_function(policy) and getattr(policy, "func", None) is not transformer_auto_wrap_policy
 
 
-def as_function(policy: Any, model: Any) -> Callable[..., bool]:
+def as_function(policy: Any, model: Module) -> Callable[..., bool]:
     """Give a policy object, such as a ModuleWrapPolicy, the older form of a function."""
     if is_function(policy):
         return policy
@@ -36,7 +38,7 @@ def any_of(*policies: Callable[..., bool]) -> Callable[..., bool]:
     return functools.partial(_or_policy, policies=policies)
 
 
-def checkpoint_each(model: Any, classes: tuple[type, ...]) -> None:
+def checkpoint_each(model: Module, classes: tuple[type, ...]) -> None:
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
     apply_activation_checkpointing(model, check_fn=lambda module: isinstance(module, classes))

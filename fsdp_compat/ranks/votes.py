@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
+from fsdp_compat.engine.library_types import Device
 from fsdp_compat.fsdp.process_groups import Peers
 
 _side_streams: dict[Any, Any] = {}
@@ -39,7 +40,7 @@ def holds_everywhere(peers: Peers, fact: bool) -> bool:
     return fact and not fails_somewhere
 
 
-def _side_stream(device: Any) -> contextlib.AbstractContextManager[Any]:
+def _side_stream(device: Device) -> contextlib.AbstractContextManager[Any]:
     """On a stream of its own, reading a result does not wait for the computation that is queued."""
     import torch
 

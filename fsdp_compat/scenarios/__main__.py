@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import sys
 
-from fsdp_compat.engine import running
+from fsdp_compat.engine import this_process
 from fsdp_compat.rig.launcher import BACKENDS, VARIANTS, Launcher, why_unavailable
 from fsdp_compat.scenarios.case import cases_of
 
@@ -23,7 +23,7 @@ def main() -> int:
     for word in options.ids or ["all"]:
         name, _, text = word.partition(":")
         try:
-            wanted += [(status.id, text) for status in running.registry.status(name)]
+            wanted += [(status.id, text) for status in this_process.registry.status(name)]
         except ValueError as error:
             parser.error(str(error))
     with Launcher(options.backend) as launcher:

@@ -7,7 +7,10 @@ from fsdp_compat.scenarios import jobs, reference, toys
 
 
 def lora_on_bf16(route: str) -> str:
-    jobs.launch(2) if route == "accelerate" else rig.start()
+    if route == "accelerate":
+        jobs.launch(2)
+    else:
+        rig.start()
     model, batch = toys.lora(toys.llama().bfloat16(), init_lora_weights=False), toys.lm_batch(4)
     for param in model.parameters():
         param.data = param.data.float() if param.requires_grad else param.data  # as peft does since 0.12

@@ -62,7 +62,8 @@ def _run(model: Any, inner: Any, optimizer: Any, average: Any, rows: toys.Batch,
         average.restore(model.parameters())
     out, is_main = rig.scratch() / folder, rig.rank() == 0
     if hasattr(inner, "peft_config"):
-        inner.save_lora_adapter(out / "adapter") if is_main or folder == "sharded" else None
+        if is_main or folder == "sharded":
+            inner.save_lora_adapter(out / "adapter")
         layers = peft.get_peft_model_state_dict(inner)
         if is_main or folder == "sharded":
             diffusers.StableDiffusionPipeline.save_lora_weights(

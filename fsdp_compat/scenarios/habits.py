@@ -21,7 +21,10 @@ def sharded(fsdp: int, model: Any, flags: tuple[str, ...], *blocks: type) -> tup
 
 
 def start(fsdp: int, flags: tuple[str, ...]) -> None:
-    jobs.launch(fsdp, use_orig_params="flat" not in flags) if "accelerate" in flags else rig.start()
+    if "accelerate" in flags:
+        jobs.launch(fsdp, use_orig_params="flat" not in flags)
+    else:
+        rig.start()
 
 
 def expect_as_alone(fsdp: int, model: Any, step: Step, flags: tuple[str, ...], *blocks: type) -> str:

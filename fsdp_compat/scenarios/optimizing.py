@@ -86,7 +86,8 @@ def build(kind: str) -> Any:
 def train(model: Any, optimizer: Any, batch: toys.Batch, steps: int = 2) -> None:
     """A schedule-free optimizer is put to rest for a pass that has no backward pass."""
     switches = "train_mode" in optimizer.defaults
-    optimizer.train() if switches else None
+    if switches:
+        optimizer.train()
     for _ in range(steps):
         model(**batch).loss.backward()
         optimizer.step()
@@ -103,7 +104,10 @@ def vector(model: Any) -> torch.Tensor:
 def job(fsdp: int, kind: str, *flags: str) -> str:
     """Flags: raw (no accelerate), late (made after the wrap), flat, sharded (files), resume."""
     files = "SHARDED_STATE_DICT" if "sharded" in flags else "FULL_STATE_DICT"
-    rig.start() if "raw" in flags else jobs.launch(fsdp, use_orig_params="flat" not in flags, state_dict_type=files)
+    if "raw" in flags:
+        rig.start()
+    else:
+        jobs.launch(fsdp, use_orig_params="flat" not in flags, state_dict_type=files)
     batch, alone = toys.lm_batch(2 * rig.world()), build(kind).to(rig.device())
     start, optimizer = vector(alone), make(kind, alone.parameters())
     for _ in range(2):

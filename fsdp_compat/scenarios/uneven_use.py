@@ -122,13 +122,14 @@ def train(fsdp: int, model: Any, blocks: set[type], inputs: Inputs, batches: int
         with _no_sync(fsdp, model) if "no-sync" in flags and not steps_now else contextlib.nullcontext():
             _backward(model, inputs(number, rig.rank()), 1, scalers[1])
         is_idle = all(param.grad is None for param in alone.parameters())  # a scaler refuses such a step
-        for optimizer, scaler in zip(optimizers, scalers, strict=True) if steps_now else ():
-            if scaler and not is_idle:
-                scaler.step(optimizer)
-                scaler.update()
-            else:
-                optimizer.step()
-            optimizer.zero_grad()
+        if steps_now:
+            for optimizer, scaler in zip(optimizers, scalers, strict=True):
+                if scaler and not is_idle:
+                    scaler.step(optimizer)
+                    scaler.update()
+                else:
+                    optimizer.step()
+                optimizer.zero_grad()
     return reference.expect_weights(model, alone, tolerance=5e-3 if "bf16" in flags else 1e-4)
 
 

@@ -16,7 +16,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from fsdp_compat.engine import running, settings
+from fsdp_compat.engine import settings, this_process
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.locate import module_exists
 from fsdp_compat.engine.messages import warn_once
@@ -28,15 +28,15 @@ _WAY_OUT = "Install the same fsdp-compat on every machine, or name it in Ray's r
 
 def install(ray: ModuleType) -> None:
     if module_exists("ray.train"):  # not a script's own ray.py
-        running.registry.add_tool(_TOOL)
+        this_process.registry.add_tool(_TOOL)
 
 
 def _switches() -> dict[str, str]:
     """This process's variables, with what `undo` and `apply` have changed since."""
     found = {name: value for name, value in os.environ.items() if name.startswith("FSDP_COMPAT_")}
-    statuses = running.registry.status()
+    statuses = this_process.registry.status()
     undone = [one.id for one in statuses if one.state is State.DISABLED and "undo()" in one.reason]
-    applied = [one.id for one in statuses if one.patch.opt_in and running.registry.is_on(one.id)]
+    applied = [one.id for one in statuses if one.patch.opt_in and this_process.registry.is_on(one.id)]
     for variable, ids in ((settings.DISABLE, undone), (settings.ENABLE, applied)):
         if ids:
             found[variable] = ",".join(dict.fromkeys([*settings.listed_ids(variable), *ids]))

@@ -2,7 +2,7 @@
 
 import importlib
 
-from fsdp_compat.engine import running, settings
+from fsdp_compat.engine import settings, this_process
 from fsdp_compat.engine.locate import module_exists
 from fsdp_compat.engine.record import Harm, Kind, Patch
 
@@ -19,4 +19,4 @@ def apply() -> None:
                 part = Patch(
                     id=name, fixes="", symptom="", kind=Kind.STOP, harm=Harm.HANG, affects={}, targets=(target,)
                 )
-                running.registry.add_tool(part)
+                this_process.registry.add_tool(part)

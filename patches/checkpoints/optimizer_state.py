@@ -4,6 +4,7 @@ from typing import Any
 
 from fsdp_compat.engine import versions
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.tensors import is_dtensor
@@ -95,7 +96,7 @@ RESUMING = Patch(
 )
 
 
-def get_state(original: Original, model: Any, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
+def get_state(original: Original, model: Module, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
     from fsdp_compat.features.optimizers.first_state import state_before_first_step
 
     added = []

@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator, Module, Trainer
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.checkpoints.trainers import checkpoint_folder, holds_fsdp_state, trains_with_fsdp
 from fsdp_compat.ranks.agreement import failing_together, from_every_rank
 
 
-def make_best_folder(original: Original, trainer: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+def make_best_folder(original: Original, trainer: Trainer, model: Module, trial: Any, *args: Any, **kwargs: Any) -> Any:
     if trains_with_fsdp(trainer):
         folder = checkpoint_folder(trainer, trial)
         # Each rank judges the best step from its own metrics, so the collective must not depend on that.
@@ -41,7 +42,7 @@ BEST_CHECKPOINT = Patch(
 )
 
 
-def load_rng_state(original: Original, trainer: Any, checkpoint: Any) -> Any:
+def load_rng_state(original: Original, trainer: Trainer, checkpoint: Any) -> Any:
     if checkpoint is None or not trains_with_fsdp(trainer):
         return original(trainer, checkpoint)
     import numpy
@@ -76,7 +77,7 @@ RANDOM_STATE = Patch(
 _OLD_TRAINER = {"transformers": Range(fixed="5.2")}
 
 
-def training_loop(original: Original, trainer: Any, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
+def training_loop(original: Original, trainer: Trainer, batch_size: Any = None, *args: Any, **kwargs: Any) -> Any:
     checkpoint, chosen = kwargs.get("resume_from_checkpoint"), trainer.args.train_batch_size
     if checkpoint and batch_size != chosen and _has_fixed_batch(trainer) and _rank_count_differs(trainer, checkpoint):
         announce(RANK_COUNT.id, f"on this number of ranks the batch size per device is {chosen}, not {batch_size}")
@@ -84,23 +85,23 @@ def training_loop(original: Original, trainer: Any, batch_size: Any = None, *arg
     return original(trainer, batch_size, *args, **kwargs)
 
 
-def _has_fixed_batch(trainer: Any) -> bool:
+def _has_fixed_batch(trainer: Trainer) -> bool:
     return trains_with_fsdp(trainer) and not trainer.args.auto_find_batch_size
 
 
-def _rank_count_differs(trainer: Any, checkpoint: str) -> bool:
+def _rank_count_differs(trainer: Trainer, checkpoint: str) -> bool:
     """Each rank leaves one file of random states, perhaps on its own machine only."""
     seen = from_every_rank({file.name for file in Path(checkpoint).glob("rng_state*.pth")})
     return len(set().union(*seen)) not in (0, trainer.args.world_size)
 
 
-def record_batch_size(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def record_batch_size(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     if _has_fixed_batch(trainer):
         trainer.state.train_batch_size = trainer._train_batch_size  # or the next resume brings the old size back
     return original(trainer, *args, **kwargs)
 
 
-def load_state(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+def load_state(original: Original, accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
     result = original(accelerator, *args, **kwargs)
     if holds_fsdp_state(accelerator):
         accelerator.step, *others = from_every_rank(accelerator.step)

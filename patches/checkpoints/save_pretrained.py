@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_compat.engine import versions
+from fsdp_compat.engine.library_types import Module, Trainer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -15,7 +16,7 @@ from fsdp_compat.fsdp.units import is_fsdp1, is_sharded
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 
-def save_pretrained(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+def save_pretrained(original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:
     if not is_sharded(model):
         return original(model, *args, **kwargs)
     from fsdp_compat.features.checkpoints import pretrained
@@ -54,7 +55,7 @@ OF_TRANSFORMERS = Patch(
 )
 
 
-def save_adapter(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+def save_adapter(original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:
     if not is_sharded(model):
         return original(model, *args, **kwargs)
     from fsdp_compat.features.checkpoints import pretrained
@@ -70,7 +71,7 @@ def save_adapter(original: Original, model: Any, *args: Any, **kwargs: Any) -> A
     return pretrained.save_pretrained(original, layout, options, weights)
 
 
-def adapter_state(original: Original, model: Any, state_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
+def adapter_state(original: Original, model: Module, state_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Inside FSDP1's wrapper, `state_dict` gives the root's slices, and under names that mislead peft."""
     if state_dict is not None or is_fsdp1(model) or not any(map(is_fsdp1, units_around(model))):
         return original(model, state_dict, *args, **kwargs)
@@ -108,7 +109,7 @@ OF_PEFT = Patch(
 )
 
 
-def save_model(original: Original, trainer: Any, output_dir: Any = None, _internal_call: bool = False) -> Any:
+def save_model(original: Original, trainer: Trainer, output_dir: Any = None, _internal_call: bool = False) -> Any:
     if not trains_with_fsdp(trainer):
         return original(trainer, output_dir, _internal_call)
     is_full = "FULL" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
@@ -135,7 +136,7 @@ def save_model(original: Original, trainer: Any, output_dir: Any = None, _intern
     return None
 
 
-def save_unsharded(trainer: Any, layout: Any, folder: Any) -> None:
+def save_unsharded(trainer: Trainer, layout: Any, folder: Any) -> None:
     from fsdp_compat.features.checkpoints.adapters import weights_peft_may_save
     from fsdp_compat.features.checkpoints.gather import unsharded_model
     from fsdp_compat.features.checkpoints.pretrained import state_to_save
@@ -152,13 +153,13 @@ def save_unsharded(trainer: Any, layout: Any, folder: Any) -> None:
             call_save(trainer, UnshardedCopy(layout).model, {}, folder)
 
 
-def call_save(trainer: Any, unsharded: Any, state: dict[str, Any], folder: Any) -> None:
+def call_save(trainer: Trainer, unsharded: Any, state: dict[str, Any], folder: Any) -> None:
     from fsdp_compat.features.checkpoints.pretrained import has_own_saver
     from fsdp_compat.features.checkpoints.staging import staged_alone
 
     of_others = trainer.accelerator.get_state_dict
 
-    def get_state_dict(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def get_state_dict(model: Module, *args: Any, **kwargs: Any) -> Any:
         return state if model is unsharded else of_others(model, *args, **kwargs)
 
     with contextlib.ExitStack() as stack:

@@ -4,12 +4,13 @@ import contextvars
 import inspect
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator, Module
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import is_fsdp1, is_sharded, uncompiled
 
 
-def from_wrapped_model(original: Original, accelerator: Any, model: Any, unwrap: bool = True) -> Any:
+def from_wrapped_model(original: Original, accelerator: Accelerator, model: Module, unwrap: bool = True) -> Any:
     if unwrap and accelerator.distributed_type == "FSDP" and is_fsdp1(uncompiled(model)):
         note(KEEPS_WRAPPER.id, "the state dict is taken from the wrapped model")
         return original(accelerator, uncompiled(model), unwrap=False)
@@ -37,7 +38,7 @@ READS = ("save_directory", "max_shard_size")
 _saving_to: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("saving_to", default=())  # their values
 
 
-def get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def get_state_dict(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
     if accelerator.distributed_type != "FSDP" or not is_sharded(model):
         return original(accelerator, model, *args, **kwargs)
     from fsdp_compat.features.checkpoints.gather import hooked_on_any_rank, unsharded_model
@@ -61,7 +62,7 @@ def get_state_dict(original: Original, accelerator: Any, model: Any, *args: Any,
         return unsharded.state_dict() if keep else {}
 
 
-def save_model(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+def save_model(original: Original, accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
     """A model of many files waits on that disk, and not in memory."""
     call = inspect.signature(original).bind(accelerator, *args, **kwargs)
     call.apply_defaults()

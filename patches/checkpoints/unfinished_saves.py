@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator, Module, Trainer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -17,7 +18,7 @@ from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 CHANGE = "a save replaces nothing until every rank has written its part"
 
 
-def save_state(original: Original, accelerator: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+def save_state(original: Original, accelerator: Accelerator, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
     project = accelerator.project_configuration
     if not holds_fsdp_state(accelerator) or (output_dir is None and not project.automatic_checkpoint_naming):
         return original(accelerator, output_dir, *args, **kwargs)
@@ -29,7 +30,7 @@ def save_state(original: Original, accelerator: Any, output_dir: Any = None, *ar
     return retrying(lambda: write_state(original, accelerator, output_dir, *args, **kwargs), place)
 
 
-def write_state(original: Original, accelerator: Any, output_dir: Any, *args: Any, **kwargs: Any) -> Path:
+def write_state(original: Original, accelerator: Accelerator, output_dir: Any, *args: Any, **kwargs: Any) -> Path:
     from fsdp_compat.features.checkpoints.numbered_folders import next_folder
     from fsdp_compat.features.checkpoints.staging import JointSave
 
@@ -56,7 +57,9 @@ def run_hooks(hooks: list[Any], save: Any, folder: Any, models: Any, weights: An
         hook(models, weights, folder)
 
 
-def save_model(original: Original, accelerator: Any, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+def save_model(
+    original: Original, accelerator: Accelerator, model: Module, save_directory: Any, *args: Any, **kwargs: Any
+) -> Any:
     if accelerator.distributed_type != "FSDP" or not is_sharded(model) or os.path.isfile(save_directory):
         return original(accelerator, model, save_directory, *args, **kwargs)
     import tempfile
@@ -86,7 +89,7 @@ def save_model(original: Original, accelerator: Any, model: Any, save_directory:
     return retrying(save, save_directory, layout.group)
 
 
-def save_checkpoint(original: Original, trainer: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+def save_checkpoint(original: Original, trainer: Trainer, model: Module, trial: Any, *args: Any, **kwargs: Any) -> Any:
     if not trains_with_fsdp(trainer):
         return original(trainer, model, trial, *args, **kwargs)
     from fsdp_compat.features.checkpoints.room import retrying
@@ -131,7 +134,7 @@ FAILED_SAVE = Patch(
 CHECK = "a checkpoint's files are checked before anything is loaded"
 
 
-def train(original: Original, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+def train(original: Original, trainer: Trainer, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
     if resume_from_checkpoint and trains_with_fsdp(trainer):
         from fsdp_compat.features.checkpoints import completeness, trainer_folders
 
@@ -145,7 +148,7 @@ def train(original: Original, trainer: Any, resume_from_checkpoint: Any = None, 
     return original(trainer, resume_from_checkpoint, *args, **kwargs)
 
 
-def load_from_checkpoint(original: Original, trainer: Any, resume_from_checkpoint: Any, model: Any = None) -> Any:
+def load_from_checkpoint(original: Original, trainer: Trainer, resume_from_checkpoint: Any, model: Any = None) -> Any:
     if trains_with_fsdp(trainer):
         from accelerate.utils import load_fsdp_model
 
@@ -160,7 +163,7 @@ def load_from_checkpoint(original: Original, trainer: Any, resume_from_checkpoin
     return original(trainer, resume_from_checkpoint, model)
 
 
-def load_optimizer(original: Original, trainer: Any, checkpoint: Any) -> Any:
+def load_optimizer(original: Original, trainer: Trainer, checkpoint: Any) -> Any:
     if checkpoint is not None and trains_with_fsdp(trainer):
         import torch
         from accelerate.utils import load_fsdp_optimizer
@@ -177,7 +180,7 @@ def load_optimizer(original: Original, trainer: Any, checkpoint: Any) -> Any:
     return original(trainer, checkpoint)
 
 
-def load_state(original: Original, accelerator: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+def load_state(original: Original, accelerator: Accelerator, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
     if holds_fsdp_state(accelerator):
         from fsdp_compat.features.checkpoints import completeness, numbered_folders
 

@@ -4,6 +4,7 @@ import copy
 import weakref
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.owners import outermost_units
@@ -20,7 +21,7 @@ def listed(parameters: Any) -> list[Any]:
     return list(parameters.parameters() if hasattr(parameters, "named_modules") else parameters)
 
 
-def weights_behind(average: Any, parameters: list[Any]) -> list[Any]:
+def weights_behind(average: Any, parameters: list[Tensor]) -> list[Any]:
     """Return each shard's weight, and None for the others. The last answer serves a call with whole parameters."""
     asked, known = _weights.get(average, ([], []))
     if any(map(is_shard, parameters)) and asked != list(map(id, parameters)):
@@ -34,7 +35,7 @@ def weights_behind(average: Any, parameters: list[Any]) -> list[Any]:
     return known
 
 
-def are_shards(parameters: list[Any], weights: list[Any]) -> bool:
+def are_shards(parameters: list[Tensor], weights: list[Any]) -> bool:
     """Are they shards just now? Inside `summon_full_params` the same objects are whole."""
     if not any(map(is_shard, parameters)):
         return False
@@ -97,7 +98,7 @@ EMA = Patch(
 )
 
 
-def save(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+def save(original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:
     if not is_sharded(model):
         return original(model, *args, **kwargs)
     from fsdp_compat.features.checkpoints.pretrained import keyword_arguments, write_unsharded

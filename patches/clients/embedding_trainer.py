@@ -6,6 +6,7 @@ optimizer holds, get the gradient of all ranks. Delete this patch when sentence-
 
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import extra_parameters
@@ -16,7 +17,7 @@ from fsdp_compat.fsdp.units import is_sharded
 TRAINER = "sentence_transformers.base.trainer"
 
 
-def save(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+def save(original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:
     if not is_sharded(model):
         return original(model, *args, **kwargs)
     from fsdp_compat.features.checkpoints.pretrained import write_unsharded

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator, Module, Trainer
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.training.token_counts import multiplies_by_ranks, shards_data_only
@@ -10,8 +11,8 @@ from fsdp_compat.fsdp.units import is_sharded
 
 def compute_loss(
     original: Original,
-    trainer: Any,
-    model: Any,
+    trainer: Trainer,
+    model: Module,
     inputs: Any,
     return_outputs: bool = False,
     num_items_in_batch: Any = None,
@@ -44,7 +45,7 @@ DISTILLATION_LOSS = Patch(
 )
 
 
-def prepare_fsdp(original: Original, model: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_fsdp(original: Original, model: Module, accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
     if getattr(accelerator, "is_fsdp2", False) and not is_sharded(model):
         from accelerate.utils import fsdp_utils
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fsdp_compat.engine import marks
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import ordinary_tensors
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
@@ -30,7 +31,7 @@ def before_summon(state: UnitState, writeback: bool) -> None:
 
 
 def forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if unit.training_state is not type(unit.training_state).SUMMON_FULL_PARAMS or runs_on_copy(unit):
+    if stage_of(unit) != "SUMMON_FULL_PARAMS" or runs_on_copy(unit):
         return original(unit, *args, **kwargs)
     if _trains_safely(unit):
         return original(unit, *args, **kwargs)
@@ -135,7 +136,7 @@ CHANGE = "units that a failed evaluation left gathered are freed"
 def fsdp1_forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
     import torch
 
-    if torch.is_grad_enabled() or unit.training_state is not type(unit.training_state).IDLE:
+    if torch.is_grad_enabled() or stage_of(unit) != "IDLE":
         return original(unit, *args, **kwargs)
     try:
         return original(unit, *args, **kwargs)
@@ -152,14 +153,14 @@ class Unwinding(Handler):
     fsdp = 2
     hook: Any = None
 
-    def forward_begun(self, module: Any, *_: Any) -> None:
+    def forward_begun(self, module: Module, *_: Any) -> None:
         import torch
 
         if not torch.is_grad_enabled():
             self.hook = module.register_forward_hook(self.unwind, always_call=True)
             self.stand_down()
 
-    def unwind(self, module: Any, args: Any, output: Any) -> None:
+    def unwind(self, module: Module, args: Any, output: Any) -> None:
         import torch
 
         if output is None and not torch.is_grad_enabled():  # torch passes no output after an exception

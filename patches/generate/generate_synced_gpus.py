@@ -10,19 +10,21 @@ import importlib.machinery
 import importlib.util
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module, Trainer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Supply, Wrap
 from fsdp_compat.fsdp import units
+from fsdp_compat.fsdp.states import stage_of
 
 SYNCED_GPUS = 5  # its place among generate's positional arguments
 
 
-def is_fsdp_managed_module(module: Any) -> bool:
+def is_fsdp_managed_module(module: Module) -> bool:
     """Is this module an FSDP1 or FSDP2 unit, or inside one?"""
     return units.is_managed(module)
 
 
-def steps_communicate(model: Any) -> bool:
+def steps_communicate(model: Module) -> bool:
     import torch.distributed as dist
 
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
@@ -32,10 +34,10 @@ def steps_communicate(model: Any) -> bool:
 
 
 def is_whole(unit: Any) -> bool:
-    return unit.sharding_strategy.name == "NO_SHARD" or unit.training_state.name == "SUMMON_FULL_PARAMS"
+    return unit.sharding_strategy.name == "NO_SHARD" or stage_of(unit) == "SUMMON_FULL_PARAMS"
 
 
-def generate(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+def generate(original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:
     positional = len(args) > SYNCED_GPUS
     if (args[SYNCED_GPUS] if positional else kwargs.get("synced_gpus")) is None and steps_communicate(model):
         note(PATCH.id, "generate keeps the ranks in step")
@@ -46,7 +48,7 @@ def generate(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
     return original(model, *args, **kwargs)
 
 
-def prediction_step(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def prediction_step(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     own = {key: kwargs.pop(key) for key in ("model", "inputs", "prediction_loss_only", "ignore_keys") if key in kwargs}
     settings = kwargs or getattr(trainer, "_gen_kwargs", {})
     if settings.get("synced_gpus") is None and trainer.args.predict_with_generate and steps_communicate(trainer.model):
@@ -54,11 +56,11 @@ def prediction_step(original: Original, trainer: Any, *args: Any, **kwargs: Any)
     return original(trainer, *args, **own, **kwargs)
 
 
-def has_unfinished(original: Original, model: Any, this_peer_finished: Any, *args: Any, **kwargs: Any) -> Any:
+def has_unfinished(original: Original, model: Module, this_peer_finished: Any, *args: Any, **kwargs: Any) -> Any:
     goes_on = original(model, this_peer_finished, *args, **kwargs)
     if goes_on and this_peer_finished and is_fsdp_managed_module(model):
 
-        def spare_cache(module: Any, args: Any, kwargs: Any) -> Any:
+        def spare_cache(module: Module, args: Any, kwargs: Any) -> Any:
             hook.remove()
             return args, copy_caches(kwargs)
 

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from fsdp_compat.engine.library_types import DType
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.training.frozen_units import HAS_FROZEN_UNITS, Freezing
@@ -25,7 +26,7 @@ def hook_outputs(original: Original, register_hook: Any, outputs: Any, /) -> Any
     return outputs
 
 
-def cast_inputs(original: Original, dtype: Any, /, *args: Any, **kwargs: Any) -> Any:
+def cast_inputs(original: Original, dtype: DType, /, *args: Any, **kwargs: Any) -> Any:
     inputs: dict[Any, Any] = dict(enumerate(args)) | kwargs
     (cast,), _ = original(dtype, {key: value for key, value in inputs.items() if not is_cache(value)})
     inputs |= cast

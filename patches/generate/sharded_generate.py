@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from fsdp_compat.engine import marks
+from fsdp_compat.engine.library_types import Module, Trainer
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.generate import generation, own_generate
@@ -14,14 +15,14 @@ from fsdp_compat.fsdp.targets import FSDP2, HAS_FSDP2
 from fsdp_compat.fsdp.units import is_fsdp1
 
 
-def generate(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+def generate(original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:
     if not generation.on_ranks_and_sharded(model):
         return original(model, *args, **kwargs)
     note(GENERATE.id, "generate gathers the root and each unit in use")
     return generation.generate_gathering(functools.partial(_in_step_if_needed, original, model), model, args, kwargs)
 
 
-def _in_step_if_needed(original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _in_step_if_needed(original: Original, model: Module, /, *args: Any, **kwargs: Any) -> Any:
     gathering = generation.open_gathering_of(model)
     if gathering and gathering.wants_lockstep:
         kwargs["synced_gpus"] = True
@@ -29,7 +30,7 @@ def _in_step_if_needed(original: Original, model: Any, /, *args: Any, **kwargs: 
 
 
 def has_unfinished(
-    original: Original, model: Any, this_peer_finished: Any, synced_gpus: Any, *args: Any, **kwargs: Any
+    original: Original, model: Module, this_peer_finished: Any, synced_gpus: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if synced_gpus and (gathering := generation.open_gathering_of(model)) and gathering.apart:
         synced_gpus = False  # a finished rank leaves the loop, and serves its shards to the others
@@ -41,7 +42,7 @@ def unit_made(unit: Any) -> None:
         own_generate.cover(module)
 
 
-def register_forward_method(original: Original, module: Any, method_name: str) -> None:
+def register_forward_method(original: Original, module: Module, method_name: str) -> None:
     if method_name == "generate":
         own_generate.uncover(module)  # torch's stand-in would keep it for good
     original(module, method_name)
@@ -103,7 +104,13 @@ KEEP_GATHERED = Patch(
 
 
 def prediction_step(
-    original: Original, trainer: Any, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    original: Original,
+    trainer: Trainer,
+    model: Module,
+    inputs: Any,
+    prediction_loss_only: bool,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     generates = trainer.args.predict_with_generate and not prediction_loss_only
     if not generates or not generation.on_ranks_and_sharded(trainer.model):

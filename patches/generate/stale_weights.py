@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator, Module, Optimizer, Tensor
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Supply, Wrap
 from fsdp_compat.features.generate.left_gathered import (
@@ -66,7 +67,7 @@ def before_summon(state: UnitState, writeback: bool) -> None:
     left_gathered(state).refresh()
 
 
-def fsdp2_unshard(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
+def fsdp2_unshard(original: Original, module: Module, *args: Any, **kwargs: Any) -> Any:
     root = root_of(state_of(module))
     if root and not runs_on_copy(root) and not is_in_pass(root):
         left_gathered(root).refresh()
@@ -74,7 +75,7 @@ def fsdp2_unshard(original: Original, module: Any, *args: Any, **kwargs: Any) ->
     return original(module, *args, **kwargs)
 
 
-def add_param_group(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+def add_param_group(original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     original(optimizer, *args, **kwargs)
     shards, held = shards_behind_copies(), optimizer.param_groups[-1]["params"]
     if shards and any(id(parameter) in shards for parameter in held):
@@ -82,7 +83,7 @@ def add_param_group(original: Original, optimizer: Any, *args: Any, **kwargs: An
         held[:] = [shards.get(id(parameter), parameter) for parameter in held]
 
 
-def with_gradient(parameter: Any, shards: dict[int, Any]) -> Any:
+def with_gradient(parameter: Tensor, shards: dict[int, Any]) -> Any:
     shard = shards.get(id(parameter))
     if shard is None or shard.grad is None or parameter.grad is not None:
         return parameter
@@ -98,11 +99,11 @@ def clip(original: Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     return original(parameters, *args, **kwargs)
 
 
-def clip_in_accelerate(original: Original, accelerator: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+def clip_in_accelerate(original: Original, accelerator: Accelerator, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     return clip(functools.partial(original, accelerator), parameters, *args, **kwargs)
 
 
-def zero_grad(module: Any, *args: Any, **kwargs: Any) -> None:
+def zero_grad(module: Module, *args: Any, **kwargs: Any) -> None:
     """FSDP2's class stands ahead of the model's own."""
     import torch
 
@@ -179,7 +180,7 @@ class TrainingPasses(Handler):
         self.left.hand_over()
 
 
-def switch_mode(trains: bool, original: Original, optimizer: Any) -> Any:
+def switch_mode(trains: bool, original: Original, optimizer: Optimizer) -> Any:
     """A schedule-free optimizer that has stepped moves the weights here, on the ranks that hold a part of them."""
     moving = [group for group in optimizer.param_groups if group["train_mode"] != trains and group["k"]]
     free_copies_of(parameter for group in moving for parameter in group["params"] if parameter.requires_grad)

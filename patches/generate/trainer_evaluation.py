@@ -4,6 +4,7 @@ import functools
 import weakref
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator, Module, Trainer
 from fsdp_compat.engine.messages import note, warn_once
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -14,7 +15,7 @@ from fsdp_compat.fsdp.units import compiled_module, inner, is_sharded
 _keep_wrapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def wrap_model(original: Original, trainer: Any, model: Any, training: bool = True) -> Any:
+def wrap_model(original: Original, trainer: Trainer, model: Module, training: bool = True) -> Any:
     """Every evaluation loop begins with this call, also one that another library has put in the place of Trainer's."""
     wrapped = original(trainer, model, training)
     if training or model is not trainer.model or not has_yet_to_shard(trainer):
@@ -24,7 +25,7 @@ def wrap_model(original: Original, trainer: Any, model: Any, training: bool = Tr
     return trainer.model
 
 
-def inner_training_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def inner_training_loop(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     model, accelerator = trainer.model, trainer.accelerator
     listed = _as_listed(model, accelerator) if uses_fsdp(trainer) else None
     if listed is None:
@@ -39,13 +40,15 @@ def inner_training_loop(original: Original, trainer: Any, *args: Any, **kwargs: 
         _keep_wrapped.discard(model)
 
 
-def _as_listed(model: Any, accelerator: Any) -> Any:
+def _as_listed(model: Module, accelerator: Accelerator) -> Any:
     """accelerate lists a model before it compiles it, and `unwrap_model` takes FSDP1's root out of a compiled one."""
     compiled = compiled_module(model)
     return next((one for one in accelerator._models if one is model or compiled in (one, inner(one))), None)
 
 
-def _prepare_once(prepare: Original, accelerator: Any, model: Any, listed: Any, *objects: Any, **options: Any) -> Any:
+def _prepare_once(
+    prepare: Original, accelerator: Accelerator, model: Module, listed: Any, *objects: Any, **options: Any
+) -> Any:
     if not any(found is model for found in objects):
         return prepare(*objects, **options)
     _keep_wrapped.discard(model)
@@ -56,7 +59,7 @@ def _prepare_once(prepare: Original, accelerator: Any, model: Any, listed: Any, 
     return tuple(ready) if len(ready) > 1 else model
 
 
-def unwrap_model(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+def unwrap_model(original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:
     # Trainer strips wrappers that a failed attempt may have left. Off a sharded model, that leaves bare shards.
     return model if kwargs.get("recursive") and model in _keep_wrapped else original(model, *args, **kwargs)
 
@@ -88,7 +91,7 @@ EVALUATE_FIRST = Patch(
 _DTYPES = {"fp16_full_eval": "float16", "bf16_full_eval": "bfloat16"}
 
 
-def evaluation_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def evaluation_loop(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     option = next((name for name in _DTYPES if getattr(trainer.args, name)), None)
     if option is None or trainer.is_in_train or not trains_with_fsdp(trainer):
         return original(trainer, *args, **kwargs)

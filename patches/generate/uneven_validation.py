@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator, Module
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.generate import uneven_evaluation
 from fsdp_compat.fsdp import events
@@ -32,7 +33,7 @@ class ValidationPasses(Handler):
         if _may_be_uneven and not is_in_pass(self.root) and not runs_on_copy(self.root) and not is_in_backward():
             uneven_evaluation.before_pass(self.root)
 
-    def forward_begun(self, module: Any, args: Any, kwargs: Any) -> None:
+    def forward_begun(self, module: Module, args: Any, kwargs: Any) -> None:
         if _may_be_uneven and not runs_on_copy(self.root) and not is_in_backward():
             uneven_evaluation.remember_pass(self.root, module, args, kwargs)
 
@@ -43,7 +44,9 @@ def collective(original: Original, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def join(original: Original, accelerator: Any, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
+def join(
+    original: Original, accelerator: Accelerator, joinables: Any, even_batches: bool | None = None
+) -> Iterator[None]:
     global _may_be_uneven
     _may_be_uneven |= even_batches is False
     with original(accelerator, joinables, even_batches):

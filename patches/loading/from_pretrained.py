@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from fsdp_compat.engine import versions
+from fsdp_compat.engine.library_types import Accelerator, Module
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events, tensor_table
@@ -18,7 +19,13 @@ ZEROES_WEIGHTS = Range(fixed="5.23.0")
 
 
 def load(
-    original: Original, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
+    original: Original,
+    model: Module,
+    state_dict: Any,
+    checkpoint_files: Any,
+    load_config: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     library = sys.modules[LIBRARY]
     is_mapped = library.is_fsdp_enabled() and state_dict is None and stays_mapped(load_config)
@@ -41,7 +48,7 @@ def load(
     return info, *rest
 
 
-def finalize(original: Original, model: Any, load_config: Any, loading_info: Any, *args: Any, **kwargs: Any) -> Any:
+def finalize(original: Original, model: Module, load_config: Any, loading_info: Any, *args: Any, **kwargs: Any) -> Any:
     """It makes a state dict, which would count as a use of every weight."""
     wanted, files = vars(loading_info).pop(OWED, ({}, None))
     result = original(model, load_config, loading_info, *args, **kwargs)
@@ -56,7 +63,7 @@ def finalize(original: Original, model: Any, load_config: Any, loading_info: Any
     return result
 
 
-def make_blanks(original: Original, model: Any, *args: Any, **kwargs: Any) -> Any:
+def make_blanks(original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:
     library = sys.modules[LIBRARY]
     if not library.is_fsdp_enabled() or library.is_local_dist_rank_0():
         return original(model, *args, **kwargs)
@@ -98,7 +105,7 @@ def make_parameter(original: Original, cls: type, data: Any = None, *args: Any, 
     return original(cls, data, *args, **kwargs)
 
 
-def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
+def prepare(original: Original, accelerator: Accelerator, *objects: Any, **kwargs: Any) -> Any:
     plugin = getattr(accelerator.state, "fsdp_plugin", None)
     if UNREAD in sys.modules and plugin and plugin.cpu_ram_efficient_loading and not plugin.ignored_modules:
         with sys.modules[UNREAD].left_unread([each for each in objects if hasattr(each, "named_modules")]):
@@ -176,7 +183,7 @@ def find_files(original: Original, *args: Any, **kwargs: Any) -> Any:
     return found
 
 
-def initialize_missing(original: Original, model: Any, is_quantized: bool) -> Any:
+def initialize_missing(original: Original, model: Module, is_quantized: bool) -> Any:
     """These releases draw random values for every blank weight, which takes memory and would pass for a user's edit."""
     library = sys.modules[LIBRARY]
     if library.is_fsdp_enabled() and not library.is_local_dist_rank_0() and not is_quantized:

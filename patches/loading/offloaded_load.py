@@ -6,6 +6,7 @@ back to the copy. This patch has the parameters point to the copy at once. Delet
 
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
@@ -29,7 +30,7 @@ class Pinning(Handler):
         return cls(model)
 
 
-def before_load(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
+def before_load(original: Original, module: Module, *args: Any, **kwargs: Any) -> Any:
     result = original(module, *args, **kwargs)
     if (pinning := Pinning.of(module)) and not pinning.model.has_run:
         announce(PATCH.id, "with CPU offload, weights that are loaded before the first pass last")

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator, Module, Tensor
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -14,7 +15,7 @@ from fsdp_compat.ranks.agreement import from_every_rank
 from fsdp_compat.ranks.votes import largest
 
 
-def from_rank_0(accelerator: Any, tensor: Any, like: Any) -> Any:
+def from_rank_0(accelerator: Accelerator, tensor: Tensor, like: Any) -> Any:
     import torch
 
     value = torch.empty(like.shape, dtype=like.dtype, device=accelerator.device)
@@ -28,7 +29,7 @@ def from_rank_0(accelerator: Any, tensor: Any, like: Any) -> Any:
 class ShardedPart:
     """Shows the model as accelerate expects it: with a state dict of sharded tensors only."""
 
-    def __init__(self, model: Any, sharded: dict[str, Any], plain: dict[str, Any]) -> None:
+    def __init__(self, model: Module, sharded: dict[str, Any], plain: dict[str, Any]) -> None:
         self._model, self._sharded, self._plain = model, sharded, plain
 
     def __getattr__(self, name: str) -> Any:
@@ -44,7 +45,7 @@ class ShardedPart:
 
 
 def load_full_state_dict(
-    original: Original, accelerator: Any, model: Any, full_sd: Any, *args: Any, **kwargs: Any
+    original: Original, accelerator: Accelerator, model: Module, full_sd: Any, *args: Any, **kwargs: Any
 ) -> Any:
     state = model.state_dict()
     sharded = {name: value for name, value in state.items() if hasattr(value, "device_mesh")}
@@ -61,7 +62,7 @@ def load_full_state_dict(
     return model
 
 
-def perhaps_blank(accelerator: Any, model: Any, slots: list[tuple[Any, str]]) -> list[tuple[Any, str]]:
+def perhaps_blank(accelerator: Accelerator, model: Module, slots: list[tuple[Any, str]]) -> list[tuple[Any, str]]:
     """In a collective, leave out a cache that has grown on some ranks, and indices that each rank has set itself."""
     library = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     loaded = {inner for outer in model.modules() if isinstance(outer, library) for inner in outer.modules()}
@@ -76,7 +77,7 @@ def perhaps_blank(accelerator: Any, model: Any, slots: list[tuple[Any, str]]) ->
     return [slot for at, slot in enumerate(slots) if most[3 * at] and most[3 * at + 1] == -most[3 * at + 2]]
 
 
-def send_buffers(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def send_buffers(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
     if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading and not is_fsdp2(uncompiled(model)):
         slots = [(module, name) for module in model.modules() for name in sorted(module._non_persistent_buffers_set)]
         differs = False
@@ -124,7 +125,7 @@ BUFFERS = Patch(
 WAS_META = "_fsdp_compat_was_meta"
 
 
-def keep_ties(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def keep_ties(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
     if not accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
         return original(accelerator, model, *args, **kwargs)
     for parameter in model.parameters():
@@ -142,7 +143,7 @@ def keep_ties(original: Original, accelerator: Any, model: Any, *args: Any, **kw
         return original(accelerator, model, *args, **kwargs)
 
 
-def prepare_all(original: Original, accelerator: Any, *objects: Any) -> Any:
+def prepare_all(original: Original, accelerator: Accelerator, *objects: Any) -> Any:
     import torch
 
     if not accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:
@@ -160,7 +161,7 @@ def prepare_all(original: Original, accelerator: Any, *objects: Any) -> Any:
     return original(accelerator, *objects)
 
 
-def give_addresses(model: Any) -> None:
+def give_addresses(model: Module) -> None:
     """Older accelerate matches the optimizer's parameters by address, so all those on the meta device look tied."""
     import torch
 
@@ -171,7 +172,7 @@ def give_addresses(model: Any) -> None:
                 vars(parameter)[WAS_META] = True
 
 
-def move(parameter: Any, data: Any) -> None:
+def move(parameter: Tensor, data: Any) -> None:
     """Move it across devices, and keep the object that the optimizer holds."""
     import torch
 

@@ -9,6 +9,7 @@ sends the weights.
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Accelerator, Module, Optimizer
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.loading.checksums import checksum, differ_beyond_rounding, replicas_differ
@@ -35,7 +36,7 @@ from fsdp_compat.ranks.votes import largest
 HAS_REPLICAS = Demand()
 
 
-def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_model(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
     wraps = accelerator.distributed_type == "FSDP" and not is_sharded(model)
     model = original(accelerator, model, *args, **kwargs)
     if wraps:
@@ -43,7 +44,7 @@ def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, 
     return model
 
 
-def prepare_fsdp2(original: Original, accelerator: Any, *objects: Any) -> Any:
+def prepare_fsdp2(original: Original, accelerator: Accelerator, *objects: Any) -> Any:
     were_sharded = list(map(is_sharded, objects))
     results = original(accelerator, *objects)
     for result, was_sharded in zip(results, were_sharded, strict=True):
@@ -52,7 +53,7 @@ def prepare_fsdp2(original: Original, accelerator: Any, *objects: Any) -> Any:
     return results
 
 
-def send_first_replica(model: Any) -> None:
+def send_first_replica(model: Module) -> None:
     import torch
     import torch.distributed as dist
 
@@ -127,7 +128,7 @@ def post_backward(original: Original, group: Any, *args: Any) -> None:
     original(group, *args)
 
 
-def before_step(optimizer: Any, *_: Any) -> None:
+def before_step(optimizer: Optimizer, *_: Any) -> None:
     if not is_compiling() and not is_in_backward() and any(map(is_shard, held_by(optimizer))):
         for replicas in FIRST_STEPS.owners():
             replicas.compare()

@@ -5,6 +5,7 @@ import copy
 import inspect
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce, is_announced, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import broadcasts
@@ -21,7 +22,7 @@ _sent_to_replicas = TensorTable()
 def init_from_module(
     original: Original,
     state: Any,
-    fully_sharded_module: Any,
+    fully_sharded_module: Module,
     device_id: Any,
     param_init_fn: Any,
     sync_module_states: bool,
@@ -33,7 +34,7 @@ def init_from_module(
         _owes_replicas.reset(token)
 
 
-def init_from_params(original: Original, state: Any, params: list[Any], fully_sharded_module: Any) -> Any:
+def init_from_params(original: Original, state: Any, params: list[Any], fully_sharded_module: Module) -> Any:
     """It runs after torch's own broadcasts, while the parameters are still whole."""
     if _owes_replicas.get():
         replicas = broadcasts.sync_groups(state)[0]
@@ -78,7 +79,7 @@ HYBRID_SYNC = Patch(
 _successors = TensorTable()  # for each meta buffer, the one that was made in its place
 
 
-def materialize(original: Original, root_module: Any, *args: Any, **kwargs: Any) -> Any:
+def materialize(original: Original, root_module: Module, *args: Any, **kwargs: Any) -> Any:
     tree = ModuleTree(root_module)
     ties = tree.ties(buffers=True)
     buffers = [(m._buffers, name, old) for m in tree.places for name, old in m._buffers.items() if old is not None]
@@ -159,7 +160,7 @@ def init_process_groups(original: Original, state: Any, *args: Any, **kwargs: An
     return result
 
 
-def compute_device(model: Any, device_id: Any) -> Any:
+def compute_device(model: Module, device_id: Any) -> Any:
     """Return where FSDP's own broadcast will run. None is the current device."""
     import torch
 

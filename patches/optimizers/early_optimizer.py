@@ -8,6 +8,7 @@ steps the old parameters as master weights is left alone. Delete this patch when
 from typing import Any
 
 from fsdp_compat.engine import marks
+from fsdp_compat.engine.library_types import Accelerator, Module, Optimizer
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import old_parameters, pairing
 from fsdp_compat.features.optimizers.table import is_early, live_optimizers, record_of, undecided_optimizers
@@ -44,7 +45,7 @@ def remember(modules: Any) -> None:
             HAS_UNDECIDED.turn_on()
 
 
-def init_from_module(original: Original, state: Any, fully_sharded_module: Any, *args: Any, **kwargs: Any) -> Any:
+def init_from_module(original: Original, state: Any, fully_sharded_module: Module, *args: Any, **kwargs: Any) -> Any:
     remember(own_modules(fully_sharded_module))
     return original(state, fully_sharded_module, *args, **kwargs)
 
@@ -74,7 +75,7 @@ def follow(*optimizers: Any) -> None:
         moving().follow(optimizer)
 
 
-def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
+def prepare(original: Original, accelerator: Accelerator, *objects: Any, **kwargs: Any) -> Any:
     if accelerator.distributed_type != "FSDP":
         return original(accelerator, *objects, **kwargs)
     for model in (each for each in objects if hasattr(each, "named_modules") and not is_sharded(each)):
@@ -84,17 +85,17 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
     return result
 
 
-def with_fsdp1_model(original: Original, model: Any, optim: Any, *args: Any, **kwargs: Any) -> Any:
+def with_fsdp1_model(original: Original, model: Module, optim: Optimizer, *args: Any, **kwargs: Any) -> Any:
     follow(optim)
     return original(model, optim, *args, **kwargs)
 
 
-def verify_options(original: Original, model: Any, optims: Any, *args: Any, **kwargs: Any) -> Any:
+def verify_options(original: Original, model: Module, optims: Any, *args: Any, **kwargs: Any) -> Any:
     follow(*optims)
     return original(model, optims, *args, **kwargs)
 
 
-def load_state_dict(original: Original, optimizer: Any, state_dict: Any) -> Any:
+def load_state_dict(original: Original, optimizer: Optimizer, state_dict: Any) -> Any:
     """State that the old parameters cannot take is the shards'."""
     if is_early(optimizer):
         sizes = [[len(g["params"]) for g in groups] for groups in (optimizer.param_groups, state_dict["param_groups"])]
@@ -106,13 +107,13 @@ def load_state_dict(original: Original, optimizer: Any, state_dict: Any) -> Any:
     return original(optimizer, state_dict)
 
 
-def zero_grad(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def zero_grad(original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     if is_early(optimizer) and (undecided := record_of(optimizer).undecided):
         undecided.note_zero_grad(optimizer)
     return original(optimizer, *args, **kwargs)
 
 
-def unscale(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def unscale(original: Original, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     if is_early(optimizer) and (undecided := record_of(optimizer).undecided):
         undecided.decide(optimizer)
     return original(scaler, optimizer, *args, **kwargs)

@@ -6,6 +6,7 @@ are averaged at the end of each backward pass, the model's or their own. Delete 
 
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator, Module, Tensor
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import extra_parameters
@@ -21,7 +22,7 @@ from fsdp_compat.fsdp.units import is_sharded, units
 Taken = list[list[tuple[int, Any]]]  # for each group, some of its parameters with their positions
 
 
-def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
+def prepare(original: Original, accelerator: Accelerator, *objects: Any, **kwargs: Any) -> Any:
     optimizers = [each for each in objects if hasattr(each, "param_groups")]
     if accelerator.distributed_type != "FSDP" or not optimizers:
         return original(accelerator, *objects, **kwargs)
@@ -59,7 +60,7 @@ def put_back(optimizers: list[Any], taken: Taken, states: dict[Any, Any]) -> Non
             group.update({kernel: False for kernel in ("foreach", "fused") if kernel in group})  # they take one kind
 
 
-def beside_models(groups: list[Any], models: list[Any]) -> Taken:
+def beside_models(groups: list[Any], models: list[Module]) -> Taken:
     """Find the parameters that are not the models'. Holding on to the models' would keep them whole in the wrap."""
     own = {parameter for model in models for parameter in model.parameters()}
     held = {p for group in groups for p in group["params"]}
@@ -71,7 +72,7 @@ def beside_models(groups: list[Any], models: list[Any]) -> Taken:
     ]
 
 
-def share_among_ranks(parameters: list[Any], states: list[UnitState]) -> None:
+def share_among_ranks(parameters: list[Tensor], states: list[UnitState]) -> None:
     if earlier := averaged_with(states[0]).get(PATCH.id):
         parameters = list(dict.fromkeys([*earlier.parameters(), *parameters]))
     groups = (group for state in states for group in param_groups(state))

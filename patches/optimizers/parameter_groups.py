@@ -9,6 +9,7 @@ from typing import Any
 
 from fsdp_compat.engine import marks
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Accelerator, Module, Optimizer, Trainer
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import kinds, pairing
@@ -21,7 +22,7 @@ from fsdp_compat.fsdp.units import is_sharded
 WAY_OUT = "Choose the groups before the model is sharded, or by name with use_orig_params=True"
 
 
-def group_added(optimizer: Any) -> None:
+def group_added(optimizer: Optimizer) -> None:
     """Only groups that are made after the wrap have seen its slices."""
     record = record_of(optimizer)
     if not record.has_checked_groups and unused_decays(optimizer) and not any(map(is_dtensor, held_by(optimizer))):
@@ -29,7 +30,7 @@ def group_added(optimizer: Any) -> None:
         marks.on_undo(PATCH.id, record, FIRST_STEPS.remove)
 
 
-def before_step(optimizer: Any, *_: Any) -> None:
+def before_step(optimizer: Optimizer, *_: Any) -> None:
     if not is_compiling() and (record := record_of(optimizer)) in FIRST_STEPS.owners():
         check_groups(optimizer)
         record.has_checked_groups = True
@@ -39,13 +40,13 @@ def before_step(optimizer: Any, *_: Any) -> None:
 FIRST_STEPS = StepWatch[OptimizerRecord](before_step)
 
 
-def unused_decays(optimizer: Any) -> set[bool]:
+def unused_decays(optimizer: Optimizer) -> set[bool]:
     """It holds True if all the groups with decay are empty, and False if all those without are."""
     groups = optimizer.param_groups
     return {bool(g.get("weight_decay")) for g in groups} - {bool(g.get("weight_decay")) for g in groups if g["params"]}
 
 
-def check_groups(optimizer: Any) -> None:
+def check_groups(optimizer: Optimizer) -> None:
     if not (unused := unused_decays(optimizer)):
         return
     sliced = [
@@ -66,12 +67,12 @@ def check_groups(optimizer: Any) -> None:
         warn_once(f"the group without weight decay is empty, and flat parameters hold the norms and biases. {WAY_OUT}")
 
 
-def is_layer(module: Any) -> bool:
+def is_layer(module: Module) -> bool:
     layers = [("torch.nn", name) for name in ("Linear", "Conv1d", "Conv2d", "Conv3d")]
     return any(kinds.is_instance(module, *layer) for layer in (*layers, ("transformers.pytorch_utils", "Conv1D")))
 
 
-def keep_originals(accelerator: Any, reason: str) -> None:
+def keep_originals(accelerator: Accelerator, reason: str) -> None:
     plugin = getattr(accelerator.state, "fsdp_plugin", None)
     if plugin and getattr(plugin, "fsdp_version", 1) == 1 and not plugin.use_orig_params:
         if "LOCAL" in str(plugin.state_dict_type):  # such checkpoints hold the flat parameters themselves
@@ -80,7 +81,7 @@ def keep_originals(accelerator: Any, reason: str) -> None:
         plugin.use_orig_params = True
 
 
-def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
+def prepare(original: Original, accelerator: Accelerator, *objects: Any, **kwargs: Any) -> Any:
     models = [each for each in objects if hasattr(each, "named_modules")]
     if accelerator.distributed_type == "FSDP" and models and not any(map(is_sharded, models)):
         for optimizer in (each for each in objects if hasattr(each, "param_groups")):
@@ -88,14 +89,14 @@ def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) 
     return original(accelerator, *objects, **kwargs)
 
 
-def examine(accelerator: Any, optimizer: Any) -> None:
+def examine(accelerator: Accelerator, optimizer: Optimizer) -> None:
     if sum(bool(group["params"]) for group in optimizer.param_groups) > 1:
         keep_originals(accelerator, "a flat parameter cannot lie in several of the optimizer's groups")
     elif kinds.needs_whole_parameters(optimizer):
         keep_originals(accelerator, "the optimizer needs each parameter's shape")
 
 
-def wrap_model(original: Original, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def wrap_model(original: Original, trainer: Trainer, model: Module, *args: Any, **kwargs: Any) -> Any:
     """Trainer calls it ahead of sharding, for training and for an evaluation that comes first."""
     if trainer.is_fsdp_enabled and not is_sharded(model):
         if trainer.optimizer is not None:

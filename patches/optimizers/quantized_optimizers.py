@@ -4,14 +4,13 @@ Here they step on this rank's shards, and their state and torchao's is saved as 
 both libraries save and load their state under FSDP.
 """
 
-from typing import Any
-
+from fsdp_compat.engine.library_types import Optimizer
 from fsdp_compat.engine.record import Harm, Kind, Patch, Range
 from fsdp_compat.features.optimizers import kinds, pairing
 from fsdp_compat.features.optimizers.step_hooks import take_over_step
 
 
-def paired(optimizer: Any) -> None:
+def paired(optimizer: Optimizer) -> None:
     if kinds.is_bitsandbytes(optimizer):
         from fsdp_compat.features.optimizers.quantized import plan_local_step
 

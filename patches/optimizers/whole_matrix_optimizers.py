@@ -9,6 +9,7 @@ import inspect
 from typing import Any
 
 from fsdp_compat.engine import marks
+from fsdp_compat.engine.library_types import Optimizer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import kinds, pairing
@@ -20,7 +21,7 @@ from fsdp_compat.fsdp.targets import FSDP1_OPTIM
 from fsdp_compat.fsdp.tensors import is_shard
 
 
-def paired(optimizer: Any) -> None:
+def paired(optimizer: Optimizer) -> None:
     if kinds.needs_whole_parameters(optimizer) or kinds.is_bitsandbytes(optimizer):  # its settings come last
         from fsdp_compat.features.optimizers.whole_step import plan
 
@@ -31,7 +32,7 @@ def paired(optimizer: Any) -> None:
         marks.on_undo(PATCH.id, Watch(optimizer, when_declared=paired), Watch.cancel)
 
 
-def make_muon(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+def make_muon(original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     """Its last act is to refuse what is no matrix."""
     try:
         original(optimizer, *args, **kwargs)

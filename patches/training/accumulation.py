@@ -3,13 +3,15 @@
 import contextlib
 from typing import Any
 
-from fsdp_compat.engine import running
+from fsdp_compat.engine import this_process
+from fsdp_compat.engine.library_types import Accelerator, Module, Trainer
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping.trainer_sharding import uses_fsdp
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.offload import fetch_gradient, has_gradient_on_device, host_gradient, is_offloaded
+from fsdp_compat.fsdp.param_groups import flat_shards
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import stage_of
 from fsdp_compat.fsdp.targets import FSDP1_HANDLE
@@ -41,7 +43,7 @@ def prepare_gradient(original: Original, handle: Any) -> None:
 def sharded_grad(original: Original, handle: Any) -> Any:
     """A forward pass would give the parameters their last gradients again, although `zero_grad` has dropped them."""
     if is_offloaded(handle) and stage_of(handle) == "FORWARD" and not has_gradient_on_device(handle):
-        return handle.flat_param.grad
+        return flat_shards(handle)[0].grad
     return original(handle)
 
 
@@ -67,9 +69,9 @@ WITH_OFFLOAD = Patch(
 )
 
 
-def no_sync(original: Original, accelerator: Any, model: Any) -> Any:
+def no_sync(original: Original, accelerator: Accelerator, model: Module) -> Any:
     root = uncompiled(model)
-    if is_fsdp1(root) and root.cpu_offload.offload_params and not running.registry.is_on("offload-accumulation"):
+    if is_fsdp1(root) and root.cpu_offload.offload_params and not this_process.registry.is_on("offload-accumulation"):
         warn_once(
             "sharded-accumulation has no effect under FSDP1 with CPU offload while offload-accumulation is off, since "
             "each reduction would overwrite the one before. Turn that patch on."
@@ -100,7 +102,7 @@ SHARDED = Patch(
 )
 
 
-def inner_training_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def inner_training_loop(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     if not uses_fsdp(trainer):
         return original(trainer, *args, **kwargs)
     note(LAST_BATCH.id, "the gradients of a step's last batch are reduced")

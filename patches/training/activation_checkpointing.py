@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 from fsdp_compat.engine import marks
+from fsdp_compat.engine.library_types import Accelerator, Module
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
@@ -78,14 +79,14 @@ ADAPTERS = Patch(
 WATCHED = "_fsdp_compat_watched"  # a layer's first run has shown whether it draws random numbers
 
 
-def apply_checkpointing(original: Original, accelerator: Any, model: Any) -> Any:
+def apply_checkpointing(original: Original, accelerator: Accelerator, model: Module) -> Any:
     by_the_user = checkpoint_wrappers(model)
     model = original(accelerator, model)
     keep_random_state(checkpoint_wrappers(model) - by_the_user)
     return model
 
 
-def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_model(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
     if not getattr(getattr(accelerator.state, "fsdp_plugin", None), "activation_checkpointing", False):
         return original(accelerator, model, *args, **kwargs)
     by_the_user = checkpoint_wrappers(model)
@@ -95,7 +96,7 @@ def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, 
     return model
 
 
-def checkpoint_wrappers(model: Any) -> set[Any]:
+def checkpoint_wrappers(model: Module) -> set[Any]:
     return set(filter(recomputes, modules_in(model)))
 
 
@@ -111,7 +112,7 @@ def drop_random_state(wrapper: Any) -> None:
         vars(wrapper.checkpoint_fn).pop(WATCHED, None)
 
 
-def checkpoint_with_random_state(checkpoint: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def checkpoint_with_random_state(checkpoint: Any, layer: Module, /, *args: Any, **kwargs: Any) -> Any:
     import torch
 
     tensor = next((value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)), None)
@@ -132,7 +133,7 @@ def checkpoint_with_random_state(checkpoint: Any, layer: Any, /, *args: Any, **k
     return result
 
 
-def call_without_first(layer: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_without_first(layer: Module, first: Any, /, *args: Any, **kwargs: Any) -> Any:
     return layer(*args, **kwargs)
 
 
@@ -156,7 +157,7 @@ DROPOUT = Patch(
 )
 
 
-def checkpoint_blocks(original: Original, accelerator: Any, model: Any) -> Any:
+def checkpoint_blocks(original: Original, accelerator: Accelerator, model: Module) -> Any:
     from accelerate.utils.fsdp_utils import fsdp2_prepare_auto_wrap_policy
 
     if fsdp2_prepare_auto_wrap_policy(accelerator.state.fsdp_plugin, model) is not None:
@@ -183,7 +184,7 @@ NO_WRAP = Patch(
 )
 
 
-def pre_forward(original: Original, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
+def pre_forward(original: Original, state: Any, module: Module, args: Any, kwargs: Any) -> Any:
     if stage_of(state) != "PRE_BACKWARD":
         return original(state, module, args, kwargs)
     note(RECOMPUTE.id, "a recomputed unit gets the weights and input dtypes of its first run")
@@ -226,7 +227,7 @@ class Reentry(Handler):
         self.checked_at: int | None = None
         self.replaced: dict[Any, tuple[Any, Any]] = {}  # each module's own function, and ours
 
-    def forward_begun(self, module: Any, *_: Any) -> None:
+    def forward_begun(self, module: Module, *_: Any) -> None:
         if self.checked_at == _settings:
             return
         self.checked_at = _settings
@@ -265,7 +266,7 @@ def _say(change: str) -> None:
     warn_once(change)
 
 
-def _reenters(module: Any) -> bool:
+def _reenters(module: Module) -> bool:
     function = vars(module).get(_FUNCTION)
     if not isinstance(function, functools.partial) or not vars(module).get("gradient_checkpointing"):
         return False
@@ -281,7 +282,7 @@ def _layers(holder: Any) -> list[Any]:
     return [layer for child in holder.children() if isinstance(child, nn.ModuleList) for layer in child]
 
 
-def _uses_outer_unit(layers: list[Any], root: UnitState) -> bool:
+def _uses_outer_unit(layers: list[Module], root: UnitState) -> bool:
     units: dict[Any, set[Any]] = {}  # of each module that holds parameters
     for state in states_under(root):
         freed = [group for group in param_groups(state) if has_shards(group) or not keeps_original_parameters(group)]
@@ -327,7 +328,7 @@ def forward(original: Original, wrapper: Any, /, *args: Any, **kwargs: Any) -> A
     return original(wrapper, *args, **kwargs)
 
 
-def replaying(layer: Any, caches: list[Any]) -> Any:
+def replaying(layer: Module, caches: list[Any]) -> Any:
     before: dict[int, Any] = {}
 
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import events
@@ -44,7 +45,7 @@ DISCARDED_FORWARD = Patch(
 )
 
 
-def pre_backward_hook(original: Original, state: Any, module: Any, handle: Any, *args: Any, **kwargs: Any) -> Any:
+def pre_backward_hook(original: Original, state: Any, module: Module, handle: Any, *args: Any, **kwargs: Any) -> Any:
     if handle and late_hooks.keep_pass(state, handle):
         say = note if has_shards(handle) else announce
         say(SECOND_BACKWARD.id, "a second backward pass gathers and reduces as the first did")
@@ -71,7 +72,7 @@ SECOND_BACKWARD = Patch(
 )
 
 
-def fsdp1_output(original: Original, state: Any, module: Any, outputs: Any, handle: Any) -> Any:
+def fsdp1_output(original: Original, state: Any, module: Module, outputs: Any, handle: Any) -> Any:
     original(state, module, outputs, handle)  # it hooks the tensors themselves, and returns them in new containers
     late_hooks.hook_missed_outputs(state, outputs, UNHOOKED_OUTPUTS.id)
     return outputs
@@ -106,7 +107,7 @@ class HookedFeatures(Handler):
     close = after_forward
 
 
-def hook_feature(module: Any, inputs: Any, output: Any) -> None:
+def hook_feature(module: Module, inputs: Any, output: Any) -> None:
     if not is_compiling() and not is_in_backward():
         for tensor in late_hooks.tensors_in(output):
             states = [state for state in states_around(module) if not runs_on_copy(state)]

@@ -6,6 +6,7 @@ import operator
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Accelerator, Module
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
@@ -85,7 +86,7 @@ def over_all_ranks(norm: Any) -> Any:
     return whole
 
 
-def clip_in_accelerate(original: Original, accelerator: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+def clip_in_accelerate(original: Original, accelerator: Accelerator, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     if accelerator.distributed_type != "FSDP":
         return original(accelerator, parameters, *args, **kwargs)
     params = listed(parameters)
@@ -117,7 +118,7 @@ def listed(parameters: Any) -> list[Any]:
     return params
 
 
-def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_model(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
     old_parameters.remember(modules_in(model))  # RAM-efficient loading replaces the parameters before FSDP2 sees them
     return original(accelerator, model, *args, **kwargs)
 
@@ -163,7 +164,7 @@ BY_NORM = Patch(
 )
 
 
-def clip_grad_value(original: Original, accelerator: Any, parameters: Any, clip_value: float) -> None:
+def clip_grad_value(original: Original, accelerator: Accelerator, parameters: Any, clip_value: float) -> None:
     if accelerator.distributed_type != "FSDP":
         return original(accelerator, parameters, clip_value)
     note(BY_VALUE.id, "clip_grad_value_ clamps each rank's part of the gradients")

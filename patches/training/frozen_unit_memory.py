@@ -7,6 +7,7 @@ alone. Delete it when FSDP1 is no longer supported.
 
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.training.frozen_units import HAS_FROZEN_UNITS, Freezing
@@ -20,7 +21,7 @@ _received = TensorTable()  # the activations that some unit has been given
 
 
 def pre_forward(
-    original: Original, state: Any, handle: Any, unshard_fn: Any, module: Any, args: Any, kwargs: dict[str, Any]
+    original: Original, state: Any, handle: Any, unshard_fn: Any, module: Module, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     from fsdp_compat.fsdp.user_hooks import watches_pass
 

@@ -9,6 +9,7 @@ import math
 import weakref
 from typing import Any
 
+from fsdp_compat.engine.library_types import Optimizer
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers.step_hooks import TIDYING, StepWatch
@@ -45,7 +46,7 @@ class FirstStep(Handler):
             self.norm = norm_of(with_gradients(self.root))
             FIRST_STEPS.add(PATCH.id, self)
 
-    def before_step(self, optimizer: Any) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         params, replicas = with_gradients(self.root), fsdp1_peers(self.root).size
         if set(map(id, params)).isdisjoint(map(id, held_by(optimizer))):
             return
@@ -63,7 +64,7 @@ class FirstStep(Handler):
         FIRST_STEPS.remove(self)
 
 
-def before_step(optimizer: Any, *_: Any) -> None:
+def before_step(optimizer: Optimizer, *_: Any) -> None:
     for handler in FIRST_STEPS.owners():
         handler.before_step(optimizer)
 

@@ -8,6 +8,7 @@ patch when Trainer reduces them.
 from typing import Any
 
 from fsdp_compat.engine import marks
+from fsdp_compat.engine.library_types import Accelerator, FsdpPlugin, Optimizer, Trainer
 from fsdp_compat.engine.messages import announce, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.loading.checksums import checksum
@@ -29,13 +30,13 @@ TRAINER = "transformers.trainer"
 Slots = list[tuple[Any, str]]
 
 
-def make_accelerator(original: Original, trainer: Any) -> None:
+def make_accelerator(original: Original, trainer: Trainer) -> None:
     original(trainer)
     if trainer.is_fsdp_enabled:
         marks.mark(PATCH.id, trainer.accelerator, ASKED)
 
 
-def prepare(original: Original, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
+def prepare(original: Original, accelerator: Accelerator, *objects: Any, **kwargs: Any) -> Any:
     result = original(accelerator, *objects, **kwargs)
     if vars(accelerator).get(ASKED) and getattr(accelerator.state.fsdp_plugin, "ignored_modules", None):
         prepared = result if len(objects) > 1 else [result]
@@ -92,7 +93,7 @@ def average_replicas(root: UnitState) -> None:
         average_with(root, PATCH.id, Replicated(slots, list(peers.groups), peers.device))
 
 
-def find_replicas(ignored: dict[str, Slots], peers: Peers, plugin: Any) -> dict[str, Slots]:
+def find_replicas(ignored: dict[str, Slots], peers: Peers, plugin: FsdpPlugin) -> dict[str, Slots]:
     """This is a collective."""
     from fsdp_compat.features.training.unsharded_parameters import Replicated, is_sparse
 
@@ -108,7 +109,7 @@ def find_replicas(ignored: dict[str, Slots], peers: Peers, plugin: Any) -> dict[
     return {path: dense[path] for at, path in enumerate(dense) if highest[at] == -highest[at + most]}
 
 
-def paired(optimizer: Any) -> None:
+def paired(optimizer: Optimizer) -> None:
     if any(model.fsdp == 2 and ASKED in vars(model.root) for model in live_models()):
         from fsdp_compat.features.optimizers.mixed_groups import plan_split_step, steps_by_element
 

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from fsdp_compat.engine import marks
+from fsdp_compat.engine.library_types import Accelerator, DType, FsdpPlugin, Module, Tensor
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.training.precision import passes
@@ -18,7 +19,7 @@ from fsdp_compat.fsdp.units import is_fsdp2, uncompiled
 _IMPLIED, _MIXES = "_fsdp_compat_implied", "_fsdp_compat_has_wide_buffers"
 
 
-def mark_implied_policy(original: Original, plugin: Any, *args: Any, **kwargs: Any) -> None:
+def mark_implied_policy(original: Original, plugin: FsdpPlugin, *args: Any, **kwargs: Any) -> None:
     before = plugin.mixed_precision_policy
     original(plugin, *args, **kwargs)
     policy = plugin.mixed_precision_policy
@@ -26,7 +27,7 @@ def mark_implied_policy(original: Original, plugin: Any, *args: Any, **kwargs: A
         marks.mark(BUFFERS.id, policy, _IMPLIED)
 
 
-def buffers_and_dtypes(original: Original, state: Any, root_module: Any) -> Any:
+def buffers_and_dtypes(original: Original, state: Any, root_module: Module) -> Any:
     buffers, dtypes = original(state, root_module)
     rounded = {id(buffer) for buffer, dtype in zip(buffers, dtypes, strict=True) if is_rounded(buffer, dtype)}
     if not rounded:
@@ -64,13 +65,13 @@ class WideBuffers(Handler):
             self.model.handlers[MendedPasses].mend()
 
 
-def is_constant(module: Any, name: str) -> bool:
+def is_constant(module: Module, name: str) -> bool:
     """transformers' own frequencies and scales, which its code casts wherever they meet an activation."""
     is_unsaved = name in module._non_persistent_buffers_set
     return type(module).__module__.startswith("transformers.") and is_unsaved
 
 
-def may_stay_wide(module: Any, name: str) -> bool:
+def may_stay_wide(module: Module, name: str) -> bool:
     """Not the statistics of the libraries' norms, which would widen the activations. Compiled code gets no help."""
     if name in module._non_persistent_buffers_set:
         return True
@@ -79,7 +80,7 @@ def may_stay_wide(module: Any, name: str) -> bool:
     return not is_norm and not compiling.has_been_asked()
 
 
-def is_rounded(buffer: Any, dtype: Any) -> bool:
+def is_rounded(buffer: Tensor, dtype: DType) -> bool:
     """Not the zeros or ones that running statistics start from."""
     narrows = dtype is not None and buffer.is_floating_point() and dtype.itemsize < buffer.element_size()
     is_vector = buffer.dim() <= 1 and not buffer.is_sparse and not buffer.is_meta
@@ -115,7 +116,9 @@ BY_ACCELERATE = "_fsdp_compat_by_accelerate"
 _given: set[int] = set()  # the ids of the inputs of the FSDP2 pass that is running
 
 
-def mark_accelerates_policy(original: Original, plugin: Any, mixed_precision: Any, *args: Any, **kwargs: Any) -> Any:
+def mark_accelerates_policy(
+    original: Original, plugin: FsdpPlugin, mixed_precision: Any, *args: Any, **kwargs: Any
+) -> Any:
     chosen = plugin.mixed_precision_policy
     result = original(plugin, mixed_precision, *args, **kwargs)
     if chosen is None and mixed_precision in ("bf16", "fp16"):
@@ -123,7 +126,7 @@ def mark_accelerates_policy(original: Original, plugin: Any, mixed_precision: An
     return result
 
 
-def cast_root_input(original: Original, state: Any, module: Any, args: Any, kwargs: Any) -> Any:
+def cast_root_input(original: Original, state: Any, module: Module, args: Any, kwargs: Any) -> Any:
     result = original(state, module, args, kwargs)
     if not (inputs := FloatInputs.of(state)):
         return result
@@ -148,7 +151,7 @@ def with_values(cast: Any, given: Any) -> Any:
     return remembering(cast, given)
 
 
-def prepare_fsdp2(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_fsdp2(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
     """FSDP2 may copy the policy."""
     model = original(accelerator, model, *args, **kwargs)
     if hasattr(accelerator.state.fsdp_plugin.mixed_precision_policy, BY_ACCELERATE):
@@ -157,7 +160,7 @@ def prepare_fsdp2(original: Original, accelerator: Any, model: Any, *args: Any, 
     return model
 
 
-def cast_tensor(original: Original, dtype: Any, x: Any) -> Any:
+def cast_tensor(original: Original, dtype: DType, x: Any) -> Any:
     """FSDP2 casts the inputs of every unit, the root's first."""
     cast = original(dtype, x)
     return with_values(cast, x) if id(x) in _given else cast
@@ -199,7 +202,7 @@ class FloatInputs(Handler):
                 note(INPUTS.id, "an operation that refuses the model's own fp32 tensor gets one dtype")
 
 
-def does_without(model: Any) -> bool:
+def does_without(model: Module) -> bool:
     """transformers' models cast what they compute in fp32, but not peft's prompts."""
     library = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     has_prompts = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)

@@ -9,6 +9,7 @@ import dataclasses
 import sys
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Patch, Range
 from fsdp_compat.fsdp import events
@@ -33,7 +34,7 @@ def register_models(root: UnitState) -> None:
                 dict.__setitem__(registry, key, complete)
 
 
-def with_wrapped_paths(recorders: Any, model: Any) -> Any:
+def with_wrapped_paths(recorders: Any, model: Module) -> Any:
     """Add a recorder for each spelling, such as "mlp._fsdp_wrapped_module.gate", of a path that wrappers have split."""
     listed = recorders if isinstance(recorders, list) else [recorders]
     added = []
@@ -46,7 +47,7 @@ def with_wrapped_paths(recorders: Any, model: Any) -> Any:
     return listed + added if added else recorders
 
 
-def spellings(path: str, model: Any) -> set[str]:
+def spellings(path: str, model: Module) -> set[str]:
     if "." not in path:
         return set()
     first, last = path.partition(".")[0], path.rpartition(".")[2]

@@ -6,6 +6,7 @@ import inspect
 from typing import Any
 
 from fsdp_compat.engine import marks
+from fsdp_compat.engine.library_types import Module, Tensor, Trainer
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -17,7 +18,7 @@ from fsdp_compat.ranks.agreement import from_every_rank
 _SHIFTED = "_fsdp_compat_labels_are_shifted"
 
 
-def smoothed_loss(original: Original, trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def smoothed_loss(original: Original, trainer: Trainer, model: Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     if trainer.label_smoother is None:
         return original(trainer, model, inputs, *args, **kwargs)
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -35,7 +36,7 @@ def smoothed_loss(original: Original, trainer: Any, model: Any, inputs: Any, *ar
         return original(trainer, model, inputs, *args, **kwargs)
 
 
-def are_shifted(trainer: Any, inputs: Any) -> bool:
+def are_shifted(trainer: Trainer, inputs: Any) -> bool:
     """Is each label the next token, and not the present one? The first batch that shows either settles it."""
     tokens, labels = inputs.get("input_ids"), inputs.get("labels")
     if _SHIFTED not in vars(trainer) and tokens is not None and labels is not None and tokens.shape == labels.shape:
@@ -69,7 +70,7 @@ _JUDGED, _LOSSES, _STAND_INS = "_fsdp_compat_judged", "_fsdp_compat_losses", "_f
 COUNT = "num_items_in_batch"
 
 
-def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def count_items(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     """A loss follows. An evaluation's has no graph, so one that comes first settles nothing for training."""
     own = vars(trainer)
     model, was_in_training, accepted = own.get(_JUDGED, (None, False, None))
@@ -89,11 +90,11 @@ def count_items(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> 
     return original(trainer, *args, **kwargs)
 
 
-def stop_watching(trainer: Any) -> None:
+def stop_watching(trainer: Trainer) -> None:
     vars(trainer).pop(_STAND_INS, contextlib.ExitStack()).close()
 
 
-def first_call(trainer: Any, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+def first_call(trainer: Trainer, name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     if name == "training_step" and len(args) == 3:
         kwargs[COUNT], args = args[-1], args[:-1]
     if kwargs.get(COUNT) is None:  # there is nothing to watch yet
@@ -107,7 +108,7 @@ def first_call(trainer: Any, name: str, method: Any, /, *args: Any, **kwargs: An
         return trainer.compute_loss(*args, **kwargs)
 
 
-def first_loss(trainer: Any, reads: list[str], /, *args: Any, **kwargs: Any) -> Any:
+def first_loss(trainer: Trainer, reads: list[str], /, *args: Any, **kwargs: Any) -> Any:
     own = vars(trainer)
     own[_STAND_INS].close()
     multiplied: list[Any] = own.setdefault(_LOSSES, [])
@@ -133,7 +134,7 @@ def first_loss(trainer: Any, reads: list[str], /, *args: Any, **kwargs: Any) -> 
     return (loss, *rest) if rest else loss
 
 
-def compute_loss(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def compute_loss(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     result = original(trainer, *args, **kwargs)
     if _LOSSES not in vars(trainer) or kwargs.get("num_items_in_batch", args[3] if len(args) > 3 else None) is None:
         return result
@@ -143,7 +144,7 @@ def compute_loss(original: Original, trainer: Any, *args: Any, **kwargs: Any) ->
     return (loss.clone(), *rest) if rest else loss.clone()
 
 
-def without_factor(loss: Any, multiplied: list[Any], ranks: int) -> Any:
+def without_factor(loss: Tensor, multiplied: list[Any], ranks: int) -> Any:
     """Take the factor out of each of Trainer's losses, with the weight that an override gave that loss."""
     import torch
 
@@ -153,7 +154,7 @@ def without_factor(loss: Any, multiplied: list[Any], ranks: int) -> Any:
     return loss - sum(weight * each for weight, each in zip(weights, multiplied, strict=True)) * (1 - 1 / ranks)
 
 
-def relies_on_the_model(trainer: Any) -> bool:
+def relies_on_the_model(trainer: Trainer) -> bool:
     if not trainer.model_accepts_loss_kwargs or trainer.compute_loss_func:
         return False
     smoother = trainer.label_smoother
@@ -185,8 +186,8 @@ TIMES_RANKS = Patch(
 
 def loss_with_router(
     original: Original,
-    trainer: Any,
-    model: Any,
+    trainer: Trainer,
+    model: Module,
     inputs: Any,
     return_outputs: bool = False,
     num_items_in_batch: Any = None,
@@ -206,7 +207,7 @@ def loss_with_router(
         return original(trainer, model, inputs, return_outputs, mean_count)
 
 
-def adds_router_loss(trainer: Any, inputs: Any) -> bool:
+def adds_router_loss(trainer: Trainer, inputs: Any) -> bool:
     if trainer.compute_loss_func or trainer.label_smoother:
         return False
     config = getattr(trainer.model, "config", None)
@@ -237,7 +238,7 @@ ROUTER_LOSS = Patch(
 )
 
 
-def count_as_integer(original: Original, trainer: Any, batch_samples: Any, *args: Any, **kwargs: Any) -> Any:
+def count_as_integer(original: Original, trainer: Trainer, batch_samples: Any, *args: Any, **kwargs: Any) -> Any:
     import torch
 
     count = original(trainer, batch_samples, *args, **kwargs)

@@ -8,6 +8,7 @@ import copy
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Supply, Wrap
 from fsdp_compat.features.generate.left_gathered import free_copies
@@ -18,7 +19,7 @@ from fsdp_compat.fsdp.units import is_fsdp2, is_sharded, is_unit, plain_name, un
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 
-def deepcopy(model: Any, memo: dict[int, Any]) -> Any:
+def deepcopy(model: Module, memo: dict[int, Any]) -> Any:
     from fsdp_compat.fsdp.weights.index import Layout
     from fsdp_compat.fsdp.weights.sharded_copy import sharded_copy
 
@@ -34,7 +35,7 @@ def deepcopy(model: Any, memo: dict[int, Any]) -> Any:
     return sharded_copy(model, memo)
 
 
-def update_parameters(original: Original, average: Any, model: Any) -> None:
+def update_parameters(original: Original, average: Any, model: Module) -> None:
     if not is_sharded(model):
         return original(average, model)
     if not is_sharded(average) and all(map(is_like, average.parameters(), model.parameters())):
@@ -55,7 +56,7 @@ def update_parameters(original: Original, average: Any, model: Any) -> None:
     average.n_averaged += 1
 
 
-def is_like(averaged: Any, parameter: Any) -> bool:
+def is_like(averaged: Any, parameter: Tensor) -> bool:
     return type(averaged) is type(parameter) and (averaged.shape, averaged.dtype) == (parameter.shape, parameter.dtype)
 
 
@@ -68,7 +69,7 @@ def holding(parameters: Any, buffers: Any) -> Any:
     return module
 
 
-def with_module(average: Any, module: Any) -> Any:
+def with_module(average: Any, module: Module) -> Any:
     part = copy.copy(average)
     vars(part).update(_modules={"module": module}, _buffers={"n_averaged": average.n_averaged.clone()})
     return part

@@ -8,6 +8,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.owners import states_around
@@ -19,7 +20,7 @@ from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 CHANGE = "each rank loads its part of the whole tensors"
 
 
-def layout_to_load(model: Any) -> Any:
+def layout_to_load(model: Module) -> Any:
     """Return None where the load must run as it is: inside a pass or `gathered`, or before any shard has data."""
     from fsdp_compat.fsdp.weights.index import Layout
 
@@ -36,7 +37,7 @@ def wait_for_peers(layout: Any) -> None:
     wait_for_all_ranks("A load of whole tensors", "Load them on every rank.", layout.group, often_alone=True)
 
 
-def load_state_dict(original: Original, model: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+def load_state_dict(original: Original, model: Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     is_ours = isinstance(state_dict, Mapping) and is_sharded(model) and not is_fsdp1(uncompiled(model))
     if not is_ours or (layout := layout_to_load(model)) is None:  # FSDP1's own hooks serve the wrapper
         return original(model, state_dict, *args, **kwargs)
@@ -68,7 +69,7 @@ def load_state_dict(original: Original, model: Any, state_dict: Any, *args: Any,
         return unsharded.load_state_dict({plain_name(key): value for key, value in state_dict.items()}, strict)
 
 
-def set_peft_state(original: Original, model: Any, peft_model_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+def set_peft_state(original: Original, model: Module, peft_model_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     layout = layout_to_load(model) if is_sharded(model) else None
     values = peft_model_state_dict.values()
     if (

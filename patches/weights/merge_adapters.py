@@ -10,7 +10,8 @@ import sys
 import weakref
 from typing import Any
 
-from fsdp_compat.engine import running
+from fsdp_compat.engine import this_process
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.marks import on_undo
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -45,10 +46,10 @@ def uncover(name: str, kind: type) -> None:
 
 def covered(method: Any, name: str) -> Any:
     @functools.wraps(method)
-    def wrapper(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(layer: Module, *args: Any, **kwargs: Any) -> Any:
         around = list(map(state_of, units_around(layer)))
         is_idle = name == "unmerge" and not layer.merged
-        if is_idle or not around or any(map(is_in_use, around)) or not running.registry.is_on(PATCH.id):
+        if is_idle or not around or any(map(is_in_use, around)) or not this_process.registry.is_on(PATCH.id):
             return method(layer, *args, **kwargs)
         with to_merge(layer, around[-1], name) as whole:
             return method(whole, *args, **kwargs)
@@ -57,7 +58,7 @@ def covered(method: Any, name: str) -> Any:
     return wrapper
 
 
-def to_merge(layer: Any, root: UnitState, name: str) -> contextlib.AbstractContextManager[Any]:
+def to_merge(layer: Module, root: UnitState, name: str) -> contextlib.AbstractContextManager[Any]:
     from fsdp_compat.features.training.gradient_norms import is_out_of_reach
     from fsdp_compat.features.weights.editing import edited_whole
     from fsdp_compat.fsdp.weights.index import Layout
@@ -74,7 +75,7 @@ def to_merge(layer: Any, root: UnitState, name: str) -> contextlib.AbstractConte
     return edited_whole(layout)
 
 
-def enable_adapters(original: Original, layer: Any, enabled: bool) -> Any:
+def enable_adapters(original: Original, layer: Module, enabled: bool) -> Any:
     """peft would unmerge in the next forward pass, and so only the gathered copy."""
     if not enabled and layer.merged and units_around(layer):
         layer.unmerge()

@@ -7,6 +7,7 @@ transformers resizes a sharded model, or refuses to.
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.owners import states_around
@@ -17,7 +18,7 @@ from fsdp_compat.fsdp.units import bare, is_managed, units
 
 def resize(
     original: Original,
-    model: Any,
+    model: Module,
     new_num_tokens: Any = None,
     pad_to_multiple_of: Any = None,
     *args: Any,
@@ -36,7 +37,7 @@ def resize(
     return original(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
 
 
-def has_sharded_embeddings(model: Any) -> bool:
+def has_sharded_embeddings(model: Module) -> bool:
     layers = {bare(layer) for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer}
     states = [*states_around(model), *map(state_of, units(model))]
     held = {module for state in states for group in param_groups(state) for module, _ in holders_of(group)}

@@ -5,11 +5,12 @@ Delete this patch when that release is no longer supported.
 
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 
 
-def named_parameters(original: Original, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+def named_parameters(original: Original, accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
     named = original(accelerator, *args, **kwargs)
     if not accelerator.is_fsdp2 or not any("_orig_mod." in name for name in named):
         return named

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator, Module
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -9,7 +10,7 @@ from fsdp_compat.fsdp.param_groups import holds_packed
 from fsdp_compat.fsdp.targets import FSDP2_GROUP
 
 
-def prepare_model(original: Original, accelerator: Any, model: Any) -> Any:
+def prepare_model(original: Original, accelerator: Accelerator, model: Module) -> Any:
     import torch
 
     # Another model's frozen weights may be unfrozen later, and must then be fp32 like the rest of their unit.

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import is_managed
@@ -20,7 +21,7 @@ def activate_lora(original: Original, wrapper: Any, *args: Any, **kwargs: Any) -
 
 
 @contextlib.contextmanager
-def as_buffer(layer: Any, name: str, active: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+def as_buffer(layer: Module, name: str, active: contextlib.AbstractContextManager[None]) -> Iterator[None]:
     note(PATCH.id, "a weight in target_parameters is registered while its adapter runs")
     view, parameters = vars(layer).pop(name), dict(layer._parameters)
     layer._parameters.pop(name, None)

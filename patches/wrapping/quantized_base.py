@@ -5,6 +5,7 @@ import copy
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Accelerator, Module
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -17,7 +18,7 @@ from fsdp_compat.fsdp.units import is_managed, modules_in
 NEVER_CAST = "mixed precision leaves quantized weights as they are stored"
 
 
-def init_handle(original: Original, handle: Any, params: Any, module: Any, /, *args: Any, **kwargs: Any) -> None:
+def init_handle(original: Original, handle: Any, params: Any, module: Module, /, *args: Any, **kwargs: Any) -> None:
     own, dtype = set(params), args[3]  # mixed precision's
     layers = [
         layer for layer in modules_in(module) if is_packed(layer, "weight") and layer._parameters.get("weight") in own
@@ -76,7 +77,7 @@ def init_dtype_attrs(original: Original, param: Any, *args: Any, **kwargs: Any) 
         param.param_dtype = None
 
 
-def prepare_fsdp2(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_fsdp2(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as stack:
         for layer in filter(is_4bit, modules_in(model)):  # accelerate asks this, and leaves integer weights whole
             stack.enter_context(overriding(layer.weight, {"is_floating_point": lambda: True}))
@@ -122,7 +123,7 @@ PACKED_WEIGHTS = Patch(
 )
 
 
-def forward(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def forward(original: Original, layer: Module, /, *args: Any, **kwargs: Any) -> Any:
     # A layer that FSDP ignores still has its reference.
     if not is_managed(layer) or not is_8bit(layer) or layer.state.CB is not None or layer.state.SCB is None:
         return original(layer, *args, **kwargs)
@@ -135,7 +136,7 @@ def forward(original: Original, layer: Any, /, *args: Any, **kwargs: Any) -> Any
         return original(layer, *args, **kwargs)
 
 
-def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_model(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
     """Every rank has read the weights to quantize them. accelerate knows that of 4-bit models only."""
     if not any(map(is_8bit, modules_in(model))) or any(parameter.is_meta for parameter in model.parameters()):
         return original(accelerator, model, *args, **kwargs)

@@ -5,6 +5,7 @@ import functools
 import weakref
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator, Module
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import pairing, table
@@ -23,7 +24,7 @@ _materialized: "weakref.WeakKeyDictionary[Any, set[str]]" = weakref.WeakKeyDicti
 
 def auto_wrap(
     original: Original,
-    root_module: Any,
+    root_module: Module,
     policy: Any,
     ignored_modules: Any,
     ignored_params: Any,
@@ -47,7 +48,7 @@ def auto_wrap(
 
 
 def validate_frozen_params(
-    original: Original, root_module: Any, modules_to_wrap: Any, ignored_params: Any, use_orig_params: bool
+    original: Original, root_module: Module, modules_to_wrap: Any, ignored_params: Any, use_orig_params: bool
 ) -> None:
     """Where torch would refuse a unit of frozen and trainable weights, the rules split it."""
     if use_orig_params and not hasattr(root_module, "peft_config"):
@@ -70,12 +71,12 @@ def build(fsdp_class: type, unit: Any) -> Any:
                 _materialized.setdefault(slot[0], set()).add(slot[1])
 
 
-def check_single_device(original: Original, module: Any, ignored_params: Any, *args: Any) -> None:
+def check_single_device(original: Original, module: Module, ignored_params: Any, *args: Any) -> None:
     early = {holder._parameters.get(name) for holder, names in _materialized.items() for name in names}
     original(module, ignored_params | (early - {None}), *args)
 
 
-def init_param_handle_from_params(original: Original, state: Any, params: Any, fully_sharded_module: Any) -> Any:
+def init_param_handle_from_params(original: Original, state: Any, params: Any, fully_sharded_module: Module) -> Any:
     """By now the unit's weights are materialized and synced. Hide those that it must not flatten."""
     if left := _left.get():
         for holder, name in left:
@@ -118,7 +119,7 @@ FSDP1_UNITS = Patch(
 _wrap: contextvars.ContextVar[Any] = contextvars.ContextVar("wrap", default=None)
 
 
-def prepare_model(original: Original, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_model(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
     from fsdp_compat.features.wrapping.fsdp2 import Fsdp2Wrap
 
     wrap = Fsdp2Wrap(model)
@@ -147,7 +148,7 @@ def embedding_or_none(getter: Any) -> Any:
     return None if "weight" not in found._parameters and any(map(is_fsdp2, found.modules())) else found
 
 
-def fully_shard(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
+def fully_shard(original: Original, module: Module, *args: Any, **kwargs: Any) -> Any:
     if (wrap := _wrap.get()) is None:
         return original(module, *args, **kwargs)
     for allowed in wrap.offer(module, kwargs.get("ignored_params") or ()):
@@ -200,7 +201,7 @@ FSDP2_UNITS = Patch(
 WAYS_OUT = {1: "pass an auto_wrap_policy instead", 2: "pass their modules to one fully_shard call as a list"}
 
 
-def init_fsdp1_unit(original: Original, state: Any, fully_sharded_module: Any, *args: Any, **kwargs: Any) -> Any:
+def init_fsdp1_unit(original: Original, state: Any, fully_sharded_module: Module, *args: Any, **kwargs: Any) -> Any:
     from fsdp_compat.features.wrapping import split_ties
 
     held = split_ties.own_parameters(fully_sharded_module)
@@ -226,7 +227,7 @@ def get_param_module_infos(original: Original, params: Any, *args: Any, **kwargs
     return infos
 
 
-def check_ties(state: UnitState, module: Any) -> bool:
+def check_ties(state: UnitState, module: Module) -> bool:
     """Returns False if this pass cannot train, so that a later one must be checked."""
     import torch
 
@@ -239,7 +240,7 @@ def check_ties(state: UnitState, module: Any) -> bool:
 
 
 class LaterPasses(Handler):
-    def before_forward(self, module: Any, *_: Any) -> None:
+    def before_forward(self, module: Module, *_: Any) -> None:
         if check_ties(self.root, module):
             self.stand_down()
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Module, Optimizer, Tensor
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.training.averaging import Averaging, average_with
@@ -22,18 +23,18 @@ from fsdp_compat.fsdp.tensors import is_dtensor
 COUNTERS = {"step", "mu", "mu_product", "eta"}
 
 
-def verify_managed_params(original: Original, module: Any, params: Any) -> Any:
+def verify_managed_params(original: Original, module: Module, params: Any) -> Any:
     shaped = [parameter for parameter in params if parameter.ndim]
     if len(shaped) < len(params):
         note(FSDP1_SCALARS.id, "scalar parameters are flattened with the rest of their unit")
     return original(module, shaped)
 
 
-def is_truly_contiguous(original: Original, tensor: Any, /) -> bool:
+def is_truly_contiguous(original: Original, tensor: Tensor, /) -> bool:
     return tensor.ndim == 0 or original(tensor)
 
 
-def chunk(original: Original, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+def chunk(original: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A sharded tensor needs a dimension to shard. `load_state_dict` takes shape (1,) for a scalar."""
     if not tensor.ndim:
         note(FSDP1_SCALARS.id, "a scalar parameter is saved with one dimension")
@@ -139,7 +140,7 @@ class Scalars(Handler):
             )
 
 
-def unscale(original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+def unscale(original: Original, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     """One call cannot take both shards and whole gradients. Every rank finds the same overflow in the scalars."""
     params = [param for group in optimizer.param_groups for param in group["params"]] if _models else []
     kinds = [[param for param in params if is_dtensor(param) is wanted] for wanted in (True, False)]

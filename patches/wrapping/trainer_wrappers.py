@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fsdp_compat.engine.library_types import Trainer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping.trainer_sharding import has_yet_to_shard, uses_fsdp
@@ -9,7 +10,7 @@ from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.units import inner, is_fsdp1, is_sharded
 
 
-def init(original: Original, trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
+def init(original: Original, trainer: Trainer, model: Any = None, *args: Any, **kwargs: Any) -> None:
     around = units_around(model) if is_sharded(model) else []
     if not (around and is_fsdp1(wrapper := around[-1]) and model in (wrapper, inner(wrapper))):
         return original(trainer, model, *args, **kwargs)
@@ -38,7 +39,7 @@ SECOND_TRAINER = Patch(
 )
 
 
-def inner_training_loop(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+def inner_training_loop(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     if has_yet_to_shard(trainer) and not getattr(trainer.accelerator, "is_fsdp2", False):
         note(KEEPS_WRAPPER.id, "Trainer trains the wrapped model")
         trainer._wrap_model(trainer.model, training=False)  # evaluate-first shards it in this call

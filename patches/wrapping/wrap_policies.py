@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from fsdp_compat.engine import marks, versions
+from fsdp_compat.engine.library_types import FsdpPlugin, Module
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping import policies
@@ -14,7 +15,7 @@ from fsdp_compat.fsdp import wrap_policies
 from fsdp_compat.fsdp.targets import CHECKPOINT_WRAPPER
 
 
-def prepare_policy(original: Original, fsdp2_plugin: Any, *args: Any, **kwargs: Any) -> Any:
+def prepare_policy(original: Original, fsdp2_plugin: FsdpPlugin, *args: Any, **kwargs: Any) -> Any:
     policy = fsdp2_plugin.auto_wrap_policy
     if policy is None or (is_imitated(fsdp2_plugin) and versions.matches(accelerate=Range("1.8"))):
         return original(fsdp2_plugin, *args, **kwargs)
@@ -33,7 +34,7 @@ def prepare_policy(original: Original, fsdp2_plugin: Any, *args: Any, **kwargs: 
     )
 
 
-def is_imitated(plugin: Any) -> bool:
+def is_imitated(plugin: FsdpPlugin) -> bool:
     """Do the plugin's fields say the same as its policy?"""
     if policies.unresolved_policy(plugin):
         return True
@@ -65,7 +66,7 @@ CUSTOM_POLICY = Patch(
 )
 
 
-def set_auto_wrap_policy(original: Original, plugin: Any, model: Any) -> Any:
+def set_auto_wrap_policy(original: Original, plugin: FsdpPlugin, model: Module) -> Any:
     if nothing_names_the_layers(plugin):
         from fsdp_compat.features.wrapping.blocks import block_classes
 
@@ -87,7 +88,7 @@ def set_auto_wrap_policy(original: Original, plugin: Any, model: Any) -> Any:
     return original(plugin, model)
 
 
-def nothing_names_the_layers(plugin: Any) -> bool:
+def nothing_names_the_layers(plugin: FsdpPlugin) -> bool:
     if getattr(plugin.auto_wrap_policy, "is_default", False):
         return True
     return policies.unresolved_policy(plugin) == "TRANSFORMER_BASED_WRAP" and not policies.named_classes(plugin)
@@ -121,7 +122,7 @@ DEFAULT_BLOCKS = Patch(
 UNSET_SIZES = ("0", "100000000")  # `accelerate launch` exports the second when the user has set none
 
 
-def post_init(original: Original, plugin: Any) -> None:
+def post_init(original: Original, plugin: FsdpPlugin) -> None:
     if plugin.auto_wrap_policy is None and "FSDP_AUTO_WRAP_POLICY" not in os.environ:
         if plugin.transformer_cls_names_to_wrap or os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP"):
             plugin.auto_wrap_policy = "TRANSFORMER_BASED_WRAP"
@@ -151,7 +152,7 @@ IMPLIED_POLICY = Patch(
 )
 
 
-def auto_wrap_policy(original: Original, model: Any) -> Any:
+def auto_wrap_policy(original: Original, model: Module) -> Any:
     from torch import nn
 
     if os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP"):  # peft follows this
@@ -183,7 +184,7 @@ def auto_wrap_policy(original: Original, model: Any) -> Any:
     return policy
 
 
-def users_policy(model: Any) -> Any:
+def users_policy(model: Module) -> Any:
     state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
     if plugin := copy.copy(state and state._shared_state.get("fsdp_plugin")):
         plugin.set_auto_wrap_policy(model)

@@ -32,6 +32,18 @@ def read_in(path):
     return private_names.spelled_in(tree, in_text=True)
 
 
+def is_a_hidden_branch(node):
+    if isinstance(node, (ast.For, ast.comprehension)):
+        return isinstance(node.iter, ast.IfExp) and ast.unparse(node.iter.orelse) in ("()", "[]")
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.IfExp)
+
+
+def test_a_branch_is_written_as_an_if():
+    assert any(map(is_a_hidden_branch, ast.walk(ast.parse("for x in xs if wanted else (): pass"))))
+    files = [path for folder in ("fsdp_compat", "patches") for path in (stacks.ROOT / folder).rglob("*.py")]
+    assert [path for path in files if any(map(is_a_hidden_branch, ast.walk(ast.parse(path.read_bytes()))))] == []
+
+
 def test_private_names_stay_in_the_adapter():
     # nn.Module's own, such as `_parameters`, are as settled as its public names.
     private = verified.names_in("torch") - set(dir(torch.nn.Module())) - NOT_TORCHS | {"_call_impl"}

@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 import fsdp_compat
-from fsdp_compat.engine import running, settings
+from fsdp_compat.engine import settings, this_process
 from fsdp_compat.engine.record import Wrap
 from fsdp_compat.engine.registry import Registry, discover
 from fsdp_compat.fsdp import tracking
@@ -39,7 +39,7 @@ def patches_called(job: str, *args: Any) -> list[str]:
 
     fsdp_compat.undo()
     patches = [dataclasses.replace(p, targets=tuple(watched(p.id, one) for one in p.targets)) for p in discover()]
-    fsdp_compat._registry = running.registry = Registry(patches, tracking.BASE)
+    fsdp_compat._registry = this_process.registry = Registry(patches, tracking.BASE)
     fsdp_compat.apply()
     pkgutil.resolve_name(job)(*args)
     return sorted(called)

@@ -7,7 +7,7 @@ import json
 import torch
 
 import fsdp_compat
-from fsdp_compat.engine import running, verified, versions
+from fsdp_compat.engine import this_process, verified, versions
 from fsdp_compat.engine.registry import records
 from tests.upstream import private_names
 
@@ -31,7 +31,7 @@ def main() -> None:
         data["private_names"] = private_names_by_patch()
     fsdp_compat.apply(*(status.id for status in fsdp_compat.status()))
     fsdp_compat.status(load=True)
-    for slot in running.registry.targets():
+    for slot in this_process.registry.targets():
         release = (versions.version_text(slot.label.partition(".")[0]) or "").partition("+")[0]
         data["targets"].setdefault(slot.label, {})[release] = verified.fingerprint(slot.original)
     rows = {

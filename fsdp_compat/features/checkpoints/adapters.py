@@ -2,13 +2,13 @@
 
 import sys
 import warnings
-from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.fsdp.weights.index import Layout, Weight
 from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 
 
-def is_peft(model: Any) -> bool:
+def is_peft(model: Module) -> bool:
     """Is this unwrapped model a PeftModel?"""
     return isinstance(model, getattr(sys.modules.get("peft.peft_model"), "PeftModel", ()))
 

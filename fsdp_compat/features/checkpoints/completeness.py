@@ -5,9 +5,9 @@ import json
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Accelerator, FsdpPlugin, Trainer
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Place, has_per_rank_files
 from fsdp_compat.features.checkpoints.folders import unfinished_mark
@@ -35,7 +35,7 @@ def newest_whole(
     return str(found[0]) if found else None
 
 
-def check_trainer_files(trainer: Any, folder: Path) -> None:
+def check_trainer_files(trainer: Trainer, folder: Path) -> None:
     """A subclass that has its own loader for a part has its own files for it, too."""
     args, plugin = trainer.args, trainer.accelerator.state.fsdp_plugin
     _require([folder / STATE_FILE])
@@ -52,7 +52,7 @@ def check_trainer_files(trainer: Any, folder: Path) -> None:
         _check_random_state(folder / f"rng_state{suffix}.pth")
 
 
-def check_accelerate_files(accelerator: Any, folder: Path) -> None:
+def check_accelerate_files(accelerator: Accelerator, folder: Path) -> None:
     if not as_rank_0_sees(folder.is_dir):
         return  # accelerate says what is wrong
     mark = unfinished_mark(folder)
@@ -65,7 +65,7 @@ def check_accelerate_files(accelerator: Any, folder: Path) -> None:
     _check_random_state(folder / f"random_states_{accelerator.process_index}.pkl")
 
 
-def _check_optimizer(plugin: Any, folder: Path, index: int) -> None:
+def _check_optimizer(plugin: FsdpPlugin, folder: Path, index: int) -> None:
     if has_per_rank_files(plugin):
         return  # their names vary with accelerate's version
     place = Place.of(plugin, folder, OPTIMIZER, index)

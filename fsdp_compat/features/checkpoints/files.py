@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError, error_like
+from fsdp_compat.engine.library_types import Device, FsdpPlugin, Module
 from fsdp_compat.features.checkpoints.reading import WAY_OUT, Source, open_first
 from fsdp_compat.features.checkpoints.writing import write_sharded, write_whole
 from fsdp_compat.fsdp.units import compiled_module, is_sharded
@@ -26,7 +27,7 @@ class Place:
     sharded: bool  # the format that the job is set to write
 
     @classmethod
-    def of(cls, plugin: Any, folder: str | os.PathLike[str], stem: str, index: int = 0) -> "Place":
+    def of(cls, plugin: FsdpPlugin, folder: str | os.PathLike[str], stem: str, index: int = 0) -> "Place":
         path = Path(folder)
         # accelerate also takes the sharded folder itself.
         parent = path.parent if path.name == f"{stem}_{index}" and (path / ".metadata").exists() else path
@@ -51,7 +52,7 @@ class Place:
         else:
             write_whole(contents, self.full_file)
 
-    def open(self, device: Any) -> Source | None:
+    def open(self, device: Device) -> Source | None:
         """Open whichever format is there. This is a collective."""
         source = open_first(self.paths, device)
         if source and source.path.name == self.sharded_folder.name:
@@ -83,11 +84,11 @@ class Call:
             self.plugin, folder, stem, self._named.get("model_index", self._named.get("optimizer_index", 0))
         )
 
-    def layout(self, model: Any) -> Layout | None:
+    def layout(self, model: Module) -> Layout | None:
         return plain_layout(self.plugin, model, self._named.get("use_dcp", True))
 
 
-def plain_layout(plugin: Any, model: Any, use_dcp: bool = True) -> Layout | None:
+def plain_layout(plugin: FsdpPlugin, model: Module, use_dcp: bool = True) -> Layout | None:
     """Return the model's layout, or None on every rank where accelerate's own code must do the work."""
     if not is_sharded(model) or has_per_rank_files(plugin, use_dcp):
         return None
@@ -95,6 +96,6 @@ def plain_layout(plugin: Any, model: Any, use_dcp: bool = True) -> Layout | None
     return layout if layout.is_sharded and layout.group is None and not layout.is_extended else None
 
 
-def has_per_rank_files(plugin: Any, use_dcp: bool = True) -> bool:
+def has_per_rank_files(plugin: FsdpPlugin, use_dcp: bool = True) -> bool:
     kind = str(plugin.state_dict_type)
     return "LOCAL" in kind or ("SHARDED" in kind and not use_dcp)

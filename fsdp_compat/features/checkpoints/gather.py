@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.features.checkpoints.spilling import Spill
 from fsdp_compat.fsdp.user_hooks import takes_part_in_saving
 from fsdp_compat.fsdp.weights.index import Layout, Weight, is_split, outside_autograd
@@ -82,5 +83,5 @@ def whole_on_cpu(part: Part, keep: bool) -> Any:
     return on_cpu(whole)
 
 
-def _fills_storage(tensor: Any) -> bool:
+def _fills_storage(tensor: Tensor) -> bool:
     return type(tensor) is torch.Tensor and tensor.untyped_storage().nbytes() == tensor.nbytes

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fsdp_compat.engine.library_types import Accelerator
 from fsdp_compat.features.checkpoints import folders, room
 from fsdp_compat.features.checkpoints.folders import rank
 from fsdp_compat.features.checkpoints.staging import flush_before_deleting
@@ -26,7 +27,7 @@ def newest_first(project_dir: Any) -> list[Path]:
 
 
 @contextlib.contextmanager
-def next_folder(accelerator: Any) -> Iterator[Path]:
+def next_folder(accelerator: Accelerator) -> Iterator[Path]:
     """Yield the folder for `save_state`. Old checkpoints go only after it is whole. This is a collective."""
     project = accelerator.project_configuration
     folder = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fsdp_compat.engine import running, versions
+from fsdp_compat.engine import this_process, versions
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Optimizer, Tensor
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Call, Place
@@ -46,7 +47,7 @@ class _Spread(NamedTuple):
 class OptimizerState:
     """`save` and `load` are collectives. They return False, on every rank, for state that they cannot shard."""
 
-    def __init__(self, layout: Layout, optimizer: Any, weights: Weights) -> None:
+    def __init__(self, layout: Layout, optimizer: Optimizer, weights: Weights) -> None:
         self.layout, self.optimizer = layout, optimizer
         self._examples: dict[tuple[Weight, str], Any] = {}  # state that is not shaped like its parameter
         # One flat parameter stands for many weights.
@@ -59,7 +60,7 @@ class OptimizerState:
         """Pairs the optimizer with the first model that has all its parameters, or leaves it to accelerate."""
         optimizer = unwrapped(call.optimizer)
         is_quantizing = type(optimizer).__module__.startswith(_QUANTIZING_LIBRARIES)
-        if is_quantizing and not (_is_quantized(optimizer) and running.registry.is_on("quantized-optimizers")):
+        if is_quantizing and not (_is_quantized(optimizer) and this_process.registry.is_on("quantized-optimizers")):
             return None
         for model in (call.model, *call.accelerator._models):
             if (layout := call.layout(model)) is None:
@@ -200,7 +201,7 @@ class OptimizerState:
                 f"{source.path} has the wrong shape for {listed([f'{k} of {w.name}' for w, k in odd])}"
             )
 
-    def _state_to_fill(self, parameter: Any, saved: dict[Weight, Any], requests: list[Request]) -> dict[str, Any]:
+    def _state_to_fill(self, parameter: Tensor, saved: dict[Weight, Any], requests: list[Request]) -> dict[str, Any]:
         state: dict[str, Any] = {}
         for weight, entries in saved.items():
             for key, value in entries.items():
@@ -224,7 +225,7 @@ class OptimizerState:
                     requests.append((value, part))
         return state
 
-    def _blank(self, parameter: Any, weight: Weight, key: str, stored: Any) -> Any:
+    def _blank(self, parameter: Tensor, weight: Weight, key: str, stored: Any) -> Any:
         if not _is_odd(weight, stored):
             layout = {"memory_format": torch.contiguous_format} if weight.slot else {}
             return torch.zeros_like(parameter, dtype=stored.dtype, **layout)
@@ -234,7 +235,7 @@ class OptimizerState:
         return torch.zeros(stored.shape, dtype=stored.dtype, device=parameter.device)
 
 
-def _is_quantized(optimizer: Any) -> bool:
+def _is_quantized(optimizer: Optimizer) -> bool:
     return kinds.is_bitsandbytes(optimizer) or kinds.is_torchao(optimizer)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.features.checkpoints.adapters import is_peft
 from fsdp_compat.features.checkpoints.gather import choose_writer, gather_state_dict, unsharded_model
 from fsdp_compat.features.checkpoints.room import retrying
@@ -30,14 +31,14 @@ WAY_OUT = (
 State = dict[str, Any]
 
 
-def keyword_arguments(original: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def keyword_arguments(original: Callable[..., Any], model: Module, args: Any, kwargs: Any) -> dict[str, Any]:
     """Return the arguments of a method call, all by name."""
     bound = inspect.signature(original).bind(model, *args, **kwargs)
     named = dict(list(bound.arguments.items())[1:])
     return {**named.pop("kwargs", {}), **named}
 
 
-def write_unsharded(model: Any, call: str, write: Callable[[Any], Any], is_main: bool = True) -> Any:
+def write_unsharded(model: Module, call: str, write: Callable[[Any], Any], is_main: bool = True) -> Any:
     """Run a library's saving code on an unsharded copy, on one rank. Unless the weights are whole, all must call it."""
     layout = Layout(model)
     if layout.is_extended:
@@ -122,7 +123,7 @@ def _is_short(vector: Any, weight: Weight) -> bool:
     return len(weight.shape) != 1 or weight.part().local.numel() == len(vector) < weight.shape[0]
 
 
-def _write(original: Callable[..., Any], model: Any, state: State, options: dict[str, Any]) -> Any:
+def _write(original: Callable[..., Any], model: Module, state: State, options: dict[str, Any]) -> Any:
     options = options | {"state_dict": state}
     has_own_writer = not home_of(options.get("save_function", torch.save)).startswith(("torch.", "accelerate."))
     # To push, the folder names the repository.
@@ -139,18 +140,18 @@ def has_own_saver(*saved: Any) -> bool:
     return any(home_of(saver).partition(".")[0] not in ("transformers", "peft") for saver in savers)
 
 
-def _configs(model: Any) -> list[Any]:
+def _configs(model: Module) -> list[Any]:
     found = [getattr(model, name, None) for name in ("config", "generation_config")]
     return [*found, *getattr(model, "peft_config", {}).values()]
 
 
-def state_to_save(layout: Layout, model: Any) -> State:
+def state_to_save(layout: Layout, model: Module) -> State:
     """Return the unsharded model's state dict, and let this rank write it."""
     vars(model)["should_save_on_this_rank"] = bool  # transformers 5 would let only global rank 0
     return _without_undeclared_ties(layout, model, model.state_dict())
 
 
-def _without_undeclared_ties(layout: Layout, model: Any, state: State) -> State:
+def _without_undeclared_ties(layout: Layout, model: Module, state: State) -> State:
     """Writers refuse a tie that the model does not declare, so its tensor is copied."""
     from transformers.modeling_utils import _get_tied_weight_keys
 

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorSt
 
 from fsdp_compat.engine import versions
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Device, Tensor
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.fsdp import dcp
 from fsdp_compat.fsdp.tensors import is_dtensor, local_part
@@ -62,7 +63,7 @@ class Source:
 class WholeSource(Source):
     """Files with whole tensors. Only rank 0 needs to see them: it maps them and sends one tensor at a time."""
 
-    def __init__(self, path: Path, device: Any) -> None:
+    def __init__(self, path: Path, device: Device) -> None:
         self.path, self._device = path, device
         self._tensors: list[Any] = []
         failure = f"{path} is truncated or damaged. {WAY_OUT} Reading it gave"
@@ -211,7 +212,7 @@ class _Destinations:
     def resolve_tensor(self, item: Any) -> Any:
         return Box(tuple(item.dest_offsets), tuple(item.lengths)).cut(self.results[self._places[id(item)]])
 
-    def commit_tensor(self, item: Any, tensor: Any) -> None:
+    def commit_tensor(self, item: Any, tensor: Tensor) -> None:
         pass
 
     def load_bytes(self, item: Any, value: io.BytesIO) -> None:
@@ -233,7 +234,7 @@ def first_existing(paths: Iterable[Path]) -> tuple[Path, bool] | None:
     return as_rank_0_sees(lambda: next(((path, path.is_dir()) for path in paths if path.exists()), None))
 
 
-def open_first(paths: Iterable[Path], device: Any) -> Source | None:
+def open_first(paths: Iterable[Path], device: Device) -> Source | None:
     """Open the first of these files and folders that exists. This is a collective."""
     found = first_existing(paths)
     if found is None:

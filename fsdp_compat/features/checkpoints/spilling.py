@@ -8,6 +8,7 @@ from typing import IO, Any
 
 import torch
 
+from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.features.checkpoints import host_memory, room
 from fsdp_compat.fsdp.weights.parts import as_bytes
 from fsdp_compat.ranks.agreement import on_any_rank, raise_together
@@ -46,13 +47,13 @@ class Spill(contextlib.ExitStack):
             _mapped(file).close()  # some mounts cannot
             self._file = file
 
-    def put(self, key: Any, tensor: Any) -> None:
+    def put(self, key: Any, tensor: Tensor) -> None:
         if tensor is not None:
             self._keep(key, tensor)
         if self._is_paced:  # the others would wait for the disk in the next gather, whose timeout runs
             raise_together(None, self._group)
 
-    def _keep(self, key: Any, tensor: Any) -> None:
+    def _keep(self, key: Any, tensor: Tensor) -> None:
         self._kept[key] = tensor
         if self._file is not None and tensor.numel() and type(tensor) is torch.Tensor and not tensor.is_meta:
             with contextlib.suppress(OSError):  # the tensor then stays in memory

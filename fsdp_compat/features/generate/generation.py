@@ -5,8 +5,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fsdp_compat.engine import running
+from fsdp_compat.engine import this_process
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.overriding import ordinary_tensors, overriding
 from fsdp_compat.engine.versions import Range, matches
@@ -18,12 +19,12 @@ from fsdp_compat.fsdp.units import is_fsdp1, is_managed, is_sharded, is_unit
 MAY_STAY = "_fsdp_compat_may_stay_gathered"  # on a unit, for the whole of a call
 
 
-def on_ranks_and_sharded(model: Any) -> bool:
+def on_ranks_and_sharded(model: Module) -> bool:
     dist = sys.modules.get("torch.distributed")
     return bool(dist and dist.is_available() and dist.is_initialized()) and is_sharded(model)
 
 
-def open_gathering_of(model: Any) -> Any:
+def open_gathering_of(model: Module) -> Any:
     """The gathering that this model runs in, if any."""
     from fsdp_compat.features.generate.on_demand import gathering_of
 
@@ -31,12 +32,12 @@ def open_gathering_of(model: Any) -> Any:
     return gathering_of(unit) if unit is not None and runs_on_copy(state_of(unit)) else None
 
 
-def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
+def _setting(model: Module, options: dict[str, Any], name: str) -> Any:
     config = options.get("generation_config") or getattr(model, "generation_config", None)
     return options.get(name, getattr(config, name, None))
 
 
-def _may_run_apart(model: Any, options: dict[str, Any]) -> bool:
+def _may_run_apart(model: Module, options: dict[str, Any]) -> bool:
     """An explicit `synced_gpus` wins, except in the searches whose results a finished rank's extra steps change."""
     from fsdp_compat.fsdp.user_hooks import takes_part_in_passes
 
@@ -54,7 +55,7 @@ def _may_run_apart(model: Any, options: dict[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def generating(model: Any, options: dict[str, Any]) -> Iterator[Any]:
+def generating(model: Module, options: dict[str, Any]) -> Iterator[Any]:
     """Gather the weights for a call of `generate` with these options. Yields the dtype that its inputs should have."""
     import torch
 
@@ -70,7 +71,9 @@ def generating(model: Any, options: dict[str, Any]) -> Iterator[Any]:
         "generate", "Call it on every rank, or inside fsdp_compat.gathered(model), which all enter."
     )
     with contextlib.ExitStack() as stack:
-        may_stay = running.registry.is_on(memory_budget.ID) and all(MAY_STAY in vars(c.state) for c in gathering.copies)
+        may_stay = this_process.registry.is_on(memory_budget.ID) and all(
+            MAY_STAY in vars(c.state) for c in gathering.copies
+        )
         if may_stay and memory_budget.keep_what_fits(gathering):
             gathering = Gathering(found_units, apart, keeps_all=True)
         stack.enter_context(gathering.open())
@@ -105,7 +108,7 @@ def generating(model: Any, options: dict[str, Any]) -> Iterator[Any]:
             )
 
 
-def _offloaded_first_unit(model: Any) -> Any:
+def _offloaded_first_unit(model: Module) -> Any:
     """Find the unit that holds the model's first weight, if that lies on the host and the unit computes elsewhere."""
     first = next((module for module in model.modules() if list(module.parameters(recurse=False))), None)
     if first is None or not (around := units_around(first)) or not next(model.parameters()).is_cpu:
@@ -113,7 +116,7 @@ def _offloaded_first_unit(model: Any) -> Any:
     return around[0] if device_of(state_of(around[0])).type != "cpu" else None
 
 
-def generate_gathering(generate: Callable[..., Any], model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def generate_gathering(generate: Callable[..., Any], model: Module, args: Any, kwargs: dict[str, Any]) -> Any:
     import torch
 
     with generating(model, kwargs) as dtype:

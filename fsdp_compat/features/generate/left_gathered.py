@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Optimizer, Tensor
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import ordinary_tensors
 from fsdp_compat.features.optimizers.step_hooks import StepWatch
@@ -97,7 +98,7 @@ def free_copies(root: UnitState) -> None:
         left_gathered(root).free(left_gathered(root).groups)
 
 
-def free_copies_of(parameters: Iterable[Any], changes_them: bool = True) -> None:
+def free_copies_of(parameters: Iterable[Tensor], changes_them: bool = True) -> None:
     """Call it where these shards are edited on every rank, also on one that holds no part of them."""
     edited = set(map(id, parameters))
     for left in list(_waiting):
@@ -113,7 +114,7 @@ def shards_behind_copies() -> dict[int, Any]:
     return {id(copy): shard for left in list(_waiting) for group in left.groups for copy, shard in copies_of(group)}
 
 
-def _before_step(optimizer: Any, *_: Any) -> None:
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     stepped = [parameter for parameter in held if parameter.requires_grad]
     missed = {id(shard) for left in _waiting for copy, shard in left.untouched if copy.grad is not None}

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.overriding import ordinary_tensors, overriding
 from fsdp_compat.features.generate.left_gathered import left_gathered
 from fsdp_compat.features.weights.part_calls import WholePasses
@@ -158,7 +159,7 @@ class Gathering:
             with ordinary_tensors():
                 copy.release()
 
-    def _after_forward(self, number: int, trains: bool, module: Any, args: Any, output: Any) -> None:
+    def _after_forward(self, number: int, trains: bool, module: Module, args: Any, output: Any) -> None:
         self._leave(number)
         if trains and torch.is_grad_enabled():  # stop a backward pass before it reaches FSDP's hooks
             map_tensors(_without_backward, output)

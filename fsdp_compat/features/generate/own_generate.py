@@ -8,14 +8,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from fsdp_compat.engine import marks, running
+from fsdp_compat.engine import marks, this_process
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.features.generate.generation import generate_gathering, on_ranks_and_sharded
 from fsdp_compat.fsdp.units import inner
 
 ID = "sharded-generate"
 
 
-def cover(module: Any) -> None:
+def cover(module: Module) -> None:
     if not hasattr(type(module), "generate"):
         return
     replaced, definer = vars(module).get("generate"), _definer(module)
@@ -27,21 +28,21 @@ def cover(module: Any) -> None:
         marks.on_undo(ID, module, uncover)
 
 
-def uncover(module: Any) -> None:
+def uncover(module: Module) -> None:
     if isinstance(cover := vars(module).get("generate"), _Generate):
         del vars(module)["generate"]
         if cover.replaced is not None:
             vars(module)["generate"] = cover.replaced
 
 
-def _definer(model: Any) -> type:
+def _definer(model: Module) -> type:
     return next((base for base in type(model).__mro__ if "generate" in vars(base)), object)
 
 
 class _Generate:
     """Stands in for the method on one sharded instance. A copy or a pickle of the model gets the method itself."""
 
-    def __init__(self, model: Any, replaced: Callable[..., Any] | None) -> None:
+    def __init__(self, model: Module, replaced: Callable[..., Any] | None) -> None:
         self.model, self.replaced = model, replaced
 
     @property
@@ -52,6 +53,6 @@ class _Generate:
         return functools.partial, (self.__wrapped__,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not running.registry.is_on(ID) or not on_ranks_and_sharded(self.model):
+        if not this_process.registry.is_on(ID) or not on_ranks_and_sharded(self.model):
             return self.__wrapped__(*args, **kwargs)
         return generate_gathering(self.__wrapped__, self.model, args, kwargs)

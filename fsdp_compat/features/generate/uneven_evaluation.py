@@ -10,6 +10,7 @@ import weakref
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.fsdp.param_groups import has_shards, is_gathered
 from fsdp_compat.fsdp.process_groups import Peers, peers_of
@@ -36,7 +37,7 @@ class _Loop:
 _loops: dict[tuple[int, ...], _Loop] = {}  # by the ranks that gather together
 
 
-def remember_pass(root: UnitState, module: Any, args: Any, kwargs: Any) -> None:
+def remember_pass(root: UnitState, module: Module, args: Any, kwargs: Any) -> None:
     if (
         _evaluates()
         and _are_plain((args, kwargs))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.overriding import ordinary_tensors, overriding
 from fsdp_compat.features.generate.left_gathered import free_copies
 from fsdp_compat.features.generate.on_demand import Gathering, units_of
@@ -54,7 +55,7 @@ def gathered(model: Model, write: bool = False) -> Iterator[Model]:
         _take_from_rank_0(layout, edited)
 
 
-def _layout_to_edit(model: Any) -> Layout:
+def _layout_to_edit(model: Module) -> Layout:
     if any(map(is_in_use, states_around(model))):
         raise FsdpCompatError("gathered(write=True) cannot be entered inside a forward pass or another gathered().")
     layout = Layout(model)
@@ -78,14 +79,14 @@ def _take_from_rank_0(layout: Layout, edited: dict[Weight, Any]) -> None:
         write_back({weight: whole})
 
 
-def _check(model: Any) -> None:
+def _check(model: Module) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"gathered() takes the model, a torch.nn.Module, not a {type(model).__name__}")
     if is_under_lost_wrapper(model):
         raise FsdpCompatError("gathered() cannot find this module's FSDP wrapper. Pass the wrapper itself.")
 
 
-def _gather(model: Any, stack: contextlib.ExitStack, writes: bool) -> None:
+def _gather(model: Module, stack: contextlib.ExitStack, writes: bool) -> None:
     gathering = Gathering(units_of(model), apart=True, keeps_all=True, mixed_precision=not writes)
     if not gathering.copies:
         return

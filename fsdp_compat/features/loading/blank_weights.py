@@ -10,6 +10,7 @@ import torch
 
 from fsdp_compat.engine import marks
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.features.loading.unread_weights import MappedFiles, untouched_zeros
 from fsdp_compat.fsdp.tensors import edits_of
@@ -27,7 +28,7 @@ class Sources(dict[str, Any]):
 class Blank:
     """Waits for a model's first call, or for its wrap."""
 
-    def __init__(self, model: Any, sources: Sources, files: MappedFiles) -> None:
+    def __init__(self, model: Module, sources: Sources, files: MappedFiles) -> None:
         self.modules, self.sources, self.files = dict(model.named_modules()), sources, files
         self.hooks = [module.register_forward_pre_hook(_before_first_call) for module in self.modules.values()]
         for module in self.modules.values():
@@ -45,7 +46,7 @@ class Blank:
             del vars(module)[_BLANK]
 
 
-def fill(model: Any, paths: list[str]) -> None:
+def fill(model: Module, paths: list[str]) -> None:
     prefix = f"{model.base_model_prefix}."  # the files may hold the model with or without a head
     mapped = [entry for path in paths for entry in _mapped(path).items()]
     stored = {_renamed(model, key).removeprefix(prefix): tensor for key, tensor in mapped}
@@ -68,7 +69,7 @@ def fill(model: Any, paths: list[str]) -> None:
         Blank(model, sources, MappedFiles(paths))
 
 
-def leave_blank(modules: Iterable[Any]) -> None:
+def leave_blank(modules: Iterable[Module]) -> None:
     for module in modules:
         if blank := vars(module).get(_BLANK):
             blank.end()
@@ -85,14 +86,14 @@ def _mapped(path: str) -> dict[str, Any]:
         return {}
 
 
-def _renamed(model: Any, key: str) -> str:
+def _renamed(model: Module, key: str) -> str:
     """A model may declare the older names of its weights."""
     for old, new in (getattr(model, "_checkpoint_conversion_mapping", None) or {}).items():
         key = re.sub(old, new, key)
     return key
 
 
-def _before_first_call(module: Any, inputs: Any) -> None:
+def _before_first_call(module: Module, inputs: Any) -> None:
     blank = vars(module)[_BLANK]
     blank.end()
     if not _convert(blank):

@@ -2,8 +2,8 @@
 
 import math
 import zlib
-from typing import Any
 
+from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.ranks.votes import largest
 
@@ -11,7 +11,7 @@ _LARGEST_CHUNK = 1 << 20
 _MIXER = 0x2545F4914F6CDD1D
 
 
-def checksum(tensors: list[Any]) -> int:
+def checksum(tensors: list[Tensor]) -> int:
     """Each element has an odd weight of its own, so that neither one changed element nor a swap goes unseen."""
     import torch
 
@@ -36,7 +36,7 @@ def replicas_differ(peers: Peers, number: int, tolerance: int = 0) -> bool:
     return bool(largest(peers.within_replica(), [differ])[0]) if len(peers.groups) > 1 else differ
 
 
-def differ_beyond_rounding(peers: Peers, tensors: list[Any]) -> bool:
+def differ_beyond_rounding(peers: Peers, tensors: list[Tensor]) -> bool:
     """Compare the sums of their magnitudes. Noise that a script adds and takes off again shows in the last bits."""
     import torch
 

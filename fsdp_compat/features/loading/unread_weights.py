@@ -10,6 +10,7 @@ import torch
 
 from fsdp_compat.engine import marks
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import DType, Module, Tensor
 from fsdp_compat.fsdp.tensor_table import TensorTable
 from fsdp_compat.fsdp.tensors import as_plain_tensors, map_tensors
 
@@ -66,7 +67,7 @@ class MappedFiles:
                 )
 
 
-def untouched_zeros(shape: Any, dtype: Any) -> Any:
+def untouched_zeros(shape: Any, dtype: DType) -> Any:
     """They take no memory until they are written to."""
     pages = mmap.mmap(-1, max(shape.numel() * dtype.itemsize, 8), access=mmap.ACCESS_COPY)
     return torch.frombuffer(pages, dtype=dtype)[: shape.numel()].view(shape)
@@ -82,13 +83,13 @@ class FreeZeros(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def convert_on_use(parameter: Any, dtype: Any, files: MappedFiles) -> None:
+def convert_on_use(parameter: Tensor, dtype: DType, files: MappedFiles) -> None:
     source, parameter.data = parameter.data, untouched_zeros(parameter.shape, dtype)
     _mark(parameter, (source, files))
 
 
 @contextlib.contextmanager
-def left_unread(models: list[Any]) -> Iterator[None]:
+def left_unread(models: list[Module]) -> Iterator[None]:
     """FSDP is about to overwrite them. One that it replaces may be in use elsewhere, and is read on use again."""
     sources = {p: _forget(p) for model in models for p in model.parameters() if type(p) is Unread}
     yield
@@ -97,19 +98,19 @@ def left_unread(models: list[Any]) -> Iterator[None]:
             _mark(parameter, sources[parameter])
 
 
-def _mark(parameter: Any, source: Any) -> None:
+def _mark(parameter: Tensor, source: Any) -> None:
     parameter.__class__, vars(parameter)[_SOURCE] = Unread, source
     _unread.set(parameter, True)
     marks.on_undo("unread-weights", _unread, _read_all)
 
 
-def _forget(parameter: Any) -> Any:
+def _forget(parameter: Tensor) -> Any:
     parameter.__class__ = torch.nn.Parameter
     _unread.discard(parameter)
     return vars(parameter).pop(_SOURCE)
 
 
-def _read(parameter: Any) -> None:
+def _read(parameter: Tensor) -> None:
     vars(parameter)[_SOURCE][1].check()
     source, _ = _forget(parameter)
     with torch.inference_mode(False):

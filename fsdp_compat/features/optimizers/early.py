@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Optimizer
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.features.optimizers import old_parameters
 from fsdp_compat.features.optimizers.kinds import has_own_step
@@ -22,13 +23,13 @@ ID = "early-optimizer"
 class Undecided:
     """The optimizer's first step will show whether the script sees to it by itself. That takes no collective."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self.is_decided = self.missed_zero_grad = False
         self.edits: list[int] | None = None  # of its parameters, ahead of a `step` of the user's own
         before, after = map(torch.compiler.disable, (self.before_step, self.after_step))
         hook_step(ID, optimizer, before, after, is_outermost=True)
 
-    def before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         def decide_after(closure: Any, /, *args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
             self.decide(optimizer)
@@ -41,7 +42,7 @@ class Undecided:
         self.decide(optimizer)
         return None if self.is_decided else around_closure(decide_after, args, kwargs)
 
-    def after_step(self, optimizer: Any, *_: Any) -> None:
+    def after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self.edits is None or self.is_decided:
             return
         self.is_decided, found = True, _weights_behind(optimizer, _all_weights())
@@ -50,7 +51,7 @@ class Undecided:
         if stale and is_idle and _has_gradients(found):
             _refuse("its step has changed nothing", "Make it after the sharding")
 
-    def decide(self, optimizer: Any) -> None:
+    def decide(self, optimizer: Optimizer) -> None:
         if self.is_decided:
             return
         found = _weights_behind(optimizer, _all_weights())
@@ -61,7 +62,7 @@ class Undecided:
         elif not _stale(optimizer, found) or _has_gradients(found):
             follow(optimizer)
 
-    def note_zero_grad(self, optimizer: Any) -> None:
+    def note_zero_grad(self, optimizer: Optimizer) -> None:
         if not self.is_decided:
             found = _weights_behind(optimizer, _all_weights())
             self.missed_zero_grad = bool(_stale(optimizer, found)) and _has_gradients(found)
@@ -87,13 +88,13 @@ def tidy_up() -> None:
             release(optimizer)
 
 
-def release(optimizer: Any) -> None:
+def release(optimizer: Optimizer) -> None:
     unhook_step(ID, optimizer)
     record = record_of(optimizer)
     record.is_early, record.undecided = False, None
 
 
-def follow(optimizer: Any) -> None:
+def follow(optimizer: Optimizer) -> None:
     undecided = record_of(optimizer).undecided
     if (undecided and undecided.is_decided) or (not optimizer.state and all(map(is_shard, held_by(optimizer)))):
         found, weights = {}, []
@@ -119,13 +120,13 @@ def _all_weights() -> list[Weight]:
     return [weight for unit in outermost_units() for weight in Layout(unit).weights]
 
 
-def _weights_behind(optimizer: Any, weights: list[Weight]) -> dict[Any, Weight]:
+def _weights_behind(optimizer: Optimizer, weights: list[Weight]) -> dict[Any, Weight]:
     by_place = {place: weight for weight in weights for place in weight.holders if is_shard(weight.tensor)}
     known = [*held_by(optimizer), *filter(torch.is_tensor, optimizer.state)]
     return {p: weight for p in known if (weight := by_place.get(old_parameters.place_of(p)))}
 
 
-def _stale(optimizer: Any, found: dict[Any, Weight]) -> list[Any]:
+def _stale(optimizer: Optimizer, found: dict[Any, Weight]) -> list[Any]:
     return [p for p in held_by(optimizer) if p in found and p is not found[p].tensor]
 
 
@@ -138,7 +139,7 @@ def _is_summoned(weight: Weight) -> bool:
     return weight.slot is not None and is_summoned(weight.slot.unit)
 
 
-def _flat_problem(optimizer: Any, found: dict[Any, Weight], weights: list[Weight]) -> str | None:
+def _flat_problem(optimizer: Optimizer, found: dict[Any, Weight], weights: list[Weight]) -> str | None:
     """A flat parameter is stepped as one, so all its weights must be in one group."""
     group_of = {found[p]: at for at, group in enumerate(optimizer.param_groups) for p in group["params"] if p in found}
     first: dict[Any, Weight] = {}
@@ -157,7 +158,7 @@ def _refuse(problem: str, way_out: str) -> None:
     )
 
 
-def _swap(optimizer: Any, shards: dict[Any, Any]) -> None:
+def _swap(optimizer: Optimizer, shards: dict[Any, Any]) -> None:
     seen: set[Any] = set()
     for group in optimizer.param_groups:
         kept = {}
@@ -170,7 +171,7 @@ def _swap(optimizer: Any, shards: dict[Any, Any]) -> None:
             group["param_names"] = [group["param_names"][position] for position in kept]
 
 
-def _move_state(optimizer: Any, old: Any, weight: Weight) -> None:
+def _move_state(optimizer: Optimizer, old: Any, weight: Weight) -> None:
     if old not in optimizer.state:
         return
     shard = weight.tensor

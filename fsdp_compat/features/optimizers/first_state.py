@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from fsdp_compat.engine.library_types import Optimizer, Tensor
 
-def state_before_first_step(optimizer: Any, group: dict[str, Any], parameter: Any) -> dict[str, Any]:
+
+def state_before_first_step(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
     """It is empty if no zeros would give that step."""
     kind, momentum = type(optimizer), ["momentum_buffer"] * bool(group.get("momentum"))
     if kind is torch.optim.SGD:

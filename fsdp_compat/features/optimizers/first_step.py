@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Optimizer, Tensor
 from fsdp_compat.features.optimizers.kinds import DECLARATION, declared
 from fsdp_compat.features.optimizers.pairing import weights_of
 from fsdp_compat.features.optimizers.table import record_of
@@ -39,13 +40,13 @@ class Watch:
     Hooks would not do, since they do not see a step end in an error.
     """
 
-    def __init__(self, optimizer: Any, when_declared: Callable[[Any], object]) -> None:
+    def __init__(self, optimizer: Optimizer, when_declared: Callable[[Any], object]) -> None:
         self.optimizer, self.is_done, self._compiles_nothing = optimizer, False, False
         self._when_declared = when_declared
         self._earlier = earlier = vars(optimizer).get("step")  # a scheduler's, which counts the calls
 
         @functools.wraps(earlier or type(optimizer).step)
-        def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
             inner = earlier or functools.partial(type(optimizer).step, optimizer)
             if is_compiling() or self.is_done:
                 return inner(*args, **kwargs)
@@ -138,7 +139,7 @@ class _Numbers(torch.overrides.TorchFunctionMode):
         finally:
             self.__enter__()
 
-    def checksum(self, parameter: Any) -> int | None:
+    def checksum(self, parameter: Tensor) -> int | None:
         if not (key := self._key(parameter)) or not (numbers := self._found.get(key)):
             return None
         return zlib.crc32(repr(sorted({repr(float(number)) for number in numbers})).encode())

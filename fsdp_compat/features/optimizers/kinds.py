@@ -4,6 +4,8 @@ import inspect
 import sys
 from typing import Any
 
+from fsdp_compat.engine.library_types import Optimizer
+
 DECLARATION = "needs_whole_parameters"
 _LIBRARIES = ("torch", "transformers", "accelerate", "bitsandbytes", "torchao", "schedulefree")
 
@@ -13,28 +15,28 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def is_adafactor(optimizer: Any) -> bool:
+def is_adafactor(optimizer: Optimizer) -> bool:
     return any(is_instance(optimizer, home, "Adafactor") for home in ("torch.optim", "transformers.optimization"))
 
 
-def is_muon(optimizer: Any) -> bool:
+def is_muon(optimizer: Optimizer) -> bool:
     return is_instance(optimizer, "torch.optim", "Muon")
 
 
-def is_bitsandbytes(optimizer: Any) -> bool:
+def is_bitsandbytes(optimizer: Optimizer) -> bool:
     return is_instance(optimizer, "bitsandbytes.optim.optimizer", "Optimizer8bit")
 
 
-def is_torchao(optimizer: Any) -> bool:
+def is_torchao(optimizer: Optimizer) -> bool:
     homes = "torchao.optim.adam", "torchao.prototype.low_bit_optim.adam"
     return any(is_instance(optimizer, home, "_AdamBase") for home in homes)
 
 
-def declared(optimizer: Any) -> bool | str | None:
+def declared(optimizer: Optimizer) -> bool | str | None:
     return inspect.getattr_static(optimizer, DECLARATION, None)  # a constructor may be too early for `__getattr__`
 
 
-def needs_whole_parameters(optimizer: Any) -> bool:
+def needs_whole_parameters(optimizer: Optimizer) -> bool:
     if (answer := declared(optimizer)) is not None:
         return bool(answer)
     if is_bitsandbytes(optimizer):
@@ -42,12 +44,12 @@ def needs_whole_parameters(optimizer: Any) -> bool:
     return is_adafactor(optimizer) or is_muon(optimizer)
 
 
-def updating_class(optimizer: Any) -> type:
+def updating_class(optimizer: Optimizer) -> type:
     """Find the class whose `step` does the update. A subclass of a library's may put its own `step` around that."""
     return type(optimizer) if declared(optimizer) else next(filter(_is_from_library, type(optimizer).__mro__))
 
 
-def has_own_step(optimizer: Any) -> bool:
+def has_own_step(optimizer: Optimizer) -> bool:
     return not _is_from_library(inspect.unwrap(type(optimizer).step))
 
 

@@ -6,19 +6,20 @@ from typing import Any
 
 import torch
 
+from fsdp_compat.engine.library_types import Optimizer, Tensor
 from fsdp_compat.features.optimizers import kinds
 from fsdp_compat.fsdp.optimizers import bare_step, stand_in
 from fsdp_compat.fsdp.tensors import is_dtensor
 
 
-def steps_by_element(optimizer: Any) -> bool:
+def steps_by_element(optimizer: Optimizer) -> bool:
     """Is its update one of torch's, which the split of a group does not change?"""
     kind = kinds.updating_class(optimizer)
     is_torchs = kind.__module__.startswith("torch.optim.") and kind is not torch.optim.Optimizer
     return is_torchs and not kinds.needs_whole_parameters(optimizer)
 
 
-def plan_split_step(optimizer: Any, replicas: set[Any]) -> Callable[[], object] | None:
+def plan_split_step(optimizer: Optimizer, replicas: set[Any]) -> Callable[[], object] | None:
     """It serves only `replicas`. Any other whole parameter has its own rank's gradient, so torch's error stays."""
     refused = []
     for group in optimizer.param_groups:
@@ -29,12 +30,12 @@ def plan_split_step(optimizer: Any, replicas: set[Any]) -> Callable[[], object] 
     return functools.partial(_split_step, optimizer) if refused and replicas.issuperset(refused) else None
 
 
-def _takes_lists(group: dict[str, Any], parameter: Any) -> bool:
+def _takes_lists(group: dict[str, Any], parameter: Tensor) -> bool:
     foreach = group.get("foreach", False)
     return bool(group.get("fused") or (not parameter.is_cpu if foreach is None else foreach))
 
 
-def _split_step(optimizer: Any) -> None:
+def _split_step(optimizer: Optimizer) -> None:
     split = stand_in(optimizer, {})
     split.state = optimizer.state
     split.param_groups = [

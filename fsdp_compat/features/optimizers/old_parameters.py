@@ -4,13 +4,14 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.fsdp.tensor_table import TensorTable
 from fsdp_compat.fsdp.tensors import is_dtensor
 
 _places = TensorTable()
 
 
-def remember(modules: Iterable[Any]) -> None:
+def remember(modules: Iterable[Module]) -> None:
     """Call before sharding them, from a patch that has `tensor_table.SWAPS` among its targets."""
     for module in modules:
         for name, parameter in module._parameters.items():
@@ -18,13 +19,13 @@ def remember(modules: Iterable[Any]) -> None:
                 _places.setdefault(parameter, (weakref.ref(module), name))
 
 
-def place_of(parameter: Any) -> tuple[Any, str]:
+def place_of(parameter: Tensor) -> tuple[Any, str]:
     """Return the module that held it, if that is known and alive, and its name there."""
     holder, name = _places.get(parameter, (None, ""))
     return holder and holder(), name
 
 
-def current(parameters: list[Any]) -> list[Any]:
+def current(parameters: list[Tensor]) -> list[Any]:
     """Put the shard in the place of each parameter that is no longer in use."""
     found = list(parameters)
     for position, (reference, name) in _places.among(parameters):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fsdp_compat.engine.dispatch import Event
+from fsdp_compat.engine.library_types import Optimizer
 from fsdp_compat.engine.record import Original, Wrap
 from fsdp_compat.features.optimizers.kinds import is_instance
 from fsdp_compat.features.optimizers.table import live_optimizers, record_of
@@ -21,7 +22,7 @@ Subscriber = Callable[[Any], object]
 _shards_added, _paired = Event(), Event()
 
 
-def unwrapped(optimizer: Any) -> Any:
+def unwrapped(optimizer: Optimizer) -> Any:
     while is_instance(optimizer, "accelerate.optimizer", "AcceleratedOptimizer"):
         optimizer = optimizer.optimizer
     return optimizer
@@ -42,7 +43,7 @@ def when_paired(handler: Subscriber) -> events.Targets:
     return recording((_paired, handler)), *events.first_use(_first_use)
 
 
-def _add_param_group(original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+def _add_param_group(original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     original(optimizer, *args, **kwargs)
     record_of(optimizer)
     if any(map(is_shard, optimizer.param_groups[-1]["params"] or held_by(optimizer))):
@@ -57,7 +58,7 @@ def _first_use(root: UnitState) -> None:
                 handler(optimizer)
 
 
-def weights_of(optimizer: Any, *layouts: "Layout") -> Weights:
+def weights_of(optimizer: Optimizer, *layouts: "Layout") -> Weights:
     """They come in the optimizer's order, and by default from every sharded model."""
     from fsdp_compat.fsdp.weights.index import Layout
 

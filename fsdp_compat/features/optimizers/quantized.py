@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Optimizer, Tensor
 from fsdp_compat.engine.messages import note
 from fsdp_compat.features.optimizers.kinds import is_torchao, updating_class
 from fsdp_compat.fsdp.optimizers import bare_step, held_by, stand_in, take_settings
@@ -19,11 +20,11 @@ ID = "quantized-optimizers"
 _BLOCKS = 256, 2048  # bitsandbytes' own, from 0.44 on and before
 
 
-def plan_local_step(optimizer: Any) -> Callable[[], object] | None:
+def plan_local_step(optimizer: Optimizer) -> Callable[[], object] | None:
     return functools.partial(_local_step, optimizer) if any(map(is_dtensor, held_by(optimizer))) else None
 
 
-def decoded(optimizer: Any, parameter: Any) -> dict[str, Any]:
+def decoded(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
     """Each moment is a function that makes it, in fp32 and sharded as the parameter is."""
     note(ID, "quantized state is saved as plain moments")
     state, plain = optimizer.state.get(parameter, {}), {}
@@ -39,7 +40,7 @@ def decoded(optimizer: Any, parameter: Any) -> dict[str, Any]:
     return plain
 
 
-def encode(optimizer: Any, parameter: Any, plain: dict[str, Any]) -> None:
+def encode(optimizer: Optimizer, parameter: Tensor, plain: dict[str, Any]) -> None:
     """Make the parameter's state from what `decoded` gave."""
     note(ID, "saved moments are quantized again")
     state = optimizer.state[parameter]
@@ -58,7 +59,7 @@ def encode(optimizer: Any, parameter: Any, plain: dict[str, Any]) -> None:
     state["step"] = plain["step"]
 
 
-def _local_step(optimizer: Any) -> None:
+def _local_step(optimizer: Optimizer) -> None:
     """bitsandbytes' kernels take addresses, which a DTensor has not."""
     note(ID, "the optimizer steps on this rank's shards, as plain tensors")
     if not optimizer.initialized:
@@ -68,7 +69,7 @@ def _local_step(optimizer: Any) -> None:
     take_settings(optimizer, local)
 
 
-def _on_shards(optimizer: Any) -> Any:
+def _on_shards(optimizer: Optimizer) -> Any:
     shards = {}
     for parameter in held_by(optimizer):
         shards[parameter] = shard = local_part(parameter).detach()
@@ -79,7 +80,7 @@ def _on_shards(optimizer: Any) -> Any:
     return local
 
 
-def _start_state(optimizer: Any, parameter: Any) -> None:
+def _start_state(optimizer: Optimizer, parameter: Tensor) -> None:
     if not optimizer.initialized:
         optimizer.check_overrides()
         optimizer.initialized = True
@@ -91,7 +92,7 @@ def _start_state(optimizer: Any, parameter: Any) -> None:
             del optimizer.state[shard]
 
 
-def _planes(state: dict[str, Any], key: str, parameter: Any) -> list[tuple[str, tuple[Any, Any, Any]]]:
+def _planes(state: dict[str, Any], key: str, parameter: Tensor) -> list[tuple[str, tuple[Any, Any, Any]]]:
     """List a moment's codes, levels and scales, by name. AdEMAMix stacks two moments in one tensor."""
     count = len(state[key]) if state[key].dim() > parameter.dim() else 1
     levels, scales = state.get(key.replace("state", "qmap")), state.get(key.replace("state", "absmax"))
@@ -101,13 +102,13 @@ def _planes(state: dict[str, Any], key: str, parameter: Any) -> list[tuple[str, 
     ]
 
 
-def _decode(codes: Any, levels: Any, scales: Any, parameter: Any) -> Any:
+def _decode(codes: Any, levels: Any, scales: Any, parameter: Tensor) -> Any:
     if codes.dtype == torch.uint8:
         codes = levels[codes.int()] * scales.repeat_interleave(_block_size(codes, scales))[: len(codes)]
     return like_shard(codes, parameter)
 
 
-def _decode_torchao(moment: Any, parameter: Any) -> Any:
+def _decode_torchao(moment: Any, parameter: Tensor) -> Any:
     local = local_part(moment)
     return like_shard(local.float() if type(local) is torch.Tensor else local.dequantize().float(), parameter)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from fsdp_compat.engine import marks
+from fsdp_compat.engine.library_types import Optimizer
 from fsdp_compat.features.optimizers.table import record_of
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import Plan, replacing_hooks, run_first
@@ -62,7 +63,9 @@ _handles: dict[StepWatch[Any], Any] = {}
 TIDYING = events.each_model(_Tidying)
 
 
-def hook_step(patch_id: str, optimizer: Any, before: Hook | None, after: Hook, is_outermost: bool = False) -> None:
+def hook_step(
+    patch_id: str, optimizer: Optimizer, before: Hook | None, after: Hook, is_outermost: bool = False
+) -> None:
     """Hook one optimizer, once for each patch. The pair lies inside the hooks that it has so far, or around them."""
     hooks = record_of(optimizer).hooks
     if patch_id in hooks:
@@ -75,12 +78,12 @@ def hook_step(patch_id: str, optimizer: Any, before: Hook | None, after: Hook, i
     marks.on_undo(patch_id, optimizer, functools.partial(unhook_step, patch_id))
 
 
-def unhook_step(patch_id: str, optimizer: Any) -> None:
+def unhook_step(patch_id: str, optimizer: Optimizer) -> None:
     for handle in record_of(optimizer).hooks.pop(patch_id, ()):
         handle.remove()
 
 
-def take_over_step(patch_id: str, optimizer: Any, kind: type, plan: Plan) -> None:
+def take_over_step(patch_id: str, optimizer: Optimizer, kind: type, plan: Plan) -> None:
     """At each step `plan` may give a function that does the update in place of the `step` of the class `kind`."""
     if patch_id not in record_of(optimizer).hooks:
         hook_step(patch_id, optimizer, *replacing_hooks(type(optimizer), kind, plan))

@@ -4,6 +4,8 @@ import dataclasses
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from fsdp_compat.engine.library_types import Optimizer
+
 if TYPE_CHECKING:
     from fsdp_compat.features.optimizers.early import Undecided
     from fsdp_compat.features.optimizers.whole_step import Examined
@@ -25,7 +27,7 @@ class OptimizerRecord:
 _records: dict[int, OptimizerRecord] = {}  # by id, since an optimizer need not be hashable
 
 
-def record_of(optimizer: Any) -> OptimizerRecord:
+def record_of(optimizer: Optimizer) -> OptimizerRecord:
     key = id(optimizer)
     if key not in _records:
         _records[key] = OptimizerRecord(weakref.ref(optimizer, lambda _: _records.pop(key, None)))
@@ -37,7 +39,7 @@ def live_optimizers() -> list[Any]:
     return [optimizer for record in list(_records.values()) if (optimizer := record.optimizer()) is not None]
 
 
-def is_early(optimizer: Any) -> bool:
+def is_early(optimizer: Optimizer) -> bool:
     return id(optimizer) in _records and record_of(optimizer).is_early
 
 

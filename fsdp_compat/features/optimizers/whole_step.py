@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from fsdp_compat.engine import running
+from fsdp_compat.engine import this_process
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Optimizer, Tensor
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.features.optimizers import kinds
 from fsdp_compat.features.optimizers.pairing import weights_of
@@ -46,14 +47,14 @@ class Examined:
         return self.last_tally
 
 
-def stepped_whole(optimizer: Any, *layouts: Layout) -> dict[Any, Weight]:
+def stepped_whole(optimizer: Optimizer, *layouts: Layout) -> dict[Any, Weight]:
     """Map each shard that this optimizer cannot step as it is to its weight. Raise if nothing can help it."""
-    if not running.registry.is_on(ID) or not kinds.needs_whole_parameters(optimizer):
+    if not this_process.registry.is_on(ID) or not kinds.needs_whole_parameters(optimizer):
         return {}
     return _examined(optimizer, layouts).shards
 
 
-def plan(optimizer: Any) -> Callable[[], object] | None:
+def plan(optimizer: Optimizer) -> Callable[[], object] | None:
     shards = stepped_whole(optimizer)
     for parameter in [p for p, weight in shards.items() if weight.slot and is_summoned(weight.slot.unit)]:
         del shards[parameter]  # for good: the script steps it whole, so its state is whole too
@@ -83,14 +84,14 @@ def as_whole(weight: Weight, held: Any) -> Any:
     return weight.state(held).gather()
 
 
-def _examined(optimizer: Any, layouts: tuple[Layout, ...] = ()) -> Examined:
+def _examined(optimizer: Optimizer, layouts: tuple[Layout, ...] = ()) -> Examined:
     record, held = record_of(optimizer), list(map(id, held_by(optimizer)))
     if record.examined is None or record.examined.held != held:
         record.examined = Examined(held, _examine(optimizer, layouts))
     return record.examined
 
 
-def _examine(optimizer: Any, layouts: tuple[Layout, ...]) -> dict[Any, Weight]:
+def _examine(optimizer: Optimizer, layouts: tuple[Layout, ...]) -> dict[Any, Weight]:
     weights = {p: held[0] for p, held in weights_of(optimizer, *layouts).items()}
     sliced = {p: weight for p, weight in weights.items() if weight.slot and weight.slot.is_flattened}
     if any(weight.slot and p is weight.slot.flat for p, weight in sliced.items()):
@@ -105,7 +106,7 @@ def _examine(optimizer: Any, layouts: tuple[Layout, ...]) -> dict[Any, Weight]:
     return {p: weight for p, weight in weights.items() if is_dtensor(p)}
 
 
-def _step(optimizer: Any, shards: dict[Any, Weight]) -> None:
+def _step(optimizer: Optimizer, shards: dict[Any, Weight]) -> None:
     announce(ID, f"{type(optimizer).__name__} steps on whole parameters, gathered one at a time, and not on shards")
     others = {parameter: parameter for parameter in held_by(optimizer) if parameter not in shards}
     stepped = stand_in(optimizer, others)
@@ -116,7 +117,7 @@ def _step(optimizer: Any, shards: dict[Any, Weight]) -> None:
     take_settings(optimizer, stepped)
 
 
-def _step_one(optimizer: Any, weight: Weight) -> Any:
+def _step_one(optimizer: Optimizer, weight: Weight) -> Any:
     parameter = weight.tensor
     with torch.no_grad():
         part = weight.part()
@@ -140,7 +141,7 @@ def _step_one(optimizer: Any, weight: Weight) -> Any:
     return alone
 
 
-def _with_gradient(optimizer: Any, shards: dict[Any, Weight]) -> list[Weight]:
+def _with_gradient(optimizer: Optimizer, shards: dict[Any, Weight]) -> list[Weight]:
     """FSDP1 gives no gradient, and torch's loader no state, to a rank that holds nothing of a parameter."""
     weights = list(shards.values())
     if not (slot := weights[0].slot):
@@ -155,7 +156,7 @@ def _with_gradient(optimizer: Any, shards: dict[Any, Weight]) -> list[Weight]:
     return [weight for weight, has_gradient in zip(weights, tally, strict=False) if has_gradient]
 
 
-def _share_state(state: dict[str, Any], parameter: Any, peers: Peers) -> None:
+def _share_state(state: dict[str, Any], parameter: Tensor, peers: Peers) -> None:
     def to_send(value: Any) -> Any:
         return (value[:0] if value.dim() == 1 else value).to("cpu", copy=True) if torch.is_tensor(value) else value
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Device, Tensor
 from fsdp_compat.fsdp.devices import serves_host
 from fsdp_compat.fsdp.param_groups import flat_shards, has_shards, has_whole_gradient, shards_of
 from fsdp_compat.fsdp.process_groups import fsdp1_peers
@@ -43,7 +44,7 @@ def may_have_picked_none(roots: Iterable[UnitState]) -> bool:
 
 @torch.no_grad()
 def clip(
-    params: list[Any], fsdp1: dict[int, Groups], device: Any, max_norm: float, order: float, strict: bool = False
+    params: list[Any], fsdp1: dict[int, Groups], device: Device, max_norm: float, order: float, strict: bool = False
 ) -> Any:
     """Clip, and return the norm. That takes one all-reduce of a number for each process group."""
     # A caller who picks the parameters that have a gradient may be left with none on this rank.
@@ -93,7 +94,7 @@ def _local(param: Any) -> Any:
     return param.grad.to_local()
 
 
-def _part(gradients: list[Any], groups: Groups, order: float, device: Any) -> Any:
+def _part(gradients: list[Tensor], groups: Groups, order: float, device: Device) -> Any:
     """Return the largest magnitude, or the sum of the powers, over all ranks."""
     norms = [torch.zeros(1, dtype=torch.float32, device=device)]
     for alike in _by_kind(gradients):
@@ -109,7 +110,7 @@ def _part(gradients: list[Any], groups: Groups, order: float, device: Any) -> An
     return part
 
 
-def _by_kind(gradients: Iterable[Any]) -> Iterable[list[Any]]:
+def _by_kind(gradients: Iterable[Tensor]) -> Iterable[list[Any]]:
     kinds: dict[Any, list[Any]] = {}
     for gradient in gradients:
         if gradient.numel():

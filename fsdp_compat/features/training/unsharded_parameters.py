@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from fsdp_compat.engine.library_types import Device, DType
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.fsdp.tensors import when_backward_ends
@@ -20,7 +21,7 @@ SPARSE = "nothing averages the sparse gradient of a parameter that FSDP does not
 
 
 class Replicated:
-    def __init__(self, slots: list[tuple[nn.Module, str]], groups: list[Any], device: Any) -> None:
+    def __init__(self, slots: list[tuple[nn.Module, str]], groups: list[Any], device: Device) -> None:
         self.slots, self.groups, self.device = slots, groups, device
         self.ranks = math.prod(map(dist.get_world_size, self.groups))
         self.in_every_pass = False  # also in a backward pass in which FSDP reduces nothing
@@ -63,7 +64,7 @@ class Replicated:
             return list(itertools.compress(trained, used))
         return trained
 
-    def _average(self, trained: list[nn.Parameter], dtype: Any) -> None:
+    def _average(self, trained: list[nn.Parameter], dtype: DType) -> None:
         sizes = [parameter.numel() for parameter in trained]
         table = torch.zeros(sum(sizes) + len(trained), dtype=dtype, device=self.device)
         *gradients, users = table.split([*sizes, len(trained)])
@@ -87,7 +88,7 @@ class Replicated:
 class Averaged(Replicated):
     """They start equal, and are also averaged after a backward pass that reaches only them."""
 
-    def __init__(self, slots: list[tuple[nn.Module, str]], groups: list[Any], device: Any) -> None:
+    def __init__(self, slots: list[tuple[nn.Module, str]], groups: list[Any], device: Device) -> None:
         super().__init__(slots, groups, device)
         self.broadcast()
         self._is_due = False

@@ -6,6 +6,7 @@ A call that finds whole and current weights, or the user's own, runs as it is, s
 import functools
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.features.generate.left_gathered import LeftGathered
@@ -76,7 +77,7 @@ class WholePasses(Handler):
                 unit_calls.drop_views(handle)
 
 
-def call_part(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_part(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     if (owner := unit_around(module)) is None or is_in_use(state_of(owner)):  # as all through `generate`
         return unit_calls.call_plainly(module, *args, **kwargs)
     import torch
@@ -122,7 +123,7 @@ def call_part(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call(*args, **kwargs)
 
 
-def _groups_with(unit: Any, modules: set[Any]) -> list[Any]:
+def _groups_with(unit: Any, modules: set[Module]) -> list[Any]:
     return [group for group in param_groups(state_of(unit)) if any(m in modules for m, _ in holders_of(group))]
 
 

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from fsdp_compat.engine.library_types import FsdpPlugin
+
 # For `Patch.needs`: a unit that stock did not make must not split a tie, be skipped or be recomputed from shards.
 MAKE_NEW_UNITS_SAFE = (
     *("safe-fsdp1-units", "safe-fsdp2-units", "skipped-units", "skipped-units-fsdp1"),
@@ -10,17 +12,17 @@ MAKE_NEW_UNITS_SAFE = (
 )
 
 
-def setting(plugin: Any, field: str, variable: str) -> Any:
+def setting(plugin: FsdpPlugin, field: str, variable: str) -> Any:
     """Before accelerate 0.34 the plugin has no such fields and reads the environment when it wraps."""
     return getattr(plugin, field) if hasattr(plugin, field) else os.environ.get(variable)
 
 
-def named_classes(plugin: Any) -> list[str] | None:
+def named_classes(plugin: FsdpPlugin) -> list[str] | None:
     names = setting(plugin, "transformer_cls_names_to_wrap", "FSDP_TRANSFORMER_CLS_TO_WRAP")
     return names.split(",") if isinstance(names, str) else names
 
 
-def unresolved_policy(plugin: Any) -> str | None:
+def unresolved_policy(plugin: FsdpPlugin) -> str | None:
     """Return the name of the plugin's policy, if it has yet to be fitted to a model."""
     from torch.distributed.fsdp import wrap
 

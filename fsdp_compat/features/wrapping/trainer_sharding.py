@@ -1,20 +1,19 @@
 """Shards a Trainer's model ahead of `train`, as `train` would."""
 
-from typing import Any
-
+from fsdp_compat.engine.library_types import Trainer
 from fsdp_compat.engine.overriding import ordinary_tensors
 from fsdp_compat.fsdp.units import is_sharded
 
 
-def uses_fsdp(trainer: Any) -> bool:
+def uses_fsdp(trainer: Trainer) -> bool:
     return trainer.is_fsdp_enabled and trainer.accelerator.distributed_type == "FSDP"
 
 
-def has_yet_to_shard(trainer: Any) -> bool:
+def has_yet_to_shard(trainer: Trainer) -> bool:
     return uses_fsdp(trainer) and not is_sharded(trainer.model_wrapped) and not is_sharded(trainer.model)
 
 
-def shard(trainer: Any) -> None:
+def shard(trainer: Trainer) -> None:
     import torch
     import transformers.trainer as library
 

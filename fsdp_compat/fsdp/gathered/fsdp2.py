@@ -10,7 +10,7 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.fsdp.gathered.base import Piece, Size, UnitCopy, Weights, eager
 from fsdp_compat.fsdp.owners import own_modules
-from fsdp_compat.fsdp.param_groups import holders_of
+from fsdp_compat.fsdp.param_groups import holders_of, reshard
 from fsdp_compat.fsdp.states import UnitState, param_groups
 from fsdp_compat.fsdp.units import is_unit
 
@@ -101,7 +101,7 @@ class Fsdp2Copy(UnitCopy):
             with contextlib.ExitStack() as stack:
                 for module in {module for module, _ in holders_of(group)}:  # which must keep those weights
                     stack.enter_context(overriding(module, {"_parameters": dict(module._parameters)}))
-                group._to_sharded()
+                reshard(group)
                 group.unshard()
                 group.wait_for_unshard()
 
@@ -112,7 +112,7 @@ class Fsdp2Copy(UnitCopy):
             direct = buffers if group in self.sharded and _is_plain(group) else None
             if group in self.sharded and not direct:
                 if not self._as_stock or group._reshard_after_forward:
-                    stack.callback(group._to_sharded)
+                    stack.callback(reshard, group)
                 group.unshard()
                 group.wait_for_unshard()
             for p in group.fsdp_params:

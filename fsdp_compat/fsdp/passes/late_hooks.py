@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Original
 from fsdp_compat.fsdp.owners import states_around
@@ -56,7 +57,7 @@ def hook_missed_outputs(state: UnitState, output: Any, patch_id: str) -> None:
                 _begin_backward_if_edited(tensor, states, patch_id)
 
 
-def begin_backward_at(tensor: Any, states: list[UnitState], patch_id: str) -> None:
+def begin_backward_at(tensor: Tensor, states: list[UnitState], patch_id: str) -> None:
     """For those of these units, outermost first, whose backward pass has not begun when the gradient goes on into them.
 
     A hook on the tensor itself would also fire where `autograd.grad` stops.
@@ -64,7 +65,7 @@ def begin_backward_at(tensor: Any, states: list[UnitState], patch_id: str) -> No
     tensor.grad_fn.register_prehook(functools.partial(_begin_if_idle, states, patch_id))
 
 
-def resume_backward_at(tensor: Any, states: list[UnitState], patch_id: str) -> None:
+def resume_backward_at(tensor: Tensor, states: list[UnitState], patch_id: str) -> None:
     """FSDP2 reduces a unit once its inputs have their gradient, which is too early if its own weights made them."""
 
     def resume(gradients: Any) -> None:
@@ -84,7 +85,7 @@ def _begin_backward_if_edited(view: Any, states: list[UnitState], patch_id: str)
     )
 
 
-def precede_forward_hooks(modules: list[Any], hook: Callable[..., None]) -> list[Any]:
+def precede_forward_hooks(modules: list[Module], hook: Callable[..., None]) -> list[Any]:
     """On those modules that have any. Returns what to hand to `remove_hooks`."""
     tables = [module._forward_hooks for module in modules if module._forward_hooks]
     for table in tables:

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.fsdp.offload import host_gradient
+from fsdp_compat.fsdp.param_groups import is_resting, reshard
 from fsdp_compat.fsdp.passes.fsdp2_gradients import complete_gradients
 from fsdp_compat.fsdp.process_groups import fsdp1_peers
 from fsdp_compat.fsdp.states import UnitState, stage_of
@@ -34,7 +36,7 @@ class Fsdp2Shadow:
             group.unshard()
             group.wait_for_unshard()
             if not needed:
-                group._to_sharded()
+                reshard(group)
 
     def reduce(self, group: Any) -> None:
         # Reductions add up, so it is no harm if this rank has more gradients for the unit later.
@@ -44,7 +46,7 @@ class Fsdp2Shadow:
 
     def release(self, group: Any) -> None:
         group.wait_for_unshard()
-        group._to_sharded()
+        reshard(group)
 
 
 class Fsdp1Shadow:
@@ -110,9 +112,8 @@ class Fsdp1Shadow:
 
 def free(handles: list[Any]) -> None:
     """Free these FSDP1 units' gathered weights, unless they are in use."""
-    for handle in handles:
-        if handle.uses_sharded_strategy and not handle.needs_unshard() and handle._training_state.name == "IDLE":
-            handle.reshard(True)
+    for handle in filter(is_resting, handles):
+        reshard(handle)
 
 
 def will_gather(group: Any) -> bool:
@@ -163,7 +164,7 @@ def _mark_reduced(handle: Any) -> None:
     handle.flat_param._post_backward_called = True
 
 
-def _stand_in(handle: Any, tensor: Any) -> Any:
+def _stand_in(handle: Any, tensor: Tensor) -> Any:
     stand_in = copy.copy(handle)
     stand_in.flat_param, stand_in._use_orig_params, stand_in._offload_params = tensor, False, False
     return stand_in

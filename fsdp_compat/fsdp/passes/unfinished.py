@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.fsdp.sharded_model import RECORD
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, fsdp_version, stage_of
 
@@ -12,7 +13,7 @@ def is_in_forward(state: UnitState) -> bool:
     return stage_of(state) in ("FORWARD", "FORWARD_BACKWARD")
 
 
-def end_forward(state: UnitState, module: Any, args: Any) -> None:
+def end_forward(state: UnitState, module: Module, args: Any) -> None:
     """For a unit whose forward has raised."""
     if fsdp_version(state) == 2:
         getattr(state, "_modules_to_run_forward", set()).clear()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fsdp_compat.engine import marks
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Demand
 from fsdp_compat.fsdp.param_groups import holders_of, is_gathered
@@ -27,7 +28,7 @@ class Interceptor(functools.partial[Any]):
         return type(None), ()
 
 
-def call_plainly(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call_plainly(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     """With its hooks, and without its interceptor."""
     return module._call_impl(*args, **kwargs)
 
@@ -96,7 +97,7 @@ def has_whole_weights(group: Any) -> bool:
     return is_shaped and is_gathered(group) and all(weight.untyped_storage().nbytes() for weight in weights)
 
 
-def holds_other_weights(group: Any, modules: set[Any], is_first_use: bool) -> bool:
+def holds_other_weights(group: Any, modules: set[Module], is_first_use: bool) -> bool:
     """Has the user put tensors in the place of the group's on any of these modules, as `functional_call` does?"""
     held = [getattr(module, name, None) for module, name in holders_of(group) if module in modules]
     if "flat_param" in vars(group):

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.units import Holder, is_fsdp1, is_fsdp2, uncompiled, units
 from fsdp_compat.fsdp.weights.parts import FlatPart
 
 
-def fsdp1_units(model: Any) -> list[Any]:
+def fsdp1_units(model: Module) -> list[Any]:
     """List the FSDP1 units in this model, and those around it if it was unwrapped."""
     found = units(model)
     inside = list(filter(is_fsdp1, found))
@@ -95,7 +96,7 @@ class FlatSlot:
         storage = self.parameter.untyped_storage()
         return bool(storage.nbytes()) and storage.data_ptr() != shard.untyped_storage().data_ptr()
 
-    def state(self, tensor: Any) -> FlatPart:
+    def state(self, tensor: Tensor) -> FlatPart:
         """Find this parameter's elements in an optimizer state that is shaped like `parameter`."""
         if self.unit._use_orig_params:
             return self._part(tensor.reshape(-1), self._span()[0], None)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.states import param_groups, state_of
 from fsdp_compat.fsdp.tensors import is_dtensor
@@ -56,7 +57,7 @@ class Weight:
             return None
         return self.state(gradient)
 
-    def state(self, tensor: Any) -> Part:
+    def state(self, tensor: Tensor) -> Part:
         """Find this weight's elements in a tensor that is shaped and sharded like `self.tensor`."""
         return self.slot.state(tensor) if self.slot else part_of(tensor)
 
@@ -71,7 +72,7 @@ class Weight:
 class Layout:
     """Lists the weights of a model, wrapped or unwrapped, in the same order on every rank. It needs no collective."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Module) -> None:
         self.model = model
         self.fsdp1_units = flat_parameters.fsdp1_units(model)
         self._fsdp2_units = list(filter(is_fsdp2, (*units_around(model), *units(model))))

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.fsdp.quantized import is_packed
 from fsdp_compat.fsdp.units import Holder, bare, modules_in
 
@@ -13,7 +14,7 @@ Tie = list[Holder]  # the places in which one tensor is registered
 class WholeWeight:
     """A parameter, known by where it is held. Keeping the tensor itself would keep it whole after it is sharded."""
 
-    def __init__(self, parameter: Any, holder: Holder) -> None:
+    def __init__(self, parameter: Tensor, holder: Holder) -> None:
         self.holders = [holder]
         self.numel, self.dtype, self.requires_grad = parameter.numel(), parameter.dtype, parameter.requires_grad
 
@@ -39,7 +40,7 @@ class ModuleTree:
         self._inside: dict[Any, list[WholeWeight]] = {}
         self._walk(root, set())
 
-    def _walk(self, module: Any, stack: set[Any]) -> None:
+    def _walk(self, module: Module, stack: set[Any]) -> None:
         stack.add(module)
         for name, child in module._modules.items():
             if child is None or child in stack:
@@ -59,7 +60,7 @@ class ModuleTree:
     def __contains__(self, module: object) -> bool:
         return module in self.places
 
-    def path(self, module: Any) -> str:
+    def path(self, module: Module) -> str:
         """Return the module's name in the model. One that is registered in several places goes by the first."""
         names = [self.places[outer][0][1] for outer in self.upwards(module) if outer is not self.root]
         return ".".join(reversed(names))
@@ -76,41 +77,41 @@ class ModuleTree:
                 return None
         return module, leaf
 
-    def around(self, module: Any) -> frozenset[Any]:
+    def around(self, module: Module) -> frozenset[Any]:
         """Return the module and every module that contains it."""
         if module not in self._around:
             self._around[module] = self.above(module) | {module}
         return self._around[module]
 
-    def above(self, module: Any) -> frozenset[Any]:
+    def above(self, module: Module) -> frozenset[Any]:
         """Return every module that contains this one."""
         places = self.places.get(module, ())
         if len(places) == 1:
             return self.around(places[0][0])
         return frozenset().union(*(self.around(parent) for parent, _ in places))
 
-    def always_around(self, module: Any) -> frozenset[Any]:
+    def always_around(self, module: Module) -> frozenset[Any]:
         """Return the module and those that lie on every path from the root to it."""
         if module not in self._always_around:
             above = [self.always_around(parent) for parent, _ in self.places.get(module, ())]
             self._always_around[module] = (frozenset.intersection(*above) if above else frozenset()) | {module}
         return self._always_around[module]
 
-    def is_only_parent(self, parent: Any, module: Any) -> bool:
+    def is_only_parent(self, parent: Any, module: Module) -> bool:
         places = self.places.get(module, ())
         return len(places) == 1 and places[0][0] is parent
 
-    def has_one_path(self, module: Any) -> bool:
+    def has_one_path(self, module: Module) -> bool:
         return not self._shared or self._shared.isdisjoint(self.upwards(module))
 
-    def upwards(self, module: Any) -> Iterator[Any]:
+    def upwards(self, module: Module) -> Iterator[Any]:
         """Yield the module, its first parent, and so on to the root."""
         yield module
         while self.places.get(module):
             module = self.places[module][0][0]
             yield module
 
-    def is_member(self, module: Any) -> bool:
+    def is_member(self, module: Module) -> bool:
         """Does a list, dict or Sequential hold the module, as it would a block?"""
         for parent, _ in self.places.get(module, ()):
             if is_container(parent) or (bare(parent) is bare(module) and self.is_member(parent)):
@@ -141,7 +142,7 @@ class ModuleTree:
         """The answer holds only until the first unit is sharded."""
         return self.weights.get(id(parameter))
 
-    def weights_in(self, module: Any) -> list[WholeWeight]:
+    def weights_in(self, module: Module) -> list[WholeWeight]:
         if module not in self._inside:
             held = self._held_by
             found = {weight: None for inner in modules_in(module) if inner in held for weight in held[inner]}
@@ -166,19 +167,19 @@ def numel(weights: Iterable[WholeWeight]) -> int:
     return sum(weight.numel for weight in weights)
 
 
-def has_forward(module: Any) -> bool:
+def has_forward(module: Module) -> bool:
     import torch
 
     module = bare(module)
     return forward_of(module) is not torch.nn.Module.forward or "forward" in vars(module)
 
 
-def forward_of(module: Any) -> Any:
+def forward_of(module: Module) -> Any:
     """Return its class's `forward`. A TorchScript module has none that can be read."""
     return getattr(type(module), "forward", None)
 
 
-def is_container(module: Any) -> bool:
+def is_container(module: Module) -> bool:
     import torch
 
     return isinstance(module, (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential))
@@ -188,7 +189,7 @@ def tensor_at(holder: Holder) -> Any:
     return _table_of(holder).get(holder[1])
 
 
-def put_tensor(holder: Holder, tensor: Any) -> None:
+def put_tensor(holder: Holder, tensor: Tensor) -> None:
     _table_of(holder)[holder[1]] = tensor
 
 

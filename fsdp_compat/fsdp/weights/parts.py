@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.fsdp.tensors import is_dtensor
 
 
@@ -34,7 +35,7 @@ class Chunks(NamedTuple):
     shape: tuple[int, ...]
 
 
-def as_bytes(tensor: Any) -> Any:
+def as_bytes(tensor: Tensor) -> Any:
     """A view of a contiguous tensor that every backend can send, whatever its dtype."""
     return tensor.view(-1).view(torch.uint8)
 
@@ -213,11 +214,11 @@ class LazyPart(Part):
         return share.to("cpu")
 
 
-def part_of(tensor: Any) -> Part:
+def part_of(tensor: Tensor) -> Part:
     """The part for a DTensor or an ordinary tensor."""
     return (MeshPart if is_dtensor(tensor) else Part)(tensor.detach())
 
 
-def on_cpu(tensor: Any) -> Any:
+def on_cpu(tensor: Tensor) -> Any:
     """A contiguous copy that shares nothing with the model."""
     return tensor if tensor.is_meta else tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)

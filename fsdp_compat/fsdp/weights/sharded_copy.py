@@ -10,6 +10,7 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.fsdp.param_groups import holders_of
 from fsdp_compat.fsdp.states import fsdp_version, modules_of, param_groups, state_of
 from fsdp_compat.fsdp.targets import FSDP2
@@ -23,7 +24,7 @@ from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 _MARKS = ("__composable_api", "_fsdp_use_orig_params", "_is_fsdp_", "_is_accelerate_prepared")
 
 
-def sharded_copy(model: Any, memo: dict[int, Any]) -> Any:
+def sharded_copy(model: Module, memo: dict[int, Any]) -> Any:
     """`memo` is that of `copy.deepcopy`."""
     layout = Layout(model)
     unsharded = UnshardedCopy(layout)
@@ -79,7 +80,7 @@ def sharded_copy(model: Any, memo: dict[int, Any]) -> Any:
     return result
 
 
-def _without_fsdp(module: Any, state: dict[str, Any]) -> dict[str, Any]:
+def _without_fsdp(module: Module, state: dict[str, Any]) -> dict[str, Any]:
     def is_fsdps(value: Any) -> bool:
         home = home_of(value) if callable(value) else ""
         return home.startswith(("torch.distributed", "fsdp_compat.patches", "fsdp_compat.features"))
@@ -93,7 +94,7 @@ def _without_fsdp(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     return own | {name: method for name, method in methods.items() if isinstance(method, types.MethodType)}
 
 
-def _forward_methods(module: Any) -> list[str]:
+def _forward_methods(module: Module) -> list[str]:
     """List those of `register_fsdp_forward_method`, whose copies would still call the original."""
     bound = {name: value for name, value in vars(module).items() if isinstance(value, types.MethodType)}
     inner = {name: getattr(method, "__wrapped__", None) for name, method in bound.items() if is_fsdp2(module)}
@@ -150,6 +151,6 @@ def _fsdp2() -> Any:
     return next(filter(None, map(sys.modules.get, FSDP2)))
 
 
-def _shards(model: Any, made: Any) -> list[tuple[Any, Any]]:
+def _shards(model: Module, made: Any) -> list[tuple[Any, Any]]:
     ours, theirs = ({weight.name: weight for weight in Layout(one).weights} for one in (model, made))
     return [(local_part(w.part().local), local_part(theirs[name].part().local)) for name, w in ours.items()]

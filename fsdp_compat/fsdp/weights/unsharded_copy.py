@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.fsdp.quantized import as_weight, has_scales, is_packed
 from fsdp_compat.fsdp.units import bare, is_fsdp2
 from fsdp_compat.fsdp.user_hooks import home_of
@@ -49,7 +50,7 @@ class UnshardedCopy:
         """Return the weight that a tensor of the unsharded copy stands for."""
         return self._weights.get(id(value))
 
-    def _follow_back_references(self, model: Any) -> None:
+    def _follow_back_references(self, model: Module) -> None:
         """A helper that points back at the model, as a model card does, would call the sharded one from one rank."""
         for name, helper in vars(model).items():
             fields = {} if callable(helper) or name.startswith("_fsdp_compat") else getattr(helper, "__dict__", {})
@@ -59,13 +60,13 @@ class UnshardedCopy:
                 vars(self.model)[name] = own = copy.copy(helper)
                 vars(own).update(dict.fromkeys(back, self.model))
 
-    def _copy(self, module: Any) -> Any:
+    def _copy(self, module: Module) -> Any:
         if id(module) not in self._copies:
             inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
             self._copies[id(module)] = self._copy_plain(module) if inner is None else self._copy(inner)
         return self._copies[id(module)]
 
-    def _copy_plain(self, module: Any) -> Any:
+    def _copy_plain(self, module: Module) -> Any:
         self._originals.append(module)
         kind = type(module)
         if is_fsdp2(module):

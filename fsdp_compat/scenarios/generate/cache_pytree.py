@@ -42,7 +42,10 @@ def lora_memory(route: str) -> str:
 
 def filled(route: str) -> str:
     register_as_an_export_does()
-    jobs.launch(2) if route == "accelerate" else rig.start()
+    if route == "accelerate":
+        jobs.launch(2)
+    else:
+        rig.start()
     ids = toys.tokens(2).to(rig.device())
 
     def next_logits(model: Any) -> tuple[Any, torch.Tensor]:

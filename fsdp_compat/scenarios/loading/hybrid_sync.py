@@ -13,8 +13,9 @@ def only_rank_zero_is_loaded(name: str) -> str:
     rig.start()
     model = meta_init.build(name)
     with torch.no_grad():
-        for tensor in [*model.parameters(), *model.buffers()] if rig.rank() else []:
-            tensor.fill_(float("nan"))
+        if rig.rank():
+            for tensor in [*model.parameters(), *model.buffers()]:
+                tensor.fill_(float("nan"))
     model = jobs.shard(1, model, sync_module_states=True, **meta_init.two_by_two())
     return meta_init.expect_tied_training(model, name)
 

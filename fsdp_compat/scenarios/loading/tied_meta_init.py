@@ -8,7 +8,10 @@ from fsdp_compat.scenarios.case import Case
 
 
 def from_meta(name: str, route: str) -> str:
-    jobs.launch(1) if route == "accelerate" else rig.start()
+    if route == "accelerate":
+        jobs.launch(1)
+    else:
+        rig.start()
     with torch.device("meta" if rig.rank() else "cpu"):
         model = meta_init.build(name)
     if route == "accelerate":

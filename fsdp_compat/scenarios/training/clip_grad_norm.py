@@ -21,7 +21,10 @@ def chosen(model: Any, which: str) -> list[Any]:
 
 
 def clip(fsdp: int, route: str, which: str, *flags: str) -> str:
-    jobs.launch(fsdp) if route == "accelerate" else rig.start()
+    if route == "accelerate":
+        jobs.launch(fsdp)
+    else:
+        rig.start()
     model, batch = toys.llama(), toys.lm_batch(rig.world())
     model.model.embed_tokens.requires_grad_("flat" in flags)
     if "scalar" in flags:  # FSDP2 leaves it whole

@@ -15,7 +15,10 @@ def lora_t5(*flags: str) -> str:
 
     model = toys.lora(toys.t5(layers=10), r=1, task_type=None, target_modules=["wo"], init_lora_weights=False)
     batch = {"input_ids": toys.tokens(2), "labels": toys.tokens(2, seed=2)}
-    jobs.launch(1, use_orig_params=False) if "trainer" in flags else rig.start()
+    if "trainer" in flags:
+        jobs.launch(1, use_orig_params=False)
+    else:
+        rig.start()
     want = reference.sgd(model, batch)
     if "trainer" in flags:
         options: dict[str, Any] = {

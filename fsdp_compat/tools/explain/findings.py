@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fsdp_compat.engine import running, settings
+from fsdp_compat.engine import settings, this_process
 from fsdp_compat.features.optimizers import old_parameters
 from fsdp_compat.fsdp.quantized import is_packed
 from fsdp_compat.fsdp.weights.index import Weight
@@ -86,7 +86,7 @@ def _packed_base(job: ExplainedJob, tree: UnitTree) -> Iterator[Finding]:
         yield Finding("unsharded-base", problem, fix)
     packed = {weight: dtype for unit in tree.units for weight, dtype in unit.weights.items() if _is_packed(weight)}
     # FSDP2 settles its dtypes in the first forward pass, and the patch corrects them then.
-    is_mended = running.registry.is_on(PACKED_PATCH)
+    is_mended = this_process.registry.is_on(PACKED_PATCH)
     if not is_mended and (cast := [weight for weight in packed if packed[weight] != weight.dtype]):
         problem = (
             f"Mixed precision casts quantized weights from {cast[0].dtype} to {packed[cast[0]]}, which "
@@ -119,7 +119,7 @@ def _on_meta(job: ExplainedJob, tree: UnitTree) -> Iterator[Finding]:
 def _stale_optimizer(job: ExplainedJob, tree: UnitTree) -> Iterator[Finding]:
     params = [param for group in job.optimizer.param_groups for param in group["params"]] if job.optimizer else []
     current = {id(weight.tensor) for weight in tree.weights}
-    if running.registry.is_on("early-optimizer"):  # it follows at its first step
+    if this_process.registry.is_on("early-optimizer"):  # it follows at its first step
         current.update(id(param) for param in params if old_parameters.place_of(param) in tree.by_holder)
     if stale := sum(id(param) not in current for param in params):
         problem = f"{stale} of the optimizer's {len(params)} parameters are not the model's, so they do not train it."

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fsdp_compat.engine import running
+from fsdp_compat.engine import this_process
 from fsdp_compat.fsdp.units import is_fsdp1, is_managed, is_unit
 
 ACCUMULATION_PATCH = "sharded-accumulation"
@@ -39,7 +39,7 @@ class ExplainedJob:
 
     @property
     def shards_accumulation(self) -> bool:
-        return running.registry.is_on(ACCUMULATION_PATCH)
+        return this_process.registry.is_on(ACCUMULATION_PATCH)
 
     def will_skip_reduction(self, fsdp: int | None) -> bool:
         """Do the batches of a step, but for the last, run in `no_sync`, unless the patch steps in?"""

@@ -7,7 +7,7 @@ import weakref
 from typing import Any
 
 import fsdp_compat
-from fsdp_compat.engine import running, versions
+from fsdp_compat.engine import this_process, versions
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.ranks.rendezvous import rendezvous
@@ -100,6 +100,6 @@ def _members(group: Any) -> tuple[int, ...]:
 def _software() -> dict[str, str]:
     found = {package: versions.version_text(package) or "absent" for package in versions.NEWEST_VERIFIED}
     # A pending patch counts as active: one rank may simply have imported more than another.
-    is_on = running.registry.is_on
+    is_on = this_process.registry.is_on
     patches = {f"patch {status.id}": "active" if is_on(status.id) else "inactive" for status in fsdp_compat.status()}
     return {"fsdp_compat": fsdp_compat.__version__, **found, **patches}

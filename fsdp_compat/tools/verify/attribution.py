@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import fsdp_compat
-from fsdp_compat.engine import running, settings
+from fsdp_compat.engine import settings, this_process
 from fsdp_compat.tools.verify.report import VerifyReport
 from fsdp_compat.tools.verify.trial import STOCK, Judgement, Trial
 
@@ -76,7 +76,7 @@ def _needed(trial: Trial, patched: Judgement, stock: Judgement, switches: dict[s
 
 def _reach(patch_id: str) -> int:
     """A patch brings those that it needs, and goes off with them. So the order decides which of them gets the name."""
-    return len(running.registry.with_needs({patch_id}))
+    return len(this_process.registry.with_needs({patch_id}))
 
 
 def _few(ids: tuple[str, ...]) -> str:

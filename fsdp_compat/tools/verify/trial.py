@@ -137,10 +137,11 @@ def _after_resume(resumed: Run, whole: Run, step: int, control: tuple[Run, Run] 
     kinds = ("batch", "loss", "backward", "gradient", "weight")
     want = {point: one for point, one in whole.measures.items() if point.kind in kinds and 0 <= point.step - step <= 1}
     drifted: Measures = {}
-    for point, one in want.items() if control else ():
-        after, before = (run.measures.get(point) for run in control or ())
-        if after and before and after.shape == before.shape == one.shape:
-            drifted[point] = one._replace(numbers=one.numbers + after.numbers - before.numbers)
+    if control:
+        for point, one in want.items():
+            after, before = (run.measures.get(point) for run in control or ())
+            if after and before and after.shape == before.shape == one.shape:
+                drifted[point] = one._replace(numbers=one.numbers + after.numbers - before.numbers)
     found = comparison.gaps(resumed.measures, want, [drifted], _RESUMED_ROUNDING, since=step)
     subject = f"resumed from its checkpoint of step {step}, the sharded run parts from the uninterrupted one"
     report = findings.parting([gap for gap in found if gap.point.step > step], resumed, whole, subject)

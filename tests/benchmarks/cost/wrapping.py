@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsdp_compat.engine import running, settings
+from fsdp_compat.engine import settings, this_process
 from fsdp_compat.engine.record import Wrap
 from fsdp_compat.engine.registry import Registry, discover
 from fsdp_compat.fsdp import tracking
@@ -76,8 +76,8 @@ def prepare_times(fsdp: int, blocks: int, patched: bool) -> dict[str, float]:
         base, *patches = (
             dataclasses.replace(p, targets=tuple(map(clock.timed, p.targets))) for p in (tracking.BASE, *discover())
         )
-        running.registry = Registry(patches, base)
-        running.registry.apply()
+        this_process.registry = Registry(patches, base)
+        this_process.registry.apply()
     jobs.launch(fsdp)
     jobs.prepare(Mixture(Block(), Block()))  # pays for the imports
     gc.disable()  # a collection lands on whoever happens to be running

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.features.training.precision.mending import HALVES, operations
 from fsdp_compat.fsdp.tensors import as_plain_tensors, is_compiling, map_tensors, tensors_in
@@ -48,7 +49,7 @@ class Rounded(torch.Tensor):
             return result
 
 
-def is_narrow(tensor: Any) -> bool:
+def is_narrow(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     return is_dense and tensor.dtype in HALVES and tensor.shape[1:].numel() <= _WIDEST_ROW
 
@@ -60,7 +61,7 @@ def remembering(rounded: Any, exact: Any) -> Any:
     return rounded
 
 
-def _widened(tensor: Any) -> Any:
+def _widened(tensor: Tensor) -> Any:
     """An element that has been edited since, in whatever way, keeps its new value."""
     if type(tensor) is not Rounded or tensor.shape != tensor.exact.shape:
         return tensor

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fsdp_compat.engine.library_types import DType, Module
 from fsdp_compat.fsdp.tensors import is_compiling
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -68,7 +69,7 @@ class Mending(torch.overrides.TorchFunctionMode):
             result = function(*mended[0], **mended[1])
         return result
 
-    def _cast_sequence(self, module: Any, args: Any) -> Any:
+    def _cast_sequence(self, module: Module, args: Any) -> Any:
         dtype, floats = module.weight_ih_l0.dtype, floats_in(args[:1])
         if dtype not in HALVES or not floats or floats[0].dtype is not torch.float32:
             return None
@@ -106,7 +107,7 @@ def _is_in_place(function: Any) -> bool:
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
-def _cast(value: Any, dtype: Any) -> Any:
+def _cast(value: Any, dtype: DType) -> Any:
     if type(value) in (list, tuple):
         return type(value)([_cast(item, dtype) for item in value])
     return value.to(dtype) if isinstance(value, torch.Tensor) and floats_in([value]) else value

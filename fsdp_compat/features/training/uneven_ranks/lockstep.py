@@ -18,6 +18,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.engine.record import Demand
 from fsdp_compat.features.training.uneven_ranks.skipping import Risk, Survey, fingerprint
 from fsdp_compat.features.training.uneven_ranks.trail import Trail
@@ -104,7 +105,7 @@ class Lockstep(Handler):
     def ranks_have_diverged(self) -> bool:
         return self._replica.have_diverged or self._everyone.have_diverged
 
-    def forward_begun(self, module: Any, args: Any, kwargs: Any) -> None:
+    def forward_begun(self, module: Module, args: Any, kwargs: Any) -> None:
         import torch
 
         if runs_on_copy(self.root) or is_in_backward():  # as with activation checkpointing around the whole model
@@ -256,11 +257,11 @@ def _in_the_graph(output: Any, units: list[Any]) -> Any:
 
     found: list[bool] = []
 
-    def look(tensor: Any) -> Any:
+    def look(tensor: Tensor) -> Any:
         found.append(tensor.requires_grad)
         return tensor
 
-    def anchor(tensor: Any) -> Any:
+    def anchor(tensor: Tensor) -> Any:
         return tensor + tensor.new_zeros((), requires_grad=True) if tensor.is_floating_point() else tensor
 
     if not torch.is_grad_enabled():

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.fsdp.param_groups import own_size
 from fsdp_compat.fsdp.units import bare, plain_name
 
@@ -93,7 +94,7 @@ def _risk_by_config(root: Any, chains: int, has_experts: bool) -> Risk:
     return Risk.UNKNOWN if has_experts or drops_layers or has_adapters else Risk.NONE
 
 
-def _says_it_skips(module: Any) -> bool:
+def _says_it_skips(module: Module) -> bool:
     return bool(vars(module).get("fsdp_skips_units") or getattr(type(module), "fsdp_skips_units", False))
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
+from fsdp_compat.engine.library_types import Optimizer
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.features.optimizers.step_hooks import StepWatch, hook_step
 from fsdp_compat.fsdp.optimizers import around_closure, held_by
@@ -31,7 +32,7 @@ class UnusedSpans:
             _steps.add(ID, self)
             self.spans.setdefault(usage, _Spans([], [])).now = spans
 
-    def save(self, optimizer: Any) -> None:
+    def save(self, optimizer: Optimizer) -> None:
         self.saved.clear()
         by_param = {id(usage.flat_param): spans for usage, spans in self.spans.items()}
         for param in held_by(optimizer):
@@ -51,12 +52,12 @@ class UnusedSpans:
         _steps.remove(self)
 
 
-def _before_step(optimizer: Any, args: Any, kwargs: Any) -> Any:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     _save(optimizer)
     return around_closure(functools.partial(_run_closure, optimizer), args, kwargs)
 
 
-def _run_closure(optimizer: Any, closure: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_closure(optimizer: Optimizer, closure: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Its backward pass decides the spans."""
     _restore()
     loss = closure(*args, **kwargs)
@@ -64,7 +65,7 @@ def _run_closure(optimizer: Any, closure: Any, /, *args: Any, **kwargs: Any) -> 
     return loss
 
 
-def _save(optimizer: Any) -> None:
+def _save(optimizer: Optimizer) -> None:
     for unused in _steps.owners():
         unused.save(optimizer)
 

@@ -21,8 +21,9 @@ def among_equal_ranks(operation: Any, args: Any, kwargs: Any) -> Any:
     outputs, inputs = tensors_in(args[:1]), tensors_in(args[1:2])
     is_gather = "gather" in operation._opname
     if is_gather and len(inputs) == 1 and all(map(has_values, inputs + outputs)):
-        for output in outputs if inputs[0].numel() else ():
-            readable(output).view(-1, inputs[0].numel()).copy_(readable(inputs[0]).flatten().clone())
+        if inputs[0].numel():
+            for output in outputs:
+                readable(output).view(-1, inputs[0].numel()).copy_(readable(inputs[0]).flatten().clone())
     elif inputs:
         for block in filter(None, map(block_of, outputs)):
             block.has_values = False

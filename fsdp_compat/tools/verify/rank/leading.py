@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fsdp_compat import rig
-from fsdp_compat.engine import running
+from fsdp_compat.engine import this_process
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.record import Harm, Kind, Patch
 from fsdp_compat.fsdp import events, units
@@ -32,7 +32,7 @@ class Leader(Watcher):
         self._began_on_meta = False
         torch.nn.modules.module.register_module_parameter_registration_hook(self._made_parameter)
         targets = events.unit_made(self._made_unit)
-        running.registry.add_tool(
+        this_process.registry.add_tool(
             Patch(id="verify", fixes="", symptom="", kind=Kind.STOP, harm=Harm.HANG, affects={}, targets=targets)
         )
 

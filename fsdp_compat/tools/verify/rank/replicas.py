@@ -186,8 +186,9 @@ def _fill(model: Any, initialize: Any, from_rank_0: bool) -> None:
     for name, first in (from_every_rank(ties)[0] if from_rank_0 else ties).items():
         path, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(path), attribute, model.get_parameter(first))
-    for tensor in (*model.parameters(), *model.buffers()) if from_rank_0 else ():
-        dist.broadcast(tensor.data, 0)
+    if from_rank_0:
+        for tensor in (*model.parameters(), *model.buffers()):
+            dist.broadcast(tensor.data, 0)
 
 
 def _reset(module: Any, draws: bool) -> None:

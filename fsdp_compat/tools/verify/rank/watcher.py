@@ -141,8 +141,9 @@ class Watcher:
         if progress.late_calls > _MOST_LATE_CALLS:
             self._stop()
         if torch.is_grad_enabled() and module.training and self.count("passes", self.steps) == 1:
-            for model in self.models if self.steps > self.skips_until else ():
-                self.measure(self.steps, "edited", {name: w.part() for name, w in self.weights(model).items()})
+            if self.steps > self.skips_until:
+                for model in self.models:
+                    self.measure(self.steps, "edited", {name: w.part() for name, w in self.weights(model).items()})
             for hook in self.before_step:
                 hook()
             # A subclass may notice a read, and a scalar is no data but Trainer's count of it.

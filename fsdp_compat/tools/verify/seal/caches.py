@@ -33,7 +33,10 @@ def bring(plan: Plan, place: Callable[[str], str]) -> None:
         if _kept(plan, number).exists():
             target = Path(place(real))
             target.parent.mkdir(parents=True, exist_ok=True)
-            target.unlink() if target.is_symlink() else shutil.rmtree(target, ignore_errors=True)
+            if target.is_symlink():
+                target.unlink()
+            else:
+                shutil.rmtree(target, ignore_errors=True)
             _kept(plan, number).rename(target)
 
 

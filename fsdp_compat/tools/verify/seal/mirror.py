@@ -119,7 +119,10 @@ class Mirror:
     def _remove_tree(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
         place = self.place(path, Use.ENTRY)
         with self._as_it_is():
-            os.unlink(place) if os.path.islink(place) else original(place, *args, **kwargs)
+            if os.path.islink(place):
+                os.unlink(place)
+            else:
+                original(place, *args, **kwargs)
 
     def place(self, path: Any, use: Use) -> Any:
         """Where this path really is. One that the script has not written to stays as it was spelled."""
