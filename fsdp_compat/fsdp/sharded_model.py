@@ -115,12 +115,15 @@ class ShardedModel:
         self.is_up_to_date = False  # every patch that is on has been offered the model
         self._started: dict[type[Handler], Handler | None] = {}
         self._order: list[type[Handler]] = []
-        for inner in {vars(state).get(RECORD) for state in self.states} - {None}:  # a unit that ran as a root before
-            inner.forget()
+        # A unit may be in the middle of a step, as a root of its own or in another FSDP1 model that shares it.
+        records = [vars(group).get(RECORD) or GroupRecord({}, 0) for group in self.groups]
+        for state in self.states:
+            if (earlier := model_of(state)) and earlier.root is state:
+                earlier.forget()
         for state in self.states:
             vars(state)[RECORD] = self
-        for position, group in enumerate(self.groups):
-            vars(group)[RECORD] = GroupRecord(self.handlers, position)
+        for position, (group, record) in enumerate(zip(self.groups, records, strict=True)):
+            vars(group)[RECORD] = dataclasses.replace(record, handlers=self.handlers, position=position)
         _models.add(self)
 
     def start(self, kind: type[Handler]) -> None:

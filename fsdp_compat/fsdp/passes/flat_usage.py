@@ -42,8 +42,10 @@ class Usage:
 
 
 def track_usage(handle: ParamGroup) -> Usage:
-    usage = vars(handle)[RECORD].usage = Usage(handle)
-    return usage
+    """A unit that has run before its root goes on with what it has seen."""
+    record = vars(handle)[RECORD]
+    record.usage = record.usage or Usage(handle)
+    return record.usage
 
 
 def usage_of(handle: ParamGroup) -> Usage:

@@ -32,7 +32,7 @@ def tensors_in(value: Any, objects: bool = False, depth: int = 6) -> list[Any]:
             elif isinstance(item, Mapping):
                 level += item.values()
             elif isinstance(item, list | tuple | set):
-                level += item
+                level.extend(item)  # `+=` would call the `__radd__` of a tuple's subclass
             elif not isinstance(item, torch.nn.Module | type) and (objects or dataclasses.is_dataclass(item)):
                 level += getattr(item, "__dict__", {}).values()
         if not level:
