@@ -29,12 +29,14 @@ def beating(group: Any = None) -> Iterator[None]:
                 store.add(key, 1)
 
     thread = threading.Thread(target=beat, name="fsdp_compat heartbeat", daemon=True)
-    thread.start()
+    with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread for a save in an atexit handler
+        thread.start()
     try:
         yield
     finally:
         ended.set()
-        thread.join()
+        if thread.is_alive():
+            thread.join()
 
 
 class Listener:

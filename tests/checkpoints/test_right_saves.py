@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -192,6 +193,46 @@ def inner_model():
     saving.expect_saved(rig.scratch() / "final", toys.llama())
 
 
+def linked_part(name):
+    """A part of the checkpoint is a link to another disk, and each save writes through it."""
+    saving.launch(2, "" if name.endswith(".bin") else "sharded")
+    loop, folder, elsewhere = saving.Loop(""), rig.scratch() / "state", rig.scratch() / "elsewhere"
+    if rig.rank() == 0:
+        folder.mkdir()
+        (folder / name).symlink_to(elsewhere)
+        if not name.endswith(".bin"):
+            elsewhere.mkdir()
+    replace = Path.replace
+
+    def within_a_disk(file, target):
+        if target.parent.resolve() == elsewhere.resolve():
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        return replace(file, target)
+
+    for _ in range(2):
+        loop.train(1)
+        with mock.patch.object(Path, "replace", within_a_disk):
+            loop.accelerator.save_state(str(folder))
+        dist.barrier()
+    assert (folder / name).is_symlink() and elsewhere.exists()
+    loop.train(1)
+    loop.accelerator.load_state(str(folder))
+    loop.expect_steps(2)
+
+
+def no_new_threads():
+    """Python 3.12 starts none in an atexit handler."""
+    saving.launch(2, "")
+    loop, folder = saving.Loop(""), str(rig.scratch() / "state")
+    loop.train(1)
+    with mock.patch("threading.Thread.start", side_effect=RuntimeError("can't create new thread")):
+        loop.accelerator.save_state(folder)
+    dist.barrier()
+    loop.train(1)
+    loop.accelerator.load_state(folder)
+    loop.expect_steps(1)
+
+
 JOBS = [
     (slow_disk, "model"),
     (slow_disk, "state"),
@@ -207,6 +248,9 @@ JOBS = [
     (open_log_beside_the_state,),
     (rank_0_saves_alone,),
     (inner_model,),
+    (linked_part, "optimizer.bin"),
+    (linked_part, "optimizer_0"),
+    (no_new_threads,),
 ]
 
 

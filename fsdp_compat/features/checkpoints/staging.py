@@ -1,6 +1,7 @@
 """Keeps what a folder already holds safe until a save into it has succeeded on every rank.
 
-Where the disk cannot rename or has no room for two copies, the save is made in place, as the libraries make it.
+Where the disk cannot rename or has no room for two copies, or a part of the checkpoint is a link, the save is made in
+place, as the libraries make it.
 """
 
 import contextlib
