@@ -10,7 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import ShardingStrategy
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_pre_hook,
+)
 
 import fsdp_compat
 from fsdp_compat import rig
@@ -128,6 +132,26 @@ def test_undo_leaves_nothing_on_an_optimizer_or_among_the_global_hooks(on_ranks)
     on_ranks(undo_each)
 
 
+def evaluate_in_a_global_hook():
+    rig.start()
+    model, optimizer = replicas()
+    model().backward()
+
+    def evaluate(*_):
+        with torch.no_grad():
+            model()
+
+    handles = [register_optimizer_step_pre_hook(hook) for hook in (evaluate, lambda *_: None)]
+    optimizer.step()
+    train(model, optimizer, 2)
+    fsdp_compat.undo()
+    assert global_hooks() == len(handles)
+
+
+def test_the_users_global_step_hook_may_run_a_pass(on_ranks):
+    on_ranks(evaluate_in_a_global_hook)
+
+
 def drop_each():
     rig.start()
     for make in (*HEALTHY, adafactor):
@@ -164,6 +188,24 @@ def votes_in_each_step():
 
 def test_a_whole_step_votes_only_when_a_ranks_gradients_or_state_have_changed(on_ranks):
     assert on_ranks(votes_in_each_step) == [[1, 1, 0, 0, 1, 0, 0]] * 2
+
+
+def step_without_rank_0():
+    """The store of a job that torchrun did not start ends with rank 0."""
+    rig.start()
+    group = dist.new_group([1, 2])
+    if rig.rank():
+        model, alone = fsdp1(use_orig_params=True, process_group=group), Net()
+        with mock.patch("fsdp_compat.ranks.meetings.meet", side_effect=AssertionError("the store is gone")):
+            for each in (model, alone):
+                train(each, optimizing.make("adafactor", each.parameters()), 2)
+        with FSDP.summon_full_params(model):
+            torch.testing.assert_close(model.first.weight, alone.first.weight)
+    dist.barrier()
+
+
+def test_a_whole_step_in_a_group_without_rank_0_needs_no_store(on_ranks):
+    on_ranks(step_without_rank_0, ranks=3)
 
 
 def reductions_in_clipping():

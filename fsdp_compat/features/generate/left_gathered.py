@@ -80,10 +80,11 @@ class LeftGathered(Handler):
         """Leave the copies to a pass with gradients, to a backward pass or to the user, who will free them."""
         self.patch_id, self._versions, self.untouched = AFTER_EVAL, {}, []
         _waiting.discard(self)
-        _steps.remove(self)
+        _steps.release(self)
 
     def close(self) -> None:
         self.hand_over()
+        _steps.remove(self)
 
 
 def left_gathered(root: UnitState) -> LeftGathered:

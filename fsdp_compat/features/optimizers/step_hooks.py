@@ -44,9 +44,23 @@ class StepWatch(Generic[T]):
         self._owners.pop(owner, None)
 
     def remove(self, owner: T) -> None:
+        """Remove an owner that is closed."""
+        self._owners.pop(owner, None)
+        self.unhook_if_idle()
+
+    def release(self, owner: T) -> None:
+        """Remove an owner in a pass."""
         self._owners.pop(owner, None)
         if self in _handles:
-            self.unhook_if_idle()
+            self.tidy()
+
+    def tidy(self) -> None:
+        """Another's global hook may be running this pass, from inside torch's loop. An idle hook then stays."""
+        if not self._owners:
+            from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+            if len(_global_optimizer_pre_hooks) == len(_handles):
+                self.unhook_if_idle()
 
     def unhook_if_idle(self) -> None:
         if not self._owners and self in _handles:
@@ -56,7 +70,7 @@ class StepWatch(Generic[T]):
 class _Tidying(Handler):
     def before_forward(self, *_: Any) -> None:
         for watch in list(_handles):
-            watch.unhook_if_idle()
+            watch.tidy()
 
 
 _handles: dict[StepWatch[Any], Any] = {}

@@ -41,6 +41,8 @@ class Examined:
 
     def tally(self, peers: Peers, vote: list[int]) -> list[int]:
         """While no rank's vote changes the tally stands, and a meeting shows that without a wait for the device."""
+        if 0 not in peers.shard_ranks():  # rank 0 may finish first, and take the store with it
+            return largest(peers, vote)
         is_unchanged = vote == self.last_vote
         if not agree(peers, "whole step", is_unchanged, "Every rank must step this optimizer.") or not is_unchanged:
             self.last_vote, self.last_tally = vote, largest(peers, vote)
