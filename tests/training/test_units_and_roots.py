@@ -3,7 +3,6 @@
 import copy
 from typing import NamedTuple
 
-import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
