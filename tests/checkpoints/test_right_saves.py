@@ -220,6 +220,16 @@ def linked_part(name):
     loop.expect_steps(2)
 
 
+def trainer_saves_over_a_link():
+    saving.launch(2, "")
+    file = saving.checkpointed("") / "optimizer.bin"
+    if rig.rank() == 0:
+        file.symlink_to(file.rename(rig.scratch() / "elsewhere"))
+    dist.barrier()
+    saving.checkpointed("")
+    assert file.is_symlink()
+
+
 def no_new_threads():
     """Python 3.12 starts none in an atexit handler."""
     saving.launch(2, "")
@@ -250,6 +260,7 @@ JOBS = [
     (inner_model,),
     (linked_part, "optimizer.bin"),
     (linked_part, "optimizer_0"),
+    (trainer_saves_over_a_link,),
     (no_new_threads,),
 ]
 

@@ -26,6 +26,13 @@ def holds_weights(folder: Path) -> bool:
     return bool(_matching(folder, *_WEIGHT_FILES))
 
 
+def leads_elsewhere(folder: Path) -> bool:
+    """Is a part of the checkpoint a link or a mount? A rename would replace a linked file, and cannot cross disks."""
+    found = _matching(folder, *_WEIGHT_FILES, "*_[0-9]")
+    parts = {*found, *(path.parent for path in found)} - {folder}
+    return any(os.path.islink(part) or os.path.ismount(part) for part in parts)
+
+
 def own_staging(folder: Path) -> Path:
     """No other rank uses this name."""
     return folder / f"{STAGING}-{rank()}"
@@ -41,7 +48,7 @@ def can_stage(folder: Path, staging: Path) -> bool:
         mark_unfinished(folder)
         shutil.rmtree(remains, ignore_errors=True)
     shutil.rmtree(staging, ignore_errors=True)
-    if _leads_elsewhere(folder):
+    if leads_elsewhere(folder):
         return False
     if not room.borrow(folder, room.size_of(_matching(folder, "*.safetensors", "*.bin", "*_[0-9]/*.distcp"))):
         return False
@@ -127,13 +134,6 @@ def _half_moved(folder: Path) -> set[Path]:
     """The first release wrote no mark. Its `save_state` moved files in from one rank's folder, and these last."""
     last = ("random_states_*.pkl", "sampler*.bin", "scaler.pt", "scheduler*.bin")
     return {file.parent for file in _matching(folder, *(f"{STAGING}-*/{name}" for name in last))}
-
-
-def _leads_elsewhere(folder: Path) -> bool:
-    """Is a part of the checkpoint a link or a mount? A rename would replace a linked file, and cannot cross disks."""
-    found = _matching(folder, *_WEIGHT_FILES, "*_[0-9]")
-    parts = {*found, *(path.parent for path in found)} - {folder}
-    return any(os.path.islink(part) or os.path.ismount(part) for part in parts)
 
 
 def _matching(folder: Path, *patterns: str) -> list[Path]:

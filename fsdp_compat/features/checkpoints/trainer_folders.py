@@ -15,7 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.features.checkpoints import room
+from fsdp_compat.features.checkpoints import folders, room
 from fsdp_compat.features.checkpoints.staging import flush_before_deleting
 from fsdp_compat.features.checkpoints.trainers import STATE_FILE
 from fsdp_compat.ranks.agreement import failing_together
@@ -115,7 +115,9 @@ def _delete(folder: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _set_aside(folder: Path, earlier: Path) -> bool:
-    if not is_whole(folder) or folder.is_symlink() or not room.borrow(folder, room.size_of(folder.rglob("*"))):
+    if not is_whole(folder) or folder.is_symlink() or folders.leads_elsewhere(folder):
+        return False
+    if not room.borrow(folder, room.size_of(folder.rglob("*"))):
         return False
     _delete(earlier, ignore_errors=True)
     try:
