@@ -199,12 +199,6 @@ class Fsdp1Ledgers(Ledgers):
                 drop_gradients(usage_of(unused.unit), unused.empty, self.spans)
 
 
-def use_unsharded_views(original: Original, handle: Any, as_params: bool, *args: Any, **kwargs: Any) -> None:
-    original(handle, as_params, *args, **kwargs)
-    if not as_params:
-        watch_views(handle)
-
-
 def reduce_grad(original: Original, state: Any, handle: Any) -> None:
     if handler := Fsdp1Ledgers.of(handle):
         handler.before_reduction(handle)
@@ -272,7 +266,7 @@ FSDP1_UNUSED = Patch(
         "TCP store, all-reduces take their place, and there is one in each reducing backward"
     ),
     targets=(
-        Wrap(FSDP1_HANDLE, "FlatParamHandle._use_unsharded_views", use_unsharded_views),
+        Wrap(FSDP1_HANDLE, "FlatParamHandle._use_unsharded_views", watch_views),
         *events.each_model(Fsdp1Ledgers),
         Wrap(FSDP1_RUNTIME, "_reduce_grad", reduce_grad),
         Wrap(FSDP1_RUNTIME, "_reduce_grad_no_shard", reduce_grad),

@@ -4,6 +4,7 @@ import functools
 import weakref
 from typing import Any
 
+from fsdp_compat.engine.record import Original
 from fsdp_compat.fsdp.sharded_model import RECORD
 from fsdp_compat.fsdp.states import ParamGroup
 
@@ -53,8 +54,11 @@ def usage_of(handle: ParamGroup) -> Usage:
     return vars(handle)[RECORD].usage
 
 
-def watch_views(handle: ParamGroup) -> None:
+def watch_views(original: Original, handle: Any, as_params: bool, *args: Any, **kwargs: Any) -> None:
     """The parameters that forward uses are pieces of one split, whose backward gets None for an unused piece."""
+    original(handle, as_params, *args, **kwargs)
+    if as_params:
+        return
     usage = getattr(vars(handle).get(RECORD), "usage", None)
     if not usage or usage.handle._training_state.name != "FORWARD" or not usage.flat_param.requires_grad:
         return
