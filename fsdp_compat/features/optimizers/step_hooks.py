@@ -56,11 +56,11 @@ class StepWatch(Generic[T]):
 
     def tidy(self) -> None:
         """Another's global hook may be running this pass, from inside torch's loop. An idle hook then stays."""
-        if not self._owners:
+        if not self._owners and self in _handles:
             from torch.optim.optimizer import _global_optimizer_pre_hooks
 
             if len(_global_optimizer_pre_hooks) == len(_handles):
-                self.unhook_if_idle()
+                _handles.pop(self).remove()
 
     def unhook_if_idle(self) -> None:
         if not self._owners and self in _handles:
