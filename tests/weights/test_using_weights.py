@@ -113,3 +113,20 @@ def merges_and_is_undone():
 
 def test_undo_gives_peft_its_own_merge_back(on_ranks):
     on_ranks(merges_and_is_undone)
+
+
+def copies_after_reentrant_checkpointing(fsdp):
+    model, batch = toys.llama(use_cache=False), toys.lm_batch(4)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model = jobs.shard(fsdp, model.train())
+    model(**toys.mine(batch)).loss.backward()
+    twin = copy.deepcopy(model)
+    optimizer = torch.optim.SGD(twin.parameters(), lr=0.1)
+    twin(**toys.mine(batch)).loss.backward()
+    optimizer.step()
+    return reference.expect_weights(twin, reference.sgd(toys.llama(), batch))
+
+
+@pytest.mark.parametrize("fsdp", BOTH)
+def test_a_copy_of_a_checkpointed_model_trains(on_ranks, fsdp):
+    on_ranks(copies_after_reentrant_checkpointing, fsdp)

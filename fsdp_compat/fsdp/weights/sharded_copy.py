@@ -82,6 +82,8 @@ def sharded_copy(model: Module, memo: dict[int, Any]) -> Any:
 
 def _without_fsdp(module: Module, state: dict[str, Any]) -> dict[str, Any]:
     def is_fsdps(value: Any) -> bool:
+        if value is state.get("_gradient_checkpointing_func"):  # transformers needs it, and a patch may have wrapped it
+            return False
         home = home_of(value) if callable(value) else ""
         return home.startswith(("torch.distributed", "fsdp_compat.patches", "fsdp_compat.features"))
 
