@@ -11,18 +11,20 @@ from fsdp_compat.engine.versions import NEWEST_VERIFIED
 
 # The wrappers of this package's own tools, each with the function that it is sure to call.
 forwarded: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_attributes_of = vars(ModuleType)["__dict__"].__get__
 
 
 def modules_naming(names: Iterable[str]) -> list[ModuleType]:
     """One pass over the thousands of loaded modules serves all the names."""
-    wanted = frozenset(names)
-    modules = (entry for entry in list(sys.modules.values()) if issubclass(type(entry), ModuleType))
-    return [module for module in modules if not namespace(module).keys().isdisjoint(wanted)] if wanted else []
+    if not (wanted := frozenset(names)):
+        return []
+    modules = [entry for entry in list(sys.modules.values()) if issubclass(type(entry), ModuleType)]
+    return [module for module in modules if not _attributes_of(module).keys().isdisjoint(wanted)]
 
 
 def namespace(owner: Any) -> Any:
     """Goes around a module's own attribute lookup, so that a lazy module stays asleep."""
-    return object.__getattribute__(owner, "__dict__") if issubclass(type(owner), ModuleType) else vars(owner)
+    return _attributes_of(owner) if issubclass(type(owner), ModuleType) else vars(owner)
 
 
 def is_planted(module: ModuleType, value: Any) -> bool:

@@ -39,5 +39,5 @@ def against_stock(what: str, first_line: str, at_most: float | None) -> Figure:
 
 def figures() -> Iterator[Figure]:
     seconds_side_by_side("import fsdp_compat")  # fills the bytecode and file caches
-    yield against_stock("Import of Trainer, patched / stock time", "import fsdp_compat", 1.05)
+    yield against_stock("Import of Trainer, patched / stock time", "import fsdp_compat", 1.03)
     yield against_stock("Import of Trainer, stock / stock time (the method's own error)", "", None)

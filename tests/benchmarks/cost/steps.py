@@ -130,7 +130,7 @@ def compare(step: Callable[..., float], what: str, at_most: float | None, backen
 
 def figures() -> Iterator[Figure]:
     yield from compare(llama_step, "Llama step, patched / stock processor time", 1.01, "gloo", ROUNDS)
-    yield from compare(toy_step, "toy step, patched / stock wall time", None, "gloo", ROUNDS)
+    yield from compare(toy_step, "toy step, patched / stock wall time", 1.01, "gloo", ROUNDS)
 
 
 def on_device(backend: str) -> Iterator[Figure]:
