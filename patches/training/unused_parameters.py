@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers.pairing import unwrapped
 from fsdp_compat.features.training.uneven_ranks.lockstep import Lockstep
 from fsdp_compat.features.training.uneven_ranks.turns import Collective
@@ -149,6 +149,7 @@ FSDP2_UNUSED = Patch(
 
 
 _DROPS_GRADIENT = "a parameter that no rank used gets no gradient, so no weight decay or momentum moves it"
+HAS_DROPPED = Demand()
 
 
 class Fsdp1Ledgers(Ledgers):
@@ -205,10 +206,16 @@ def reduce_grad(original: Original, state: Any, handle: Any) -> None:
     original(state, handle)
 
 
+def write_back(original: Original, handle: Any) -> bool:
+    """torch zeroes a dropped gradient's place on a side stream, and waits for that stream only if told of a write."""
+    return original(handle) or bool(Fsdp1Ledgers.of(handle) and usage_of(handle).dropped)
+
+
 def drop_gradients(usage: Usage, positions: set[int], spans: UnusedSpans) -> None:
     announce(FSDP1_UNUSED.id, _DROPS_GRADIENT)
     usage.dropped = positions
     if keeps_original_parameters(usage.handle):
+        HAS_DROPPED.turn_on()
         for position in positions:
             usage.drop_gradient(position)
     else:  # the optimizer sees only the flat parameter
@@ -267,6 +274,7 @@ FSDP1_UNUSED = Patch(
     ),
     targets=(
         Wrap(FSDP1_HANDLE, "FlatParamHandle._use_unsharded_views", watch_views),
+        Wrap(FSDP1_HANDLE, "FlatParamHandle._writeback_orig_params", write_back, demand=HAS_DROPPED),
         *events.each_model(Fsdp1Ledgers),
         Wrap(FSDP1_RUNTIME, "_reduce_grad", reduce_grad),
         Wrap(FSDP1_RUNTIME, "_reduce_grad_no_shard", reduce_grad),

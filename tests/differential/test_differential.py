@@ -23,6 +23,7 @@ def drawing():
 
 
 SEEDS = [
+    344,  # a forward pass after a gradient was dropped, which raced on a side stream
     *(0, 2, 4, 15, 19, 23),
     *(96, 100, 108, 166, 192, 202, 428, 450, 478, 566, 700, 804, 858, 1058),
     *(pytest.param(seed, marks=pytest.mark.stacks("v4.57")) for seed in range(24, 28)),
