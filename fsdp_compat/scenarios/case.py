@@ -16,6 +16,7 @@ FSDP2 = {"torch": Range("2.6")}
 FSDP2_ACCELERATE = FSDP2 | {"accelerate": Range("1.6")}
 FSDP2_TRAINER = FSDP2_ACCELERATE | {"transformers": Range("4.52")}
 PEFT = {"peft": Range()}
+BF16 = {"torch": Range("2.2")}  # gloo could not send it before
 
 # Values for `Case.fails_with`.
 COLLECTIVES_DIFFER = r"^hang|op\.preamble\.length"  # gloo aborts where the sizes differ

@@ -8,13 +8,11 @@ import torch
 import transformers as tf
 
 from fsdp_compat import rig
-from fsdp_compat.engine.versions import Range
 from fsdp_compat.fsdp import units
 from fsdp_compat.scenarios import jobs, reference, toys
 
 MODES: list[dict[str, Any]] = [{}, {"num_beams": 3}, {"do_sample": True}]
 IMAGE_TOKEN = 2
-BF16 = {"torch": Range("2.2")}  # for `Case.needs`: gloo could not gather bf16 before
 
 
 def llava() -> Any:

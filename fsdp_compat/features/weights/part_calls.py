@@ -58,6 +58,8 @@ class WholePasses(Handler):
             self.put_back()
 
     def backward_begun(self) -> None:
+        if self.model.fsdp == 1:
+            unit_calls.wait_for_readers(self.root)
         if self.awaits_backward:
             self.awaits_backward = False
             self.take_off()

@@ -75,6 +75,13 @@ def _call_in_fsdp1(unit: Any, stays: bool, call: Callable[..., Any], args: Any, 
     return output
 
 
+def wait_for_readers(root: UnitState) -> None:
+    """A call that `stays` keeps NO_SHARD's 16-bit copy, which FSDP1 fills again for backward on a side stream."""
+    kept = getattr(root._handle.flat_param, "_mp_shard", None) if root._handle else None
+    if kept is not None and kept.untyped_storage().nbytes():
+        root._pre_unshard_stream.wait_stream(root._device_handle.current_stream())
+
+
 def drop_views(handle: Any) -> None:
     """FSDP1 would take them for parameters that the user has set."""
     record = vars(handle).get(RECORD)

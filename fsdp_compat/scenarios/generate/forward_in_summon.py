@@ -7,7 +7,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_compat import rig
 from fsdp_compat.scenarios import jobs, reference, sampling, toys
-from fsdp_compat.scenarios.case import Case
+from fsdp_compat.scenarios.case import BF16, Case
 
 
 def forward_and_edit(layout: str, precision: str) -> str:
@@ -53,7 +53,7 @@ CASES = [
         read_only,
         fails_with="differ from an undisturbed run",
         proven_on=("latest", "v4.45"),
-        needs=sampling.BF16,
+        needs=BF16,
         also_without=("stale-after-eval", "stale-after-step"),
     ),
 ]

@@ -3,8 +3,8 @@
 import torch
 
 from fsdp_compat import rig
-from fsdp_compat.scenarios import jobs, reference, sampling, toys
-from fsdp_compat.scenarios.case import FSDP2_TRAINER, Case
+from fsdp_compat.scenarios import jobs, reference, toys
+from fsdp_compat.scenarios.case import BF16, FSDP2_TRAINER, Case
 
 
 def evaluate(fsdp: int, when: str) -> str:
@@ -23,6 +23,6 @@ def evaluate(fsdp: int, when: str) -> str:
 
 FAILS = "tensors with different dtypes|out tensor to have dtype"
 CASES = [
-    Case(evaluate, (1, "trained"), fails_with=FAILS, proven_on=("latest", "v4.57"), needs=sampling.BF16),
+    Case(evaluate, (1, "trained"), fails_with=FAILS, proven_on=("latest", "v4.57"), needs=BF16),
     Case(evaluate, (2, "trained"), fails_with=FAILS, proven_on=("latest", "v4.57"), needs=FSDP2_TRAINER),
 ]

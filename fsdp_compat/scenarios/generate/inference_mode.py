@@ -6,7 +6,7 @@ import torch
 
 from fsdp_compat import rig
 from fsdp_compat.scenarios import sampling, toys
-from fsdp_compat.scenarios.case import FSDP2, Case
+from fsdp_compat.scenarios.case import BF16, FSDP2, Case
 
 
 def evaluate_between(fsdp: int, variant: str) -> str:
@@ -23,6 +23,6 @@ def evaluate_between(fsdp: int, variant: str) -> str:
 FAULT = "[Ii]nference|`grad_fn` is needed"  # an inference tensor has none
 CASES = [
     Case(evaluate_between, (1, "nested"), fails_with=FAULT, proven_on=("latest", "v4.57", "oldest")),
-    Case(evaluate_between, (1, "bf16"), fails_with=FAULT, proven_on=("latest", "v4.44"), needs=sampling.BF16),
+    Case(evaluate_between, (1, "bf16"), fails_with=FAULT, proven_on=("latest", "v4.44"), needs=BF16),
     Case(evaluate_between, (2, "bf16"), fails_with=FAULT, proven_on=("latest", "v4.57"), needs=FSDP2),
 ]

@@ -10,7 +10,7 @@ import transformers as tf
 from fsdp_compat import rig
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.scenarios import jobs, reference, sampling, toys
-from fsdp_compat.scenarios.case import COLLECTIVES_DIFFER, FSDP2, FSDP2_TRAINER, PEFT, READS_SHARD, Case
+from fsdp_compat.scenarios.case import BF16, COLLECTIVES_DIFFER, FSDP2, FSDP2_TRAINER, PEFT, READS_SHARD, Case
 
 
 def raw(fsdp: int, kind: str) -> str:
@@ -116,7 +116,7 @@ CASES = [
     ),
     Case(last_position, (2,), fails_with="IndexError", proven_on=("latest",), needs=FSDP2),
     Case(long_audio, (2,), fails_with=FLAT, proven_on=("latest", "v4.57"), needs=FSDP2),
-    Case(interrupted, (1,), fails_with=FLAT, proven_on=("latest", "v4.44"), needs=sampling.BF16, hangs=True),
+    Case(interrupted, (1,), fails_with=FLAT, proven_on=("latest", "v4.44"), needs=BF16, hangs=True),
     Case(interrupted, (2,), fails_with=COLLECTIVES_DIFFER, proven_on=("latest", "v4.57"), needs=FSDP2, hangs=True),
 ]
 # call-a-part would gather for each module that generate calls.

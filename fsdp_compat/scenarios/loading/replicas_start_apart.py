@@ -52,9 +52,10 @@ def by_hand(fsdp: int, strategy: str) -> str:
 
 WRONG, SENT = "wrong: .*weights", {"meta": "rank 0 sends all the weights"}
 REPLICAS = FSDP2 | {"accelerate": Range("1.10")}
+MESH = {"torch": Range("2.2")}
 CASES = [
     Case(prepared, (1,), fails_with=WRONG, proven_on=("latest", "oldest"), not_with=SENT),
     Case(prepared, (2,), fails_with=WRONG, proven_on=("latest",), needs=REPLICAS, ranks=4, not_with=SENT),
-    Case(by_hand, (1, "hybrid"), fails_with=WRONG, proven_on=("latest", "oldest"), ranks=4, not_with=SENT),
+    Case(by_hand, (1, "hybrid"), fails_with=WRONG, proven_on=("latest",), needs=MESH, ranks=4, not_with=SENT),
     Case(by_hand, (2, "hybrid"), fails_with=WRONG, proven_on=("latest", "v4.57"), needs=FSDP2, ranks=4),
 ]

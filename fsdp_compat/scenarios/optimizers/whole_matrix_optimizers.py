@@ -7,10 +7,17 @@ from fsdp_compat.scenarios.optimizing import job
 OFF, MAIN = "wrong: .*the update is off", ("latest", "v4.57")
 IN_PLACE = f"{OFF}|in-place operations that require placement"
 ADAFACTOR, MUON, BNB = {"torch": Range("2.5")}, {"torch": Range("2.9")}, {"bitsandbytes": Range()}
+GATHERS_STATE = {"torch": Range("2.2")}  # torch 2.1 gathers optimizer state in a way that gloo cannot
 CASES = [
     Case(job, (1, "adafactor", "late"), fails_with=OFF, proven_on=(*MAIN, "oldest"), ranks=3),
     Case(job, (1, "adafactor", "flat", "sharded", "resume"), fails_with=OFF, proven_on=MAIN),
-    Case(job, (1, "adafactor", "raw", "late", "resume"), fails_with=f"{OFF}|different values for RMS", proven_on=MAIN),
+    Case(
+        job,
+        (1, "adafactor", "raw", "late", "resume"),
+        fails_with=f"{OFF}|different values for RMS",
+        proven_on=MAIN,
+        needs=GATHERS_STATE,
+    ),
     Case(job, (1, "torch-adafactor", "resume"), fails_with=OFF, proven_on=MAIN, needs=ADAFACTOR),
     Case(job, (1, "own-lamb", "late", "resume"), fails_with=OFF, proven_on=(*MAIN, "oldest")),
     Case(job, (2, "own-numbers", "resume"), fails_with=OFF, proven_on=MAIN, needs=FSDP2_ACCELERATE, ranks=3),

@@ -4,10 +4,9 @@ import torch
 from torch import nn
 
 from fsdp_compat import rig
-from fsdp_compat.engine.versions import Range
 from fsdp_compat.fsdp.units import plain_name
 from fsdp_compat.scenarios import jobs, toys
-from fsdp_compat.scenarios.case import Case
+from fsdp_compat.scenarios.case import BF16, Case
 
 
 def rotary_frequencies() -> str:
@@ -38,7 +37,6 @@ def saved_buffer_and_batch_norm() -> str:
     return rig.expect(drift == 0, f"the buffer is off by {drift:.0e}")
 
 
-BF16 = {"torch": Range("2.2")}  # for gloo
 CASES = [
     Case(rotary_frequencies, fails_with="angles", proven_on=("latest", "v4.57", "v4.44"), needs=BF16),
     Case(saved_buffer_and_batch_norm, fails_with="buffer is off", proven_on=("latest",), needs=BF16),

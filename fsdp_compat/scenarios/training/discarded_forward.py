@@ -3,9 +3,8 @@
 import torch
 
 from fsdp_compat import rig
-from fsdp_compat.engine.versions import Range
 from fsdp_compat.scenarios import jobs, reference, toys, uneven_use
-from fsdp_compat.scenarios.case import Case
+from fsdp_compat.scenarios.case import BF16, Case
 
 
 def skip_a_batch(passes: int, *flags: str) -> str:
@@ -23,7 +22,6 @@ def skip_a_batch(passes: int, *flags: str) -> str:
     return reference.expect_weights(model, want, tolerance=2e-3)
 
 
-BF16 = {"torch": Range("2.2")}  # for gloo
 CASES = [
     Case(skip_a_batch, (1,), fails_with="weights differ", proven_on=("latest", "v4.44"), needs=BF16),
     Case(

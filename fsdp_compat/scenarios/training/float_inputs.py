@@ -10,7 +10,7 @@ from torch import nn
 
 from fsdp_compat import rig
 from fsdp_compat.scenarios import jobs, reference, toys
-from fsdp_compat.scenarios.case import FSDP2_ACCELERATE, PEFT, Case
+from fsdp_compat.scenarios.case import BF16, FSDP2_ACCELERATE, PEFT, Case
 
 
 class Denoiser(nn.Module):
@@ -79,7 +79,7 @@ def prefix() -> str:
 FAILS, MAIN = "wrong: .*losses|must have the same dtype|mixed dtype", ("latest", "v4.57")
 FP16 = {"fp16": "the job sets bf16"}
 CASES = [
-    Case(denoise, (1, "float"), fails_with=FAILS, proven_on=MAIN, not_with=FP16),
+    Case(denoise, (1, "float"), fails_with=FAILS, proven_on=MAIN, not_with=FP16, needs=BF16),
     Case(denoise, (2, "float"), fails_with=FAILS, proven_on=MAIN, needs=FSDP2_ACCELERATE, not_with=FP16),
     Case(denoise, (2, "integer"), fails_with=FAILS, proven_on=MAIN, needs=FSDP2_ACCELERATE, not_with=FP16),
     Case(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fsdp_compat.scenarios import habits, toys
-from fsdp_compat.scenarios.case import READS_SHARD, Case
+from fsdp_compat.scenarios.case import BF16, READS_SHARD, Case
 
 
 def retained(model: Any, rows: toys.Batch, number: int) -> None:
@@ -26,6 +26,6 @@ def train(habit: str, *flags: str) -> str:
 FAILS = f"{READS_SHARD}|no attribute 'data'|Expects tensor to be unsharded|Expects `Tensor` to have been saved"
 CASES = [
     Case(train, ("retained",), fails_with=FAILS, proven_on=("latest", "v4.57", "oldest")),
-    Case(train, ("retained", "flat", "bf16", "zero2"), fails_with=FAILS, proven_on=("latest",)),
-    Case(train, ("two_losses", "bf16"), fails_with=FAILS, proven_on=("latest", "v4.57")),
+    Case(train, ("retained", "flat", "bf16", "zero2"), fails_with=FAILS, proven_on=("latest",), needs=BF16),
+    Case(train, ("two_losses", "bf16"), fails_with=FAILS, proven_on=("latest", "v4.57"), needs=BF16),
 ]

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsdp_compat.scenarios import habits, sampling, toys
-from fsdp_compat.scenarios.case import FSDP2, READS_SHARD, Case
+from fsdp_compat.scenarios import habits, toys
+from fsdp_compat.scenarios.case import BF16, FSDP2, READS_SHARD, Case
 
 
 class Fields(dict[str, Any]):
@@ -71,7 +71,7 @@ def train(fsdp: int, habit: str, *flags: str) -> str:
 FAILS, MAIN = f"{READS_SHARD}|to be in states|'dict' and 'Tensor'|wrong: .*weights", ("latest", "v4.57")
 CASES = [
     Case(train, (1, "in-place"), fails_with=FAILS, proven_on=(*MAIN, "oldest")),
-    Case(train, (1, "hook", "bf16"), fails_with=FAILS, proven_on=MAIN, needs=sampling.BF16),
+    Case(train, (1, "hook", "bf16"), fails_with=FAILS, proven_on=MAIN, needs=BF16),
     *(Case(train, (1, kind, "flat"), fails_with=FAILS, proven_on=("latest",)) for kind in CONTAINERS),
     *(Case(train, (2, kind), fails_with=FAILS, proven_on=MAIN, needs=FSDP2) for kind in ("in-place", "hook", "object")),
 ]

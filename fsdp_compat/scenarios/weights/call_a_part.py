@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from fsdp_compat.fsdp import units
 from fsdp_compat.scenarios import habits, toys
-from fsdp_compat.scenarios.case import FSDP2, FSDP2_ACCELERATE, READS_SHARD, Case
+from fsdp_compat.scenarios.case import BF16, FSDP2, FSDP2_ACCELERATE, READS_SHARD, Case
 
 
 def backbone_and_head(model: Any, rows: toys.Batch, number: int) -> None:
@@ -53,7 +53,7 @@ ALL, MAIN = ("latest", "v4.57", "oldest"), ("latest", "v4.57")
 CASES = [
     Case(call, (1, "backbone_and_head", "accelerate"), fails_with=FAILS, proven_on=ALL),
     Case(call, (1, "backbone_and_head", "no-shard", "bf16"), fails_with=f"{FAILS}|wrong: .*weights", proven_on=MAIN),
-    Case(call, (1, "embedding_first", "flat", "bf16", "tied"), fails_with=FAILS, proven_on=MAIN, ranks=3),
+    Case(call, (1, "embedding_first", "flat", "bf16", "tied"), fails_with=FAILS, proven_on=MAIN, ranks=3, needs=BF16),
     Case(call, (1, "inner_model", "zero2"), fails_with=f"{FAILS}|wrong: .*weights|in states", proven_on=ALL),
     Case(call, (1, "inside_a_block"), fails_with=FAILS, proven_on=("latest",)),
     Case(call, (1, "block_first"), fails_with=FAILS, proven_on=ALL),

@@ -8,7 +8,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from fsdp_compat import rig
 from fsdp_compat.scenarios import habits, qlora, toys
-from fsdp_compat.scenarios.case import FSDP2, FSDP2_ACCELERATE, Case
+from fsdp_compat.scenarios.case import BF16, FSDP2, FSDP2_ACCELERATE, Case
 
 
 def _averaged(model: Any, optimizer: Any, average: Any, rows: toys.Batch) -> torch.Tensor:
@@ -43,7 +43,7 @@ def average(fsdp: int, when: str, *flags: str) -> str:
 NO_COPY, MAIN = "cannot pickle|does not support deepcopy|is a view and its base|graph leaves", ("latest", "v4.57")
 CASES = [
     Case(average, (1, "after"), fails_with=NO_COPY, proven_on=(*MAIN, "oldest"), ranks=3),
-    Case(average, (1, "after", "flat", "bf16", "zero2"), fails_with=NO_COPY, proven_on=("latest",)),
+    Case(average, (1, "after", "flat", "bf16", "zero2"), fails_with=NO_COPY, proven_on=("latest",), needs=BF16),
     Case(average, (1, "after", "accelerate", "lora"), fails_with=NO_COPY, proven_on=("latest",)),
     Case(average, (1, "before", "flat"), fails_with="size of tensor", proven_on=(*MAIN, "oldest")),
     Case(average, (2, "after", "accelerate"), fails_with=NO_COPY, proven_on=MAIN, needs=FSDP2_ACCELERATE, ranks=3),

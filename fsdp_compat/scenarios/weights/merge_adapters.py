@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fsdp_compat import rig
+from fsdp_compat.engine.versions import Range
 from fsdp_compat.scenarios import jobs, qlora, reference, toys
 from fsdp_compat.scenarios.case import PEFT, Case
 
@@ -42,9 +43,10 @@ def merge_between_steps(*flags: str) -> str:
 
 
 SLICES = "wrong: .*logits|inconsistent tensor size|size of tensor|out of range|invalid for input of size|not allocated"
+DORA = {"peft": Range("0.12")}  # before, its forward pass refuses FSDP1's views
 CASES = [
     Case(merge_between_steps, fails_with=SLICES, proven_on=("latest", "v4.57", "oldest"), needs=PEFT),
-    Case(merge_between_steps, ("flat", "dora"), fails_with=SLICES, proven_on=("latest",), needs=PEFT, ranks=3),
+    Case(merge_between_steps, ("flat", "dora"), fails_with=SLICES, proven_on=("latest",), needs=DORA, ranks=3),
     *(
         Case(qlora.job, (*args, "merge"), fails_with=fails_with, proven_on=("clients",), needs=qlora.NEEDS)
         for args, fails_with in [
