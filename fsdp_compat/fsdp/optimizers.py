@@ -75,6 +75,12 @@ def replacing_hooks(own_class: Any, kind: Any, plan: Plan) -> tuple[Callable[...
     return before, after
 
 
+def count_global_step_hooks() -> int:
+    from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+    return len(_global_optimizer_pre_hooks)
+
+
 def run_first(handle: Any) -> Any:
     handle.hooks_dict_ref().move_to_end(handle.id, last=False)
     return handle

@@ -59,7 +59,7 @@ def test_no_requirement_has_an_upper_bound(wheel):
 def test_the_console_script(wheel, tmp_path):
     run(*UV, "pip", "install", "--python", sys.executable, "--no-deps", "--target", tmp_path, wheel)
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
-    assert "tied-meta-init" in run(tmp_path / "bin/fsdp-compat", "status", cwd="/", env=env)
+    assert "tied-meta-init" in run(tmp_path / "bin/fsdp-compat", "status", "--all", cwd="/", env=env)
     code = "import sys; print(sys.modules['fsdp_compat'].__file__)"
     found = run(tmp_path / "bin/fsdp-compat", "run", "--", sys.executable, "-c", code, cwd="/", env=env)
     assert found.startswith(str(tmp_path))

@@ -8,8 +8,8 @@ import torch
 import fsdp_compat
 from fsdp_compat import rig
 from fsdp_compat.engine import versions
-from fsdp_compat.scenarios import habits, jobs, reference, sampling, toys
-from fsdp_compat.scenarios.case import FSDP2
+from fsdp_compat.scenarios import habits, jobs, reference, toys
+from fsdp_compat.scenarios.case import BF16, FSDP2
 
 BOTH = [1, 2] if versions.matches(**FSDP2) else [1]
 
@@ -35,7 +35,7 @@ def edit(fsdp, *flags):
 @pytest.mark.parametrize("flags", [("bf16",), ("flat", "zero2")])
 @pytest.mark.parametrize("fsdp", BOTH)
 def test_the_shards_take_rank_0s_edits(on_ranks, fsdp, flags):
-    if "bf16" in flags and not versions.matches(**sampling.BF16):
+    if "bf16" in flags and not versions.matches(**BF16):
         pytest.skip("gloo cannot gather bf16")
     on_ranks(edit, fsdp, *flags, ranks=3)
 

@@ -12,7 +12,7 @@ from fsdp_compat.engine import marks
 from fsdp_compat.engine.library_types import Optimizer
 from fsdp_compat.features.optimizers.table import record_of
 from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.optimizers import Plan, replacing_hooks, run_first
+from fsdp_compat.fsdp.optimizers import Plan, count_global_step_hooks, replacing_hooks, run_first
 from fsdp_compat.fsdp.sharded_model import Handler
 
 Hook = Callable[[Any, Any, Any], Any]  # gets the optimizer, and the step's args and kwargs
@@ -56,11 +56,8 @@ class StepWatch(Generic[T]):
 
     def tidy(self) -> None:
         """Another's global hook may be running this pass, from inside torch's loop. An idle hook then stays."""
-        if not self._owners and self in _handles:
-            from torch.optim.optimizer import _global_optimizer_pre_hooks
-
-            if len(_global_optimizer_pre_hooks) == len(_handles):
-                _handles.pop(self).remove()
+        if not self._owners and self in _handles and count_global_step_hooks() == len(_handles):
+            _handles.pop(self).remove()
 
     def unhook_if_idle(self) -> None:
         if not self._owners and self in _handles:
