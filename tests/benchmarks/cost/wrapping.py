@@ -17,7 +17,7 @@ from fsdp_compat.engine.registry import Registry, discover
 from fsdp_compat.fsdp import tracking
 from fsdp_compat.rig.launcher import Launcher
 from fsdp_compat.scenarios import jobs
-from tests.benchmarks.cost.figure import SIDES, Figure, result_of
+from tests.benchmarks.cost.figure import SIDES, Figure, from_pairs, result_of
 
 EXPERTS, SMALL, LARGE, REPEATS = 83, 6, 60, 7
 
@@ -69,9 +69,9 @@ class Clock:
         return dataclasses.replace(target, wrapper=wrapper)
 
 
-def prepare_times(fsdp: int, blocks: int, patched: bool) -> dict[str, float]:
+def prepare_times(fsdp: int, blocks: int, is_timed: bool) -> dict[str, float]:
     clock = Clock()
-    if patched:
+    if is_timed:
         del os.environ[settings.DISABLE]
         base, *patches = (
             dataclasses.replace(p, targets=tuple(map(clock.timed, p.targets))) for p in (tracking.BASE, *discover())
@@ -98,9 +98,15 @@ def figures() -> Iterator[Figure]:
                 for _ in range(REPEATS)
             ]
             small, large = sorted(runs, key=lambda pair: pair[1]["own"] / pair[0]["own"])[REPEATS // 2]
-            stock = result_of(launcher, prepare_times, fsdp, LARGE, False, env=SIDES["stock"])
-            own = ", ".join(f"{run['own']:.3f} s for {run['modules']} modules" for run in (small, large))
-            detail = f"{own}; all of prepare: stock {stock['total']:.1f} s, patched {large['total']:.1f} s"
+            detail = ", ".join(f"{run['own']:.3f} s for {run['modules']} modules" for run in (small, large))
             what = f"FSDP{fsdp} wrap, growth of the patches' own time with 10 times the modules"
             yield Figure(what, large["own"] / small["own"], 12, detail)
-            yield Figure(f"FSDP{fsdp} prepare, patched / stock", large["total"] / stock["total"], 1.15, "the same runs")
+            yield whole_prepare(launcher, fsdp)
+
+
+def whole_prepare(launcher: Launcher, fsdp: int) -> Figure:
+    totals: dict[str, list[float]] = {side: [] for side in SIDES}
+    for number in range(REPEATS):
+        for side in list(SIDES)[:: 1 if number % 2 else -1]:
+            totals[side].append(result_of(launcher, prepare_times, fsdp, LARGE, False, env=SIDES[side])["total"])
+    return from_pairs(f"FSDP{fsdp} prepare, patched / stock", totals["stock"], totals["patched"], 1.15)
