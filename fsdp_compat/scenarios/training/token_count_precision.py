@@ -11,13 +11,17 @@ def count(fsdp: int) -> str:
     jobs.launch(fsdp)
     model, labels, seen = toys.llama(layers=1), toys.tokens(2, length=131), []
     labels[:, 0] = labels[0, 1] = -100  # leaves 259 tokens, which bf16 cannot hold
-    model.model.register_forward_pre_hook(lambda _, args, kwargs: seen.append(kwargs), with_kwargs=True)
+
+    def note_count(module: object, args: object, kwargs: dict[str, int]) -> None:
+        seen.append(int(kwargs["num_items_in_batch"]))
+
+    model.model.register_forward_pre_hook(note_count, with_kwargs=True)
     batch = {"input_ids": toys.tokens(2, length=131), "labels": labels}
     trainer = jobs.trainer(model, batch, max_steps=1, bf16=True, average_tokens_across_devices=True)
     plugin = trainer.accelerator.state.fsdp_plugin
     plugin.mixed_precision_policy = dataclasses.replace(plugin.mixed_precision_policy)  # the user's own rounds inputs
     trainer.train()
-    got = int(seen[0]["num_items_in_batch"])
+    got = seen[0]
     return rig.expect(got == 259, f"the loss is divided by {got} for 259 tokens")
 
 
