@@ -127,6 +127,7 @@ def on_disk(model: Any) -> str:
     from safetensors.torch import save_file
 
     folder = rig.scratch() / "base"
+    torch.distributed.barrier()  # a peer may still be reading what an earlier call wrote
     if rig.rank() == 0:
         model.config.save_pretrained(folder)
         unique = {tensor.data_ptr(): (name, tensor) for name, tensor in reversed(model.state_dict().items())}

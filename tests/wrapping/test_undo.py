@@ -35,9 +35,10 @@ def undo_before_the_weights_are_read():
     jobs.launch(1, cpu_ram_efficient_loading=True)
     stored = toys.llama(tied=True).bfloat16()
     option = "dtype" if versions.matches(transformers=versions.Range("4.56")) else "torch_dtype"
-    model = tf.LlamaForCausalLM.from_pretrained(jobs.on_disk(stored), **{option: torch.float32})
+    folder = jobs.on_disk(stored)
+    model = tf.LlamaForCausalLM.from_pretrained(folder, **{option: torch.float32})
     assert is_marked(model) == bool(rig.rank())
-    other = tf.LlamaForCausalLM.from_pretrained(jobs.on_disk(stored), **{option: torch.float32})
+    other = tf.LlamaForCausalLM.from_pretrained(folder, **{option: torch.float32})
     models = model, copy.deepcopy(other)
     fsdp_compat.undo()
     for one in models:

@@ -35,7 +35,6 @@ def peak() -> str:
 
     jobs.launch(1, cpu_ram_efficient_loading=True)
     tf.LlamaForCausalLM.from_pretrained(jobs.on_disk(toys.llama()))  # for its imports
-    torch.distributed.barrier()
     folder = jobs.on_disk(None if rig.rank() else toys.llama(width=1024).bfloat16())
     before = most_held()
     model = tf.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
