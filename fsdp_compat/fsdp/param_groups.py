@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from fsdp_compat.engine.library_types import Module, Tensor
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.fsdp.quantized import is_4bit, is_packed
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, param_groups, stage_of, state_of
-from fsdp_compat.fsdp.tensors import local_part
+from fsdp_compat.fsdp.tensors import local_part, version_of
 from fsdp_compat.fsdp.units import is_fsdp1, is_fsdp2, units
 
+KEEP_EDITS = "_fsdp_compat_keep_edits"  # on a group whose gathered copy the user may have edited
 _WHOLE = "_full_param_padded", "_full_prec_full_param_padded"  # where FSDP1 gathers to
 
 
@@ -52,20 +53,28 @@ def is_resting(group: ParamGroup) -> bool:
 
 def shards_of(group: ParamGroup) -> list[Any]:
     """The parameters that an optimizer holds."""
-    if _is_handle(group):
+    if "flat_param" in vars(group):
         return group.flat_param._params or [group.flat_param]
     return [parameter.sharded_param for parameter in group.fsdp_params]
 
 
 def versions_of(group: ParamGroup) -> list[tuple[int | None, ...]]:
     """Changes when a shard is replaced, or edited in place other than through `.data`."""
-    return [(id(shard), _version(shard), _version(local_part(shard))) for shard in shards_of(group)]
+    return [(id(shard), version_of(shard), version_of(local_part(shard))) for shard in shards_of(group)]
+
+
+def has_replaced_shard(group: ParamGroup) -> bool:
+    """Was one of FSDP1's original parameters given new `.data`? Only a rank that holds a part of it can tell."""
+    if not _is_handle(group) or not group._use_orig_params or group._skipped_use_sharded_views or not is_resting(group):
+        return False
+    home = group.flat_param._local_shard.untyped_storage().data_ptr()
+    return any(shard.numel() and shard.untyped_storage().data_ptr() != home for shard in shards_of(group))
 
 
 def is_for_inference_only(state: UnitState) -> bool:
     """Was this FSDP1 unit, or the first with parameters in it, sharded in inference mode?"""
     handle = state._handle or next((unit._handle for unit in units(state) if is_fsdp1(unit) and unit._handle), None)
-    return handle is not None and _version(handle.flat_param) is None
+    return handle is not None and version_of(handle.flat_param) is None
 
 
 def copies_of(group: ParamGroup) -> list[tuple[Any, Any]]:
@@ -141,6 +150,8 @@ def gather(group: ParamGroup) -> None:
 
 def reshard(group: ParamGroup) -> None:
     if _is_handle(group):
+        if has_replaced_shard(group):  # resharding points it at the flat parameter again
+            group._writeback_orig_params()
         group.reshard(True)
         group._prefetched = False
         if _is_allocated(group, _WHOLE[1]):  # by an evaluation in full precision
@@ -155,13 +166,6 @@ def reshard_before_summon(state: UnitState) -> None:
         return
     if stage_of(state._exec_order_data.all_handles[0]) != "SUMMON_FULL_PARAMS":
         reshard(handle)
-
-
-def _version(tensor: Tensor) -> int | None:
-    try:
-        return tensor._version
-    except RuntimeError:  # made in inference mode, which `is_inference` denies once FSDP1 has swapped its data
-        return None
 
 
 def _is_allocated(handle: ParamGroup, name: str) -> bool:

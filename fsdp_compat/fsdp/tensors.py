@@ -52,6 +52,14 @@ def edits_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def version_of(tensor: Tensor) -> int | None:
+    """As `edits_of`, for a tensor that may keep no count."""
+    try:
+        return tensor._version
+    except RuntimeError:  # made in inference mode, which `is_inference` denies once FSDP1 has swapped its data
+        return None
+
+
 def norms_of(tensors: list[Tensor], order: float) -> list[Any]:
     import torch
 

@@ -55,7 +55,7 @@ GENERATE = Patch(
     fixes="model.generate works on a sharded model and returns one process's tokens",
     symptom='In generate: "\'weight\' must be 2-D", "got mixed torch.Tensor and DTensor", or a hang when ranks stop '
     "at different lengths",
-    needs=("stale-after-eval",),
+    needs=("stale-after-eval", "edited-weights"),
     after=("generate-synced-gpus",),
     signatures=("its data is not allocated yet",),
     cause="""

@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fsdp_compat.engine import this_process
-from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.overriding import ordinary_tensors, overriding
 from fsdp_compat.engine.versions import Range, matches
 from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.states import device_of, runs_on_copy, stage_of, state_of
-from fsdp_compat.fsdp.tensors import edits_of
-from fsdp_compat.fsdp.units import is_fsdp1, is_managed, is_sharded, is_unit
+from fsdp_compat.fsdp.units import is_managed, is_sharded, is_unit
 
 MAY_STAY = "_fsdp_compat_may_stay_gathered"  # on a unit, for the whole of a call
 
@@ -97,15 +95,7 @@ def generating(model: Module, options: dict[str, Any]) -> Iterator[Any]:
             stack.enter_context(overriding(model, {"get_compiled_call": lambda *_, **__: model.__call__}))
         around = units_around(model)
         copies = [gathering_of(unit).copy_of(unit) for unit in around]
-        # FSDP2 keeps its root gathered, with any edit, as on stock.
-        own = [copy for copy in copies if copy in gathering.copies and is_fsdp1(copy.state) and not copy.keeps_edits]
-        edits = [(weight, edits_of(weight)) for copy in own for weight in copy.weights]
         yield copies[0].input_dtype if copies else None
-        if any(edits_of(weight) != count for weight, count in edits):
-            raise FsdpCompatError(
-                "The model changed its own weights in generate, which ran on a copy, so the shards have not changed. "
-                "Call generate inside fsdp_compat.gathered(model, write=True), which keeps the change."
-            )
 
 
 def _offloaded_first_unit(model: Module) -> Any:

@@ -1,7 +1,7 @@
 """Weights that a pass leaves gathered: they serve the next pass, as on stock, until a shard changes under them.
 
-A change shows as an optimizer's step or in a shard's version counter. Neither takes a collective or a read of the
-device, so passes cost what they do on stock, and may be out of step wherever they may there.
+A change shows as an optimizer's step, or in the version counter of a shard or of its `.data`. None takes a collective
+or a read of the device, so passes cost what they do on stock, and may be out of step wherever they may there.
 """
 
 import weakref
@@ -13,10 +13,11 @@ from fsdp_compat.engine.library_types import Optimizer, Tensor
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import ordinary_tensors
 from fsdp_compat.features.optimizers.step_hooks import StepWatch
-from fsdp_compat.fsdp.param_groups import copies_of, is_resting, reshard, shards_of, versions_of
+from fsdp_compat.fsdp.param_groups import copies_of, has_replaced_shard, is_resting, reshard, shards_of, versions_of
 from fsdp_compat.fsdp.process_groups import peers_of
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel, model_of
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, is_in_pass, is_root, runs_on_copy
+from fsdp_compat.fsdp.tensors import local_part
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 AFTER_EVAL, AFTER_STEP = "stale-after-eval", "stale-after-step"
@@ -31,6 +32,7 @@ class LeftGathered(Handler):
         super().__init__(model)
         self.patch_id = AFTER_EVAL  # AFTER_STEP from a pass with gradients until its backward pass
         self._versions: dict[ParamGroup, Any] = {}  # of the shards, when they were gathered
+        self._data_writes: Any = None  # to the shards, after a pass without gradients
         self._others: set[ParamGroup] = set()  # what the user has gathered
         self.untouched: list[tuple[Any, Any]] = []  # FSDP2's copies that had no gradient, each with its shard
 
@@ -46,6 +48,8 @@ class LeftGathered(Handler):
         if patch_id == AFTER_STEP:
             self.patch_id, self._others = patch_id, set()
         left = [group for group in filter(is_resting, self.model.groups) if group not in self._others]
+        if patch_id == AFTER_EVAL and left and (not self._data_writes or self._versions.keys() != set(left)):
+            self._watch_data(left)
         self._versions = {group: self._versions.get(group) or versions_of(group) for group in left}
         self.untouched = []
         if patch_id == AFTER_EVAL:
@@ -55,8 +59,23 @@ class LeftGathered(Handler):
             if any(shard.requires_grad for group in left for shard in shards_of(group)):
                 _steps.add(patch_id, self)
 
+    def _watch_data(self, groups: list[ParamGroup]) -> None:
+        from fsdp_compat.fsdp.data_writes import DataWrites
+
+        self._stop_watching_data()
+        shards = [shard for group in groups for shard in shards_of(group)]
+        self._data_writes = DataWrites([*shards, *map(local_part, shards)])
+
+    def _stop_watching_data(self) -> None:
+        if self._data_writes:
+            self._data_writes.close()
+            self._data_writes = None
+
     def is_stale(self) -> bool:
-        return any(self._versions[group] != versions_of(group) for group in self.groups)
+        groups = self.groups
+        if groups and self._data_writes and (self._data_writes.has_any() or any(map(has_replaced_shard, groups))):
+            return True
+        return any(self._versions[group] != versions_of(group) for group in groups)
 
     def refresh(self) -> None:
         """Free the copies if a shard has been edited. Call it ahead of their use."""
@@ -75,10 +94,14 @@ class LeftGathered(Handler):
             for group in groups:
                 reshard(group)
                 del self._versions[group]
+        if not self._versions:
+            self._stop_watching_data()
 
     def hand_over(self) -> None:
         """Leave the copies to a pass with gradients, to a backward pass or to the user, who will free them."""
         self.patch_id, self._versions, self.untouched = AFTER_EVAL, {}, []
+        if self._data_writes:
+            self._stop_watching_data()
         _waiting.discard(self)
         _steps.release(self)
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.overriding import ordinary_tensors, overriding
 from fsdp_compat.features.generate.left_gathered import left_gathered
+from fsdp_compat.features.weights.forward_edits import ForwardEdits
 from fsdp_compat.features.weights.part_calls import WholePasses
 from fsdp_compat.fsdp.gathered.base import UnitCopy, eager, refuse_backward
 from fsdp_compat.fsdp.gathered.fsdp1 import Fsdp1Copy
@@ -97,7 +98,7 @@ class Gathering:
                 copy.start()
 
     @contextlib.contextmanager
-    def open(self) -> Iterator["Gathering"]:
+    def open(self, keeps_edits: bool = True) -> Iterator["Gathering"]:
         self.start()
         trains = any(copy.trains for copy in self.copies)
         with contextlib.ExitStack() as stack:
@@ -106,9 +107,13 @@ class Gathering:
                 if fsdp_version(copy.state) == 2 and is_root(copy.state):
                     left_gathered(copy.state).begin_pass()
                     stack.callback(left_gathered(copy.state).end_pass)
+                    if edits := ForwardEdits.of(copy.state):
+                        stack.callback(edits.watch_what_is_left)
                 if is_root(copy.state) and (passes := WholePasses.of(copy.state)):  # every part gathers for itself here
                     passes.take_off()
                     stack.callback(passes.put_back)
+                if keeps_edits and not copy.keeps_edits and (edits := ForwardEdits.of(copy.state)):
+                    copy.on_gathered = edits.for_own_copies(copy.state)
                 copy.step_in(stack)
                 if self.keeps_all and copy.mute(stack):
                     continue  # a token's time goes into Python, so hooks on every block would show

@@ -92,7 +92,7 @@ def _gather(model: Module, stack: contextlib.ExitStack, writes: bool) -> None:
         return
     gathering.wait_for_peers("gathered", "Enter the block on every rank, and test the rank inside it.")
     _reserve_on_every_rank(gathering)
-    stack.enter_context(gathering.open())
+    stack.enter_context(gathering.open(keeps_edits=False))
     gathering.gather_all()
     if not writes:
         stack.enter_context(_refusing_edits(gathering))

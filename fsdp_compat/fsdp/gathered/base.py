@@ -1,6 +1,6 @@
 """Takes FSDP out of one unit's forward pass, and puts whole, disposable weights in its place.
 
-Nothing here writes to a shard or moves FSDP's state on, so training resumes as it was, however the block ends.
+Nothing here moves FSDP's state on, so training resumes as it was, however the block ends.
 """
 
 import contextlib
@@ -77,6 +77,7 @@ class UnitCopy:
     has_own_parts = False  # it may hold weights that are this rank's alone, and that other ranks send it work for
     keeps_edits = False  # the weights are no copy after all, but the shard itself or what the user has summoned
     trains: bool
+    on_gathered: Callable[[contextlib.ExitStack], None] | None = None  # the stack is closed when the copy is released
 
     def __init__(self, unit: Any) -> None:
         self.state = state_of(unit)
@@ -127,6 +128,8 @@ class UnitCopy:
             for module, table in tables.items():
                 shadows = {name: weight for name, weight in table.items() if name in vars(module)}  # FSDP1 sets both
                 stack.enter_context(overriding(module, {"_parameters": {**module._parameters, **table}, **shadows}))
+            if self.on_gathered:
+                self.on_gathered(stack)
             self._held = stack.pop_all()
 
     def serve(self) -> None:

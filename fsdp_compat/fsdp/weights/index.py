@@ -12,6 +12,7 @@ import torch.distributed as dist
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.fsdp.owners import units_around
+from fsdp_compat.fsdp.param_groups import KEEP_EDITS
 from fsdp_compat.fsdp.states import param_groups, state_of
 from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.fsdp.units import Holder, is_fsdp2, plain_name, units
@@ -187,7 +188,11 @@ def _shards_behind_copies(fsdp2_units: list[Any]) -> dict[int, Any]:
 
     Resharding here would put one rank out of step with the others, if it is the only one that saves.
     """
-    params = (param for unit in fsdp2_units for group in param_groups(state_of(unit)) for param in group.fsdp_params)
+    groups = [group for unit in fsdp2_units for group in param_groups(state_of(unit))]
+    for group in groups:
+        if keep_edits := vars(group).get(KEEP_EDITS):
+            keep_edits()
+    params = (param for group in groups for param in group.fsdp_params)
     return {
         id(getattr(param._module_info.module, param._module_info.param_name)): param.sharded_param
         for param in params

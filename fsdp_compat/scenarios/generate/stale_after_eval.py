@@ -47,6 +47,29 @@ def list_after() -> str:
     )
 
 
+def _teacher_logits(teacher: Any, rows: toys.Batch, how: str) -> torch.Tensor:
+    parameters = list(teacher.parameters())
+    with torch.no_grad():
+        for _ in range(2):
+            teacher(**rows)
+            for parameter in parameters:
+                if how == "assigned":
+                    parameter.data = parameter.data * 1.5
+                else:
+                    parameter.data.mul_(1.5)
+        return teacher(**rows).logits
+
+
+def teacher_update(fsdp: int, how: str) -> str:
+    """A moving average is usually written through `.data`, between passes that no backward pass follows."""
+    rig.start()
+    rows = toys.mine(toys.lm_batch(2 * rig.world()))
+    want = _teacher_logits(toys.llama(use_cache=False).to(rig.device()), rows, how)
+    options = {"use_orig_params": how != "flat"} if fsdp == 1 else {"reshard_after_forward": False}
+    gap = (_teacher_logits(jobs.shard(fsdp, toys.llama(use_cache=False), **options), rows, how) - want).abs().max()
+    return rig.expect(gap < 1e-4, f"after an update of its weights the teacher's logits are off by {gap:.1e}")
+
+
 MOVED = "differ from an undisturbed run"
 CASES = [
     Case(evaluate_between, (1, "fp32"), fails_with=MOVED, proven_on=("latest", "v4.57", "oldest")),
@@ -54,4 +77,9 @@ CASES = [
     Case(evaluate_between, (1, "zero2"), fails_with=MOVED, proven_on=("latest",)),
     Case(evaluate_between, (2, "zero2"), fails_with=MOVED, proven_on=("latest",), needs=FSDP2),
     Case(list_after, fails_with="wrong: .*weights", proven_on=("latest", "v4.57"), needs=FSDP2),
+    *(
+        Case(teacher_update, (1, how), fails_with="wrong: .*teacher", proven_on=("latest", "v4.57"))
+        for how in ("in-place", "flat", "assigned")
+    ),
+    Case(teacher_update, (2, "in-place"), fails_with="wrong: .*teacher", proven_on=("latest", "v4.57"), needs=FSDP2),
 ]

@@ -1,0 +1,88 @@
+"""Watches the gathered weights of one parameter group for as long as it is asked to, and costs nothing in between."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.fsdp.param_groups import KEEP_EDITS
+from fsdp_compat.fsdp.states import ParamGroup, UnitState, device_of, fsdp_version
+from fsdp_compat.fsdp.weights.edited_copies import OwnPart, WatchedCopy, own_parts, start_watching
+
+# The group's methods that run when a forward pass gets the weights, and when it is done with them.
+_AROUND_FORWARD = {1: ("unshard", "reshard"), 2: ("pre_forward", "post_forward")}
+
+
+class EditWatch:
+    def __init__(self, state: UnitState, group: ParamGroup, on_edit: Callable[["EditWatch", Any], object]) -> None:
+        """`on_edit` gets this watch and a module whose weight was written to."""
+        self.state, self.group, self._on_edit = state, group, on_edit
+        self._copies: list[WatchedCopy] = []
+        self._until_freed: contextlib.ExitStack | None = None
+
+    def parts(self) -> list[OwnPart]:
+        return list(own_parts(self.state, self.group))
+
+    def in_each_call(self, stack: contextlib.ExitStack) -> None:
+        """Watch the unit's forward passes until the stack is closed."""
+        if not self._until_freed:
+            begin, end = _AROUND_FORWARD[fsdp_version(self.state)]
+            methods = {
+                begin: functools.partial(self._begin_after, getattr(self.group, begin)),
+                end: functools.partial(self._finish_before, getattr(self.group, end)),
+            }
+            stack.enter_context(overriding(self.group, methods))
+            stack.callback(self.finish)
+
+    def until_closed(self, parts: list[OwnPart], stack: contextlib.ExitStack) -> None:
+        if not self._until_freed:
+            self._begin(parts)
+            stack.callback(self.finish)
+
+    def until_freed(self) -> None:
+        """Watch what FSDP2 has left on the modules. An edit that is undone by then never reaches the shard."""
+        if not self._until_freed:
+            self._begin(self.parts())
+            free = functools.partial(self._finish_before, self.group._to_sharded)
+            self._until_freed = contextlib.ExitStack()
+            self._until_freed.enter_context(overriding(self.group, {"_to_sharded": free, KEEP_EDITS: self.keep}))
+
+    def keep(self) -> None:
+        if written := [copy for copy in self._copies if copy.keep_edit()]:
+            self._gather_after_writes()
+            self._on_edit(self, written[0].part.holder[0])
+
+    def finish(self) -> None:
+        self.keep()
+        for copy in self._copies:
+            copy.writes.close()
+        stack, self._until_freed, self._copies = self._until_freed, None, []
+        if stack:
+            stack.close()
+
+    def _begin(self, parts: list[OwnPart]) -> None:
+        self.finish()
+        self._copies = start_watching(parts)
+
+    def _begin_after(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._begin(self.parts())
+        return result
+
+    def _finish_before(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.finish()
+        return original(*args, **kwargs)
+
+    def _gather_after_writes(self) -> None:
+        """FSDP reads the shards on streams that wait for the compute stream only when a forward pass begins."""
+        if (device := device_of(self.state)).type == "cpu":
+            return
+        if fsdp_version(self.state) == 1:
+            streams = self.state._pre_unshard_stream, self.state._unshard_stream
+        else:
+            streams = self.group.comm_ctx.all_gather_copy_in_stream, self.group.comm_ctx.all_gather_stream
+        for stream in streams:
+            stream.wait_stream(getattr(torch, device.type).current_stream())

@@ -1,0 +1,110 @@
+"""Notices a write to a gathered weight, and carries it into this rank's shard. It needs no collective."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fsdp_compat.engine.library_types import Tensor
+from fsdp_compat.fsdp.data_writes import DataWrites, unwatched_data
+from fsdp_compat.fsdp.states import ParamGroup, UnitState, fsdp_version, stage_of
+from fsdp_compat.fsdp.tensors import local_part, version_of
+from fsdp_compat.fsdp.units import Holder
+from fsdp_compat.fsdp.weights import flat_parameters
+
+
+class OwnPart(NamedTuple):
+    """This rank's elements of one weight."""
+
+    holder: Holder
+    shape: tuple[int, ...]  # of the whole weight
+    shard: Any
+    cut: Callable[[Any], Any]  # finds them in the whole weight
+    stepped: Any = None  # under FSDP2, the parameter whose version shows that the shard has moved on
+
+
+def own_parts(state: UnitState, group: ParamGroup) -> Iterator[OwnPart]:
+    if fsdp_version(state) == 1:
+        if stage_of(group) != "SUMMON_FULL_PARAMS":  # which writes back by itself, or has been told not to
+            for slot in flat_parameters.slots(state):
+                part = slot.in_own_shard()
+                cut = functools.partial(_run_of, part.start, part.local.numel())
+                yield OwnPart(slot.holders[0], slot.shape, part.local, cut)
+        return
+    for param in group.fsdp_params:
+        shard, info = local_part(param.sharded_param), param._module_info
+        if type(shard) is torch.Tensor:  # a subclass may gather something other than its own values
+            dim = getattr(getattr(param, "fsdp_placement", None), "dim", 0)
+            ranks, rank = getattr(param.mesh_info, "shard_mesh_size", 1), getattr(param.mesh_info, "shard_mesh_rank", 0)
+            cut = functools.partial(_chunk_of, dim, ranks, rank)
+            yield OwnPart((info.module, info.param_name), tuple(param._orig_size), shard, cut, param.sharded_param)
+
+
+def _run_of(start: int, count: int, whole: Tensor) -> Any:
+    return whole.as_strided((count,), (1,), whole.storage_offset() + start)
+
+
+def _chunk_of(dim: int, ranks: int, rank: int, whole: Tensor) -> Any:
+    return whole.chunk(ranks, dim)[rank]
+
+
+class WatchedCopy:
+    """A gathered weight, from the moment at which its module got it."""
+
+    def __init__(self, part: OwnPart, tensor: Tensor) -> None:
+        self.part, self.tensor = part, tensor
+        self.memory = unwatched_data(local_part(tensor))
+        self.writes = DataWrites([tensor])
+        self.version = version_of(tensor)
+        self.shard_version = self._shard_version()
+
+    def _shard_version(self) -> Any:
+        return self.part.stepped is None or (version_of(self.part.stepped), version_of(self.part.shard))
+
+    def was_given_new_data(self) -> bool:
+        now, memory = local_part(self.tensor), self.memory
+        is_alike = (now.shape, now.dtype, now.device) == (memory.shape, memory.dtype, memory.device)
+        return is_alike and bool(now.untyped_storage().nbytes()) and now.data_ptr() != memory.data_ptr()
+
+    def keep_edit(self) -> bool:
+        """Returns whether there was a write since the last call. The host waits only for offloaded shards."""
+        if not self.memory.untyped_storage().nbytes() or self.shard_version != self._shard_version():
+            return False
+        version, self.version = self.version, version_of(self.tensor)
+        is_written = self.writes.has_any() or version != self.version
+        self.writes.aliases.clear()
+        if self.was_given_new_data():  # FSDP2 would go on gathering into the old memory, which nothing reads
+            self.memory.copy_(unwatched_data(local_part(self.tensor)))
+            local_part(self.tensor).data = self.memory
+        elif not is_written:
+            return False
+        if self.part.shard.numel():
+            _take_changes(unwatched_data(self.part.shard), self.part.cut(self.memory))
+        return True
+
+
+def start_watching(parts: list[OwnPart]) -> list[WatchedCopy]:
+    """Begin with the weights that the modules hold now."""
+    copies = []
+    for part in parts:
+        module, name = part.holder
+        tensor = vars(module).get(name, module._parameters.get(name))
+        local = local_part(tensor)
+        if type(local) in (torch.Tensor, torch.nn.Parameter) and tuple(local.shape) == part.shape:
+            copies.append(WatchedCopy(part, tensor))
+    return copies
+
+
+def _take_changes(shard: Tensor, edited: Tensor) -> None:
+    edited = edited.to(shard.device)
+    if edited.dtype == shard.dtype or not edited.is_floating_point():
+        shard.copy_(edited)
+        return
+    # The shard has more digits than the copy, and training needs them.
+    before, after = shard.to(edited.dtype).to(shard.dtype), edited.to(shard.dtype)
+    scaled = shard * (after / before)
+    exact = torch.where(scaled.to(edited.dtype) == edited, scaled, after)
+    # An edit that is undone again leaves rounding errors, which would add up in the shard.
+    is_rounding = (after - before).abs().max() <= torch.finfo(edited.dtype).eps * before.abs().max()
+    shard.copy_(torch.where(is_rounding | (after == before), shard, exact))
