@@ -14,3 +14,7 @@ def init_optimizer_state(optimizer: Optimizer) -> None:
     from torch.distributed.checkpoint.state_dict import _init_optim_state
 
     _init_optim_state(optimizer)
+
+
+# The lists in the state of torch's schedulers that have an entry for each parameter group.
+SCHEDULED_BY_GROUP = ("base_lrs", "_last_lr", "lr_lambdas", "min_lrs")

@@ -9,7 +9,7 @@ from fsdp_compat.engine.library_types import Module, Trainer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.checkpoints.trainers import is_overridden, trains_with_fsdp
+from fsdp_compat.features.checkpoints.trainers import is_overridden, must_gather_loaded, trains_with_fsdp
 from fsdp_compat.fsdp.owners import states_around, units_around
 from fsdp_compat.fsdp.states import is_in_use
 from fsdp_compat.fsdp.units import is_fsdp1, is_sharded
@@ -110,9 +110,10 @@ OF_PEFT = Patch(
 
 
 def save_model(original: Original, trainer: Trainer, output_dir: Any = None, _internal_call: bool = False) -> Any:
-    if not trains_with_fsdp(trainer):
+    is_loaded = must_gather_loaded(trainer, is_checkpoint=_internal_call and output_dir is not None)
+    if not is_loaded and not trains_with_fsdp(trainer):
         return original(trainer, output_dir, _internal_call)
-    is_full = "FULL" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+    is_full = is_loaded or "FULL" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
     # A sharded checkpoint is meant to need no gather. The internal call without a folder is push_to_hub's.
     if _internal_call and output_dir is not None and not is_full:
         return original(trainer, output_dir, _internal_call)
@@ -121,7 +122,7 @@ def save_model(original: Original, trainer: Trainer, output_dir: Any = None, _in
     from fsdp_compat.fsdp.weights.index import Layout
 
     layout = Layout(trainer.model)
-    if layout.is_extended or layout.group is not None:
+    if not layout.has_whole_shapes or layout.group is not None:
         return original(trainer, output_dir, _internal_call)
     folder = trainer.args.output_dir if output_dir is None else output_dir
     if layout.needs_gather:  # otherwise one rank may call it alone

@@ -10,7 +10,12 @@ from fsdp_compat.engine.library_types import Accelerator, Module, Trainer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.checkpoints.trainers import checkpoint_folder, holds_fsdp_state, trains_with_fsdp
+from fsdp_compat.features.checkpoints.trainers import (
+    checkpoint_folder,
+    holds_fsdp_state,
+    saves_shards,
+    trains_with_fsdp,
+)
 from fsdp_compat.fsdp.units import is_sharded
 from fsdp_compat.ranks.agreement import failing_together, from_every_rank, on_any_rank
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
@@ -90,7 +95,7 @@ def save_model(
 
 
 def save_checkpoint(original: Original, trainer: Trainer, model: Module, trial: Any, *args: Any, **kwargs: Any) -> Any:
-    if not trains_with_fsdp(trainer):
+    if not saves_shards(trainer):
         return original(trainer, model, trial, *args, **kwargs)
     from fsdp_compat.features.checkpoints.room import retrying
     from fsdp_compat.features.checkpoints.trainer_folders import replacing
@@ -135,7 +140,7 @@ CHECK = "a checkpoint's files are checked before anything is loaded"
 
 
 def train(original: Original, trainer: Trainer, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if resume_from_checkpoint and trains_with_fsdp(trainer):
+    if resume_from_checkpoint and saves_shards(trainer):
         from fsdp_compat.features.checkpoints import completeness, trainer_folders
 
         note(INCOMPLETE.id, CHECK)

@@ -1,15 +1,17 @@
-"""Trainer's evaluation outside `train`."""
+"""Trainer's evaluation: outside `train`, and where ranks share a batch."""
 
 import functools
 import weakref
 from typing import Any
 
 from fsdp_compat.engine.library_types import Accelerator, Module, Trainer
-from fsdp_compat.engine.messages import note, warn_once
+from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.checkpoints.trainers import trains_with_fsdp
+from fsdp_compat.features.training.token_counts import keeps_rows_whole, tensor_ranks
 from fsdp_compat.features.wrapping.trainer_sharding import has_yet_to_shard, shard, uses_fsdp
+from fsdp_compat.fsdp.distributed_config import is_loaded_sharded
 from fsdp_compat.fsdp.units import compiled_module, inner, is_sharded
 
 _keep_wrapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -93,7 +95,7 @@ _DTYPES = {"fp16_full_eval": "float16", "bf16_full_eval": "bfloat16"}
 
 def evaluation_loop(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     option = next((name for name in _DTYPES if getattr(trainer.args, name)), None)
-    if option is None or trainer.is_in_train or not trains_with_fsdp(trainer):
+    if option is None or trainer.is_in_train or not (trains_with_fsdp(trainer) or is_loaded_sharded(trainer.model)):
         return original(trainer, *args, **kwargs)
     import torch
 
@@ -125,4 +127,58 @@ FULL_EVAL_CAST = Patch(
         Wrap("transformers.trainer", "Trainer.evaluation_loop", evaluation_loop),
         Wrap("transformers.trainer", "Trainer.prediction_loop", evaluation_loop, optional=True),
     ),
+)
+
+
+def loop_over_shared_batches(original: Original, trainer: Trainer, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    if tensor_ranks(trainer) == 1 or not keeps_rows_whole(trainer):
+        return original(trainer, dataloader, *args, **kwargs)
+    from accelerate.data_loader import DataLoaderDispatcher
+
+    # With tensor parallelism a dispatcher sends each batch to all the ranks.
+    sharing = trainer.args.world_size if isinstance(dataloader, DataLoaderDispatcher) else tensor_ranks(trainer)
+    announce(SHARED_BATCHES.id, "an evaluation counts each row once, and not once for each tensor-parallel rank")
+    gather = trainer.gather_function
+    trainer.gather_function = ours = functools.partial(_gather_once, trainer.accelerator, gather, sharing)
+    try:
+        return original(trainer, dataloader, *args, **kwargs)
+    finally:
+        if trainer.gather_function is ours:  # a loop that ends well sets its own
+            trainer.gather_function = gather
+
+
+def _gather_once(accelerator: Accelerator, gather: Original, sharing: int, data: Any) -> Any:
+    """Take the rows of the first of each `sharing` ranks. The last batch's padding can be cut only after that."""
+    from accelerate.utils import recursively_apply
+
+    if getattr(gather, "keywords", {}).get("use_gather_object"):
+        return gather([] if accelerator.process_index % sharing else data)
+    from_all = accelerator.gather
+
+    def without_copies(rows: Any) -> Any:
+        by_rank = rows.unflatten(0, (accelerator.num_processes, len(rows) // accelerator.num_processes))
+        return by_rank[::sharing].flatten(0, 1).clone()
+
+    def from_first(tensor: Any) -> Any:
+        return recursively_apply(without_copies, from_all(tensor))
+
+    if gather == from_all:  # Seq2SeqTrainer's
+        return from_first(data)
+    with overriding(accelerator, {"gather": from_first}):
+        return gather(data)
+
+
+SHARED_BATCHES = Patch(
+    id="tensor-parallel-predict",
+    fixes="under FSDP with tensor parallelism, predict and compute_metrics get each row once, in order",
+    symptom="trainer.predict returns more rows than the dataset has: batches repeat, and the last rows are missing",
+    cause="""
+        Tensor-parallel ranks share a batch, but Trainer gathers predictions from all ranks. Each batch then appears
+        several times, and the cut that should drop the last batch's padding drops real rows. This patch keeps one
+        copy of each batch. Delete it when Trainer gathers over the data-parallel ranks only.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range("4.56.0")},
+    targets=(Wrap("transformers.trainer", "Trainer.evaluation_loop", loop_over_shared_batches),),
 )

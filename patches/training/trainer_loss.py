@@ -5,12 +5,20 @@ import functools
 import inspect
 from typing import Any
 
-from fsdp_compat.engine import marks
+from fsdp_compat.engine import marks, versions
 from fsdp_compat.engine.library_types import Module, Tensor, Trainer
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.training.token_counts import has_sharded_model, multiplies_by_ranks, shards_data_only, watched
+from fsdp_compat.features.training.token_counts import (
+    has_sharded_model,
+    input_dtype,
+    keeps_rows_whole,
+    loss_factor,
+    multiplies_by_ranks,
+    tensor_ranks,
+    watched,
+)
 from fsdp_compat.fsdp.tensors import is_a_sum
 from fsdp_compat.fsdp.units import is_fsdp2, uncompiled
 from fsdp_compat.ranks.agreement import from_every_rank
@@ -117,7 +125,7 @@ def first_loss(trainer: Trainer, reads: list[str], /, *args: Any, **kwargs: Any)
     finally:
         del own[_LOSSES]
     loss, *rest = result if isinstance(result, tuple) else (result,)
-    ranks = trainer.args.world_size
+    ranks = loss_factor(trainer)
     is_read = bool(reads) or all(map(is_a_sum, multiplied))  # a sum needs the factor too
     # An override that returns Trainer's loss over the number of ranks has taken the factor out itself.
     is_undone = not is_read and bool(((loss * ranks - sum(multiplied)).abs() <= 1e-6 * loss.abs() * ranks).all())
@@ -193,15 +201,15 @@ def loss_with_router(
     num_items_in_batch: Any = None,
 ) -> Any:
     multiplies = num_items_in_batch is not None and multiplies_by_ranks(trainer)
-    if not (multiplies and adds_router_loss(trainer, inputs) and shards_data_only(trainer)):
+    if not (multiplies and adds_router_loss(trainer, inputs) and keeps_rows_whole(trainer)):
         return original(trainer, model, inputs, return_outputs, num_items_in_batch)
     announce(
         ROUTER_LOSS.id,
         "the router loss is not multiplied by the number of ranks; if you have divided router_aux_loss_coef by that "
         "number, remove the division",
     )
-    mean_count = num_items_in_batch / trainer.accelerator.num_processes
-    if trainer.accelerator.mixed_precision != "no":  # it would round a tensor
+    mean_count = num_items_in_batch / loss_factor(trainer)
+    if trainer.accelerator.mixed_precision != "no" or input_dtype(trainer):  # it would round a tensor
         mean_count = float(mean_count)
     with overriding(trainer.args, {"average_tokens_across_devices": False}):
         return original(trainer, model, inputs, return_outputs, mean_count)
@@ -242,17 +250,17 @@ def count_as_integer(original: Original, trainer: Trainer, batch_samples: Any, *
     import torch
 
     count = original(trainer, batch_samples, *args, **kwargs)
-    # Where ranks share a batch, the count can be a fraction.
-    if not (torch.is_tensor(count) and count.is_floating_point() and shards_data_only(trainer)):
+    # Where ranks share a row, the count can be a fraction.
+    if not (torch.is_tensor(count) and count.is_floating_point() and keeps_rows_whole(trainer)):
         return count
-    dtype = getattr(trainer.accelerator.state.fsdp_plugin.mixed_precision_policy, "param_dtype", None)
+    dtype = input_dtype(trainer)
     if dtype in (None, torch.float32):
         return count
     # Reading the count would wait for the device. The labels' sizes say whether it can be too large for the dtype.
     most = sum(batch["labels"].numel() for batch in batch_samples if "labels" in batch) * trainer.args.world_size
     if most > 2 / torch.finfo(dtype).eps:
         announce(TOKEN_COUNT.id, "mixed precision does not round the token count that divides the loss")
-    return count.long()
+    return count.round().long()
 
 
 TOKEN_COUNT = Patch(
@@ -269,4 +277,54 @@ TOKEN_COUNT = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("5.23.0")},
     targets=(Wrap("transformers.trainer", "Trainer._get_num_items_in_batch", count_as_integer),),
+)
+
+
+def count_as_gathered(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    if tensor_ranks(trainer) == 1 or not keeps_rows_whole(trainer):
+        return original(trainer, *args, **kwargs)
+    if multiplies_by_ranks(trainer) and versions.matches(transformers=Range("5.10.0")):  # its factor fits its count
+        return original(trainer, *args, **kwargs)
+    with (
+        overriding(trainer.accelerator.parallelism_config, {"tp_size": 1}),
+        overriding(trainer, {"get_tp_size": lambda: 1}),
+    ):
+        result = original(trainer, *args, **kwargs)
+    if trainer.model_accepts_loss_kwargs or trainer.compute_loss_func:
+        announce(
+            TENSOR_PARALLEL_LOSS.id,
+            "the loss is not multiplied by the number of tensor-parallel ranks; if you have divided the learning rate "
+            "or the loss by that number, remove the division",
+        )
+    return result
+
+
+TENSOR_PARALLEL_LOSS = Patch(
+    id="tensor-parallel-loss",
+    fixes="under FSDP with tensor parallelism, Trainer's loss is one process's",
+    symptom="The loss and grad_norm under Trainer are tp_size times too large",
+    cause="""
+        Trainer divides its token count by the number of tensor-parallel ranks, since they share a batch. That is
+        right only if the count was summed over them and the loss's factor leaves them out too. Before transformers
+        5.10 the factor does not, and with `average_tokens_across_devices=False` nothing was summed. In those two cases
+        this patch leaves the count undivided. Delete it when Trainer divides only a count that it has summed.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"transformers": Range("4.56.0")},
+    upstream="https://github.com/huggingface/transformers/pull/45994",
+    targets=(
+        Wrap(
+            "transformers.trainer",
+            "Trainer.get_batch_samples",
+            count_as_gathered,
+            when={"transformers": Range(fixed="4.57.0")},
+        ),
+        Wrap(
+            "transformers.trainer",
+            "Trainer._get_num_items_in_batch",
+            count_as_gathered,
+            when={"transformers": Range("4.57.0")},
+        ),
+    ),
 )

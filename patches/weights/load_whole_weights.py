@@ -29,7 +29,7 @@ def layout_to_load(model: Module) -> Any:
         return None
     layout = Layout(model)
     is_loadable = layout.needs_gather and not any(weight.tensor.is_meta for weight in layout.weights)
-    return layout if is_loadable and not layout.is_extended else None
+    return layout if is_loadable and layout.has_whole_shapes else None
 
 
 def wait_for_peers(layout: Any) -> None:

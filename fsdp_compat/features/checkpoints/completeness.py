@@ -37,7 +37,7 @@ def newest_whole(
 
 def check_trainer_files(trainer: Trainer, folder: Path) -> None:
     """A subclass that has its own loader for a part has its own files for it, too."""
-    args, plugin = trainer.args, trainer.accelerator.state.fsdp_plugin
+    args, plugin = trainer.args, getattr(trainer.accelerator.state, "fsdp_plugin", None)
     _require([folder / STATE_FILE])
     if is_overridden(trainer, "_load_optimizer_and_scheduler"):
         return
@@ -45,7 +45,8 @@ def check_trainer_files(trainer: Trainer, folder: Path) -> None:
         warn_once(f"{folder} holds only a model, so the optimizer and the learning rate schedule start afresh")
         return
     if not is_overridden(trainer, "_save_optimizer_and_scheduler"):  # it may leave the optimizer out on purpose
-        _check_optimizer(plugin, folder, 0)
+        if plugin is not None or not first_existing([folder / "optimizer.pt"]):  # Trainer reads that without a plugin
+            _check_optimizer(plugin, folder, 0)
         _require([folder / "scheduler.pt", *folder.glob("scaler.pt")])
     if not is_overridden(trainer, "_load_rng_state"):
         suffix = f"_{args.process_index}" if args.world_size > 1 else ""
@@ -65,10 +66,10 @@ def check_accelerate_files(accelerator: Accelerator, folder: Path) -> None:
     _check_random_state(folder / f"random_states_{accelerator.process_index}.pkl")
 
 
-def _check_optimizer(plugin: FsdpPlugin, folder: Path, index: int) -> None:
-    if has_per_rank_files(plugin):
+def _check_optimizer(plugin: FsdpPlugin | None, folder: Path, index: int) -> None:
+    if plugin is not None and has_per_rank_files(plugin):
         return  # their names vary with accelerate's version
-    place = Place.of(plugin, folder, OPTIMIZER, index)
+    place = Place.of(plugin, folder, OPTIMIZER, index) if plugin else Place(folder, OPTIMIZER, index, sharded=False)
     found = first_existing(place.paths)
     if found is None:
         raise place.missing(

@@ -1,6 +1,7 @@
 """Saves and loads an optimizer's state by parameter name and whole shape, as accelerate stores it."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -54,20 +55,25 @@ class OptimizerState:
         self._groups = [[(p, weights[p]) for p in group["params"]] for group in optimizer.param_groups]
         self._whole = whole_step.stepped_whole(optimizer, layout)
         self._is_encoded = _is_quantized(optimizer) and not self._whole
+        self.loaded_groups: list[int | None] = []  # for each group, the saved one whose settings it has taken
 
     @classmethod
     def find(cls, call: Call) -> "OptimizerState | None":
         """Pairs the optimizer with the first model that has all its parameters, or leaves it to accelerate."""
-        optimizer = unwrapped(call.optimizer)
+        layouts = map(call.layout, (call.model, *call.accelerator._models))
+        return cls.among(filter(None, layouts), call.optimizer, call.place(OPTIMIZER))
+
+    @classmethod
+    def among(cls, layouts: Iterable[Layout], optimizer: Optimizer, place: Place) -> "OptimizerState | None":
+        """Pairs the optimizer with the first of these models that has all its parameters."""
+        optimizer = unwrapped(optimizer)
         is_quantizing = type(optimizer).__module__.startswith(_QUANTIZING_LIBRARIES)
         if is_quantizing and not (_is_quantized(optimizer) and this_process.registry.is_on("quantized-optimizers")):
             return None
-        for model in (call.model, *call.accelerator._models):
-            if (layout := call.layout(model)) is None:
-                continue
+        for layout in layouts:
             if not layout.fsdp1_units and not versions.matches(accelerate=Range("1.7")):
                 return None  # FSDP2's first release stores state by position
-            if not layout.fsdp1_units and kinds.is_torchao(optimizer) and call.place(OPTIMIZER).sharded:
+            if not layout.fsdp1_units and kinds.is_torchao(optimizer) and place.sharded:
                 return None  # torch stores these shards as they are
             weights = weights_of(optimizer, layout)
             for number, parameter in enumerate(filter(extra_parameters.is_shared, held_by(optimizer))):
@@ -168,7 +174,7 @@ class OptimizerState:
         """Return the saved learning rate and so on for each of the optimizer's groups, matched by parameters."""
         saved = source.contents.get("param_groups") or []
         group_of = {plain_name(str(name)): at for at, group in enumerate(saved) for name in group.get("params", ())}
-        settings = []
+        self.loaded_groups, settings = [], []
         for at, (group, own) in enumerate(zip(self._groups, self.optimizer.param_groups, strict=True)):
             places = {w: {group_of[n] for n in w.names if n in group_of} for _, held in group for w in held}
             if missing := [weight.name for weight, found in places.items() if weight.trainable and not found]:
@@ -177,12 +183,14 @@ class OptimizerState:
                     "same parameters as when it was saved, or resume from an earlier checkpoint."
                 )
             found = set().union(*places.values()) or ({at} if at < len(saved) else set())
-            if len(found) > 1:
+            # Trainer makes a group for each mesh, so another layout may join groups that are alike.
+            if len({repr({**saved[one], "params": None}) for one in found}) > 1:
                 raise FsdpCompatError(
                     f"{source.path} splits parameter group {at} over {len(found)} groups. Build the optimizer, and set "
                     "use_orig_params, as when it was saved."
                 )
-            settings.append(dict(saved[found.pop()] if found else own))
+            self.loaded_groups.append(min(found, default=None))
+            settings.append(dict(saved[min(found)] if found else own))
         return settings
 
     def _check(self, source: Source, saved: dict[Weight, Any], odd: list[tuple[Weight, str]]) -> None:

@@ -63,11 +63,11 @@ class Source:
 class WholeSource(Source):
     """Files with whole tensors. Only rank 0 needs to see them: it maps them and sends one tensor at a time."""
 
-    def __init__(self, path: Path, device: Device) -> None:
+    def __init__(self, path: Path, device: Device, convert: Callable[[Any], Any] = lambda contents: contents) -> None:
         self.path, self._device = path, device
         self._tensors: list[Any] = []
         failure = f"{path} is truncated or damaged. {WAY_OUT} Reading it gave"
-        self.contents = as_rank_0_sees(lambda: self._describe(_read_whole(path)), failure)
+        self.contents = as_rank_0_sees(lambda: self._describe(convert(_read_whole(path))), failure)
 
     def fill(self, requests: list[Request], checks_first: bool = False) -> None:
         for stored, part in requests:

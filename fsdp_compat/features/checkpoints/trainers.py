@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from fsdp_compat.engine import versions
 from fsdp_compat.engine.library_types import Accelerator, Trainer
+from fsdp_compat.engine.versions import Range
+from fsdp_compat.fsdp.distributed_config import shards_without_accelerate
 
 STATE_FILE = "trainer_state.json"  # the last file that a checkpoint gets
 
@@ -15,6 +18,22 @@ def trains_with_fsdp(trainer: Trainer) -> bool:
         and trainer.accelerator.distributed_type == "FSDP"
         and not getattr(trainer, "is_distributed_loading_by_transformers", False)
     )
+
+
+def saves_shards(trainer: Trainer) -> bool:
+    """Does every rank take part in this Trainer's checkpoints, whoever has sharded the model?"""
+    return trains_with_fsdp(trainer) or shards_without_accelerate(trainer)
+
+
+def must_gather_loaded(trainer: Trainer, is_checkpoint: bool) -> bool:
+    """Is this a `save_model`, of a model that `from_pretrained` has sharded, that cannot be left to transformers?
+
+    In a checkpoint, a failure must reach every rank. Older releases start the gather on rank 0 alone.
+    """
+    if not shards_without_accelerate(trainer):
+        return False
+    needs_no_gather = hasattr(trainer.model, "peft_config")  # there, an adapter is whole on every rank
+    return is_checkpoint or (versions.matches(transformers=Range(fixed="5.18.0")) and not needs_no_gather)
 
 
 def holds_fsdp_state(accelerator: Accelerator) -> bool:

@@ -28,7 +28,7 @@ from fsdp_compat.fsdp.weights.parts import Part
 from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 from fsdp_compat.ranks.agreement import on_any_rank
 
-_MODEL_FILES = (
+MODEL_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -85,8 +85,10 @@ class Weights:
             place.write({key: parts[weight] for key, weight in by_key.items()} | scales)
 
     def load(self, place: Place) -> Any:
+        return self.load_from(self._open(place), self._wanted(place))
+
+    def load_from(self, source: Source, wanted: list[Weight]) -> Any:
         """Check everything, and only then change the weights."""
-        source = self._open(place)
         known = self._by_key | (adapter_keys(self.layout) if self.is_peft else {})
         found, unexpected = {}, []
         for key, stored in source.contents.items():
@@ -96,7 +98,7 @@ class Weights:
                 unexpected.append(key)
         if self.is_peft:  # stock FSDP1 writes a compiled model's frozen root as flat shards; the base model has them
             found = {weight: stored for weight, stored in found.items() if not _is_frozen_shard(weight, stored)}
-        self._check(source, found, unexpected, self._wanted(place))
+        self._check(source, found, unexpected, wanted)
         with outside_autograd():
             self.layout.prepare_to_load()
             parts = [(found[weight], weight.part()) for weight in self.layout.weights if weight in found]
@@ -153,7 +155,7 @@ class Weights:
     def _open(self, place: Place) -> Source:
         source, device = place.open(self.layout.device), self.layout.device
         folder = place.folder / self._adapter if self._adapter not in (None, "default") else place.folder
-        exported = [folder / name for name in (_ADAPTER_FILES if self.is_peft else _MODEL_FILES)]
+        exported = [folder / name for name in (_ADAPTER_FILES if self.is_peft else MODEL_FILES)]
         if source is None:
             # A folder with an optimizer has lost its weights; one without was saved with save_only_model.
             if not place.index and not _has_optimizer(place):

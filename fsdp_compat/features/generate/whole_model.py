@@ -59,7 +59,7 @@ def _layout_to_edit(model: Module) -> Layout:
     if any(map(is_in_use, states_around(model))):
         raise FsdpCompatError("gathered(write=True) cannot be entered inside a forward pass or another gathered().")
     layout = Layout(model)
-    if layout.is_extended or layout.is_summoned:
+    if layout.splits_layers or layout.is_summoned:
         raise FsdpCompatError(
             "gathered(write=True) works neither with tensor parallelism nor inside summon_full_params."
         )

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Module, Tensor
+from fsdp_compat.fsdp.distributed_config import config_of, is_loaded_sharded, size_of
 from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.param_groups import KEEP_EDITS
 from fsdp_compat.fsdp.states import param_groups, state_of
@@ -104,9 +105,19 @@ class Layout:
     @property
     def is_extended(self) -> bool:
         """Is there tensor parallelism too, or sharding by transformers itself? Their owners know how to save those."""
-        by_transformers = getattr(getattr(self.model, "config", None), "distributed_config", None) is not None
-        tensor_parallel = (getattr(self.model, "_tp_size", None) or 1) > 1
-        return by_transformers or tensor_parallel or any(getattr(u, "_fsdp_extension", None) for u in self.fsdp1_units)
+        return config_of(self.model) is not None or self.splits_layers
+
+    @property
+    def splits_layers(self) -> bool:
+        """Does a rank compute with a part of a layer even when FSDP has gathered it?"""
+        if (getattr(self.model, "_tp_size", None) or 1) > 1 or size_of(config_of(self.model), "ep") > 1:
+            return True
+        return any(getattr(unit, "_fsdp_extension", None) for unit in self.fsdp1_units)
+
+    @property
+    def has_whole_shapes(self) -> bool:
+        """Other kinds of tensor parallelism may hold a part of a weight in what looks like a whole tensor."""
+        return not self.is_extended or is_loaded_sharded(self.model)
 
     def prepare_to_load(self) -> None:
         for unit in self._fsdp2_units:

@@ -112,6 +112,44 @@ class MeshPart(Part):
         return self.local.to(self.local.device_mesh.device_type).full_tensor()
 
 
+class StripedPart(MeshPart):
+    """A DTensor of which a rank holds several blocks, as tensor parallelism cuts a fused gate and up projection."""
+
+    @functools.cached_property
+    def box(self) -> Box:
+        return Box((0,) * len(self.shape), self.shape)
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        where = zip(self.local.device_mesh.get_coordinate(), self.local.placements, strict=True)
+        return tuple(at for at, placement in where if not placement.is_replicate())
+
+    def fill(self, block: Any) -> None:
+        self.local.to_local().copy_(self._own_elements(block))
+
+    def padded(self) -> Any:
+        local = self.local.to_local()
+        positions = self._own_elements(torch.arange(math.prod(self.shape)).view(self.shape))
+        return local.new_zeros(self.shape).put_(positions.to(local.device), local)
+
+    def _own_elements(self, whole: Any) -> Any:
+        from torch.distributed.tensor import distribute_tensor
+
+        mesh, placements = self.local.device_mesh, self.local.placements
+        return distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None).to_local()
+
+
+def _is_striped(tensor: Tensor) -> bool:
+    """FSDP2 also marks its shard as strided if a later dimension of the mesh cuts the same axis. That is one block."""
+    placements, mesh = tensor.placements, tensor.device_mesh
+    for at, placement in enumerate(placements):
+        if hasattr(placement, "split_factor"):
+            later = [i for i in range(at + 1, mesh.ndim) if getattr(placements[i], "dim", None) == placement.dim]
+            if placement.split_factor != math.prod(map(mesh.size, later)):
+                return True
+    return False
+
+
 @dataclass
 class FlatPart(Part):
     """A run of elements in the flattened tensor, as FSDP1 holds them. It may be empty."""
@@ -216,7 +254,9 @@ class LazyPart(Part):
 
 def part_of(tensor: Tensor) -> Part:
     """The part for a DTensor or an ordinary tensor."""
-    return (MeshPart if is_dtensor(tensor) else Part)(tensor.detach())
+    if not is_dtensor(tensor):
+        return Part(tensor.detach())
+    return (StripedPart if _is_striped(tensor) else MeshPart)(tensor.detach())
 
 
 def on_cpu(tensor: Tensor) -> Any:

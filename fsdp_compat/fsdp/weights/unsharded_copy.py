@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.engine.library_types import Module
+from fsdp_compat.fsdp.distributed_config import is_loaded_sharded
 from fsdp_compat.fsdp.quantized import as_weight, has_scales, is_packed
 from fsdp_compat.fsdp.units import bare, is_fsdp2
 from fsdp_compat.fsdp.user_hooks import home_of
@@ -26,6 +27,8 @@ class UnshardedCopy:
         self._originals: list[Any] = []
         self.model = self._copy(layout.model)
         self._follow_back_references(bare(layout.model))
+        if is_loaded_sharded(layout.model):
+            self._forget_mesh()
         for weight in layout.weights:
             value = (values or {}).get(weight)
             if value is None:
@@ -49,6 +52,15 @@ class UnshardedCopy:
     def weight_of(self, value: Any) -> Weight | None:
         """Return the weight that a tensor of the unsharded copy stands for."""
         return self._weights.get(id(value))
+
+    def _forget_mesh(self) -> None:
+        """transformers would gather the copy again, and wait for ranks that have none."""
+        for module in self.model.modules():
+            if "distributed_config" in getattr(vars(module).get("config"), "__dict__", ()):
+                module.config = copy.copy(module.config)
+                del module.config.distributed_config
+            for name in ("_device_mesh", "_tp_size", "_is_distributed_loading_by_transformers"):
+                vars(module).pop(name, None)
 
     def _follow_back_references(self, model: Module) -> None:
         """A helper that points back at the model, as a model card does, would call the sharded one from one rank."""

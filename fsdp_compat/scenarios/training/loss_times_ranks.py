@@ -9,7 +9,7 @@ from torch import nn
 
 from fsdp_compat import rig
 from fsdp_compat.engine.versions import Range
-from fsdp_compat.scenarios import jobs, reference, toys
+from fsdp_compat.scenarios import jobs, layouts, reference, toys
 from fsdp_compat.scenarios.case import FSDP2_TRAINER, Case
 
 
@@ -65,4 +65,5 @@ CASES = [
     Case(train, (1, "t5"), fails_with=DIFFER, proven_on=("latest",), needs=COUNTS),
     Case(overridden, fails_with=DIFFER, proven_on=("latest",), needs={"transformers": Range("5.0")}),
     Case(train, (2, "plain", 2), fails_with=DIFFER, proven_on=("latest", "v4.57"), needs=FSDP2_TRAINER, ranks=3),
+    Case(layouts.loss, ("fsdp",), fails_with="the loss is", proven_on=("latest",), needs=layouts.LOADED_SHARDED),
 ]

@@ -1,0 +1,161 @@
+"""Models that `from_pretrained` has sharded, and the right jobs that pass through the patches for them."""
+
+import copy
+import logging
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers as tf
+
+import fsdp_compat
+from fsdp_compat import rig
+from fsdp_compat.scenarios import jobs, layouts, reference, toys
+
+pytestmark = pytest.mark.long
+EACH_STEP = {"save_strategy": "steps", "save_steps": 1}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "loss tensors",
+        "loss experts",
+        "predict tensors objects",
+        "resume tensors mixture",
+        "resume tensors fsdp tied",
+        "resume tensors lora",
+        "resume experts replicas mixture",
+    ],
+)
+def test_a_task_gives_the_result_of_one_process(on_ranks, words):
+    task, *arguments = words.split()
+    on_ranks(getattr(layouts, task), *arguments, ranks=layouts.RANKS)
+
+
+def test_three_ranks_resume(on_ranks):
+    on_ranks(resumes_unevenly, ranks=3)
+
+
+def resumes_unevenly():
+    base, batch = toys.llama(), toys.lm_batch(6)
+    jobs.trainer(layouts.loaded("fsdp", base), batch, max_steps=2, save_total_limit=1, **EACH_STEP).train()
+    trainer = jobs.trainer(layouts.loaded("fsdp", base), batch, max_steps=3)
+    trainer.train(resume_from_checkpoint=True)
+    return reference.expect_weights(trainer.model, reference.adam(base, batch, 3))
+
+
+def saves_adapter_alone():
+    from safetensors.torch import load_file
+
+    trainer = layouts.trainer_of("fsdp", toys.lora(layouts.loaded("fsdp", toys.llama())), toys.lm_batch(8))
+    trainer.train()
+    if rig.rank() == 0:
+        trainer.save_model(str(rig.scratch() / "adapter"))
+        assert len(load_file(rig.scratch() / "adapter" / "adapter_model.safetensors")) == 8
+    dist.barrier()
+
+
+def test_one_rank_may_still_save_an_adapter(on_ranks):
+    on_ranks(saves_adapter_alone, env={"FSDP_COMPAT_SAVE_WAIT": "5"})
+
+
+def resumes_adapter_from_ddp():
+    rig.start()
+    base, batch = toys.llama(), toys.lm_batch(8)
+    start = layouts.with_lora(copy.deepcopy(base))
+    layouts.trainer_of("fsdp", copy.deepcopy(start), batch, max_steps=1, **EACH_STEP).train()
+    dist.barrier()
+    trainer = layouts.trainer_of("fsdp", layouts.with_lora(layouts.loaded("fsdp", base)), batch)
+    trainer.train(resume_from_checkpoint=True)
+    return reference.expect_weights(trainer.model, reference.adam(start, batch, 2))
+
+
+def test_an_adapter_still_resumes_from_a_checkpoint_made_without_fsdp(on_ranks):
+    on_ranks(resumes_adapter_from_ddp)
+
+
+def settings_seen_by_a_callback():
+    seen = []
+
+    class Looking(tf.TrainerCallback):
+        def on_init_end(self, args, *others, **options):
+            seen.append(args.save_only_model)
+
+    model = layouts.loaded("fsdp", toys.llama())
+    trainer = tf.Trainer(model, tf.TrainingArguments(**jobs.arguments(4, **EACH_STEP)), callbacks=[Looking])
+    return [*seen, trainer.args.save_only_model]
+
+
+def test_the_script_never_sees_its_settings_changed(on_ranks):
+    assert on_ranks(settings_seen_by_a_callback) == [[False, False]] * 2
+
+
+def resumes_without_optimizer():
+    base, batch = toys.llama(), toys.lm_batch(8)
+    layouts.trainer_of("fsdp", layouts.loaded("fsdp", base), batch, max_steps=1, **EACH_STEP).train()
+    if rig.rank() == 0:
+        (rig.scratch() / "out" / "checkpoint-1" / "optimizer.bin").unlink()
+    trainer = layouts.trainer_of("fsdp", layouts.loaded("fsdp", base), batch)
+    with pytest.raises(fsdp_compat.FsdpCompatError, match="has no optimizer"):
+        trainer.train(resume_from_checkpoint=True)
+
+
+def test_a_checkpoint_that_has_lost_its_optimizer_is_refused(on_ranks):
+    on_ranks(resumes_without_optimizer)
+
+
+def patches_that_act(dimension):
+    from transformers.distributed import DistributedConfig
+
+    acted = []
+    logging.getLogger("fsdp_compat").addFilter(lambda record: acted.append(record.getMessage()))
+    logging.getLogger("fsdp_compat").setLevel(logging.INFO)
+    rig.start()
+    base, batch = toys.llama(), toys.lm_batch(4)
+    model = type(base).from_pretrained(jobs.on_disk(base), distributed_config=DistributedConfig(**{dimension: 2}))
+    if dimension == "pp_size":
+        with torch.no_grad():
+            model(input_ids=toys.tokens(1))
+    else:
+        trainer = jobs.trainer(model, batch, per_device_train_batch_size=4, save_only_model=True, **EACH_STEP)
+        trainer.train()
+        trainer.evaluate()
+        reference.expect_weights(trainer.model, reference.adam(base, batch))
+    return acted
+
+
+@pytest.mark.parametrize("dimension", ["tp_size", "pp_size"])
+def test_no_patch_acts_on_a_layout_without_fsdp(on_ranks, dimension):
+    assert on_ranks(patches_that_act, dimension) == [[], []]
+
+
+def edits_and_loads(layout):
+    base = layouts.base_model(layout, "mixture")
+    model = layouts.loaded(layout, base)
+    whole = {name: tensor + 1 for name, tensor in base.state_dict().items()}
+    model.load_state_dict(whole)
+    reference.expect_weights(model, whole)
+    if layout == "fsdp":
+        with fsdp_compat.gathered(model, write=True), torch.no_grad():
+            model.lm_head.weight.zero_()
+        reference.expect_weights(model, {"lm_head.weight": torch.zeros_like(base.lm_head.weight)})
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "tensors"])
+def test_whole_tensors_reach_the_shards(on_ranks, layout):
+    on_ranks(edits_and_loads, layout, ranks=2 * layouts.sharing(layout))
+
+
+def counts_in_bf16():
+    model = layouts.loaded("fsdp", toys.llama(), fsdp_mixed_precision=True)
+    counts = []
+    model.loss_function = lambda logits, num_items_in_batch, **_: counts.append(num_items_in_batch) or logits.mean()
+    ids = toys.tokens(2, length=258)
+    ids = {"input_ids": ids, "labels": ids}
+    jobs.trainer(model, ids, max_steps=1).train()
+    return int(counts[0])
+
+
+def test_mixed_precision_does_not_round_the_token_count(on_ranks):
+    assert on_ranks(counts_in_bf16) == [514, 514]
