@@ -10,7 +10,7 @@ from fsdp_compat.scenarios import jobs, reference, toys
 
 
 def job(fsdp: int, *flags: str) -> str:
-    """FSDP1 is FSDPStrategy, and FSDP2 ModelParallelStrategy. Flags: lora, sharded (files)."""
+    """FSDP1 is FSDPStrategy, and FSDP2 ModelParallelStrategy. Flags: lora, sharded (files), compiled."""
     import lightning
     from lightning.pytorch import strategies
 
@@ -31,6 +31,9 @@ def job(fsdp: int, *flags: str) -> str:
         def configure_model(self) -> None:
             if fsdp == 2 and not hasattr(self.model, "reshard"):
                 jobs.shard(2, self.model)
+                if "compiled" in flags:
+                    torch._dynamo.config.disable = True  # the wrapper and its names matter here, and tracing is slow
+                    self.model = torch.compile(self.model, backend="eager")
 
         def training_step(self, rows: toys.Batch) -> Any:
             return self.model(**rows).loss
