@@ -47,6 +47,11 @@ def hooks_after_loading(model: Module) -> Iterator[tuple[Any, Any]]:
         yield from ((hook, module) for hook in _own(module, ("_load_state_dict_post_hooks",), ()))
 
 
+def drop_hooks_after_loading(copied: Module) -> None:
+    """The copy gets a table of its own, so the module that it was made from keeps them."""
+    copied._load_state_dict_post_hooks = {}
+
+
 def saves_its_own_way(optimizer: Optimizer) -> bool:
     tables = "_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks"
     return bool(_own(optimizer, tables, ("state_dict",)))

@@ -12,7 +12,7 @@ from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.checkpoints.trainers import is_overridden, must_gather_loaded, trains_with_fsdp
 from fsdp_compat.fsdp.owners import states_around, units_around
 from fsdp_compat.fsdp.states import is_in_use
-from fsdp_compat.fsdp.units import is_fsdp1, is_sharded
+from fsdp_compat.fsdp.units import bare, is_fsdp1, is_sharded
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 
@@ -59,7 +59,7 @@ def save_adapter(original: Original, model: Module, *args: Any, **kwargs: Any) -
     if not is_sharded(model):
         return original(model, *args, **kwargs)
     from fsdp_compat.features.checkpoints import pretrained
-    from fsdp_compat.features.checkpoints.adapters import weights_peft_may_save
+    from fsdp_compat.features.checkpoints.adapters import weights_to_save
     from fsdp_compat.fsdp.weights.index import Layout
 
     layout, options = Layout(model), pretrained.keyword_arguments(original, model, args, kwargs)
@@ -67,7 +67,7 @@ def save_adapter(original: Original, model: Module, *args: Any, **kwargs: Any) -
         return original(model, *args, **kwargs)
     note(OF_PEFT.id, "save_pretrained gathers the adapter and writes it as one process would")
     converts = options.get("path_initial_model_for_weight_conversion") or options.get("convert_pissa_to_lora")
-    weights = layout.weights if converts else weights_peft_may_save(layout)
+    weights = layout.weights if converts else weights_to_save(layout, options.get("save_embedding_layers", "auto"))
     return pretrained.save_pretrained(original, layout, options, weights)
 
 
@@ -190,4 +190,47 @@ OF_TRAINER = Patch(
     targets=(Wrap("transformers.trainer", "Trainer.save_model", save_model),),
     upstream="https://github.com/huggingface/transformers/issues/30491",
     collective="one gather for each tensor, and an exchange of errors, in save_model",
+)
+
+
+def save_checkpoints_adapter(
+    original: Original, trainer: Trainer, output_dir: Any = None, _internal_call: bool = False
+) -> Any:
+    result = original(trainer, output_dir, _internal_call)
+    if not _internal_call or output_dir is None or not trains_with_fsdp(trainer):
+        return result
+    from fsdp_compat.features.checkpoints.adapters import is_peft, weights_peft_may_save
+    from fsdp_compat.features.checkpoints.gather import hooked_on_any_rank, unsharded_model
+    from fsdp_compat.features.checkpoints.pretrained import has_own_saver, state_to_save
+    from fsdp_compat.fsdp.weights.index import Layout
+
+    is_sharded_format = "SHARDED" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
+    if not is_sharded_format or not is_peft(bare(trainer.model)) or has_own_saver(bare(trainer.model)):
+        return result
+    layout = Layout(trainer.model)
+    if layout.is_extended or layout.group is not None or hooked_on_any_rank(layout):
+        return result
+    note(ADAPTER_IN_CHECKPOINT.id, "a sharded checkpoint also gets the adapter in peft's format")
+    writes, weights = trainer.args.should_save, weights_peft_may_save(layout)
+    with unsharded_model(layout, f"saving the adapter to {output_dir}", writes, weights, output_dir) as model:
+        if writes:
+            is_safe = getattr(trainer.args, "save_safetensors", True)
+            model.save_pretrained(output_dir, state_dict=state_to_save(layout, model), safe_serialization=is_safe)
+    return result
+
+
+ADAPTER_IN_CHECKPOINT = Patch(
+    id="adapter-in-checkpoint",
+    fixes="Trainer's sharded checkpoint of a peft model also holds an adapter that peft loads",
+    symptom="Can't find 'adapter_config.json' in a checkpoint that was saved with SHARDED_STATE_DICT",
+    cause="""
+        On one process, and with FULL_STATE_DICT, each of Trainer's checkpoints holds the adapter in peft's format, and
+        frameworks resume and evaluate from that. With SHARDED_STATE_DICT it holds only the shards. Here the adapter is
+        gathered and written too, unless the user's own code would take part. Delete this patch when Trainer writes it.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.CRASH,
+    affects={"transformers": Range(), "peft": Range()},
+    targets=(Wrap("transformers.trainer", "Trainer.save_model", save_checkpoints_adapter),),
+    collective="one gather for each adapter tensor, and an exchange of errors, in each sharded checkpoint",
 )

@@ -4,7 +4,7 @@ import sys
 import warnings
 
 from fsdp_compat.engine.library_types import Module
-from fsdp_compat.fsdp.weights.index import Layout, Weight
+from fsdp_compat.fsdp.weights.index import Layout, Weight, is_split
 from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 
 
@@ -54,3 +54,16 @@ def _embedding_weights(unsharded: UnshardedCopy) -> set[Weight]:
             pass
     tensors = [value for layer in layers if layer is not None for value in layer.state_dict(keep_vars=True).values()]
     return {weight for tensor in tensors if (weight := unsharded.weight_of(tensor))}
+
+
+def weights_to_save(layout: Layout, embeddings: bool | str) -> list[Weight]:
+    """As `weights_peft_may_save`, but with no split weight if peft stores none, so that one rank can save alone."""
+    weights = weights_peft_may_save(layout)
+    if any(is_split(weight) and weight.trainable for weight in weights) or not any(map(is_split, weights)):
+        return weights
+    for choice in (False, embeddings):  # with "auto" peft may ask the Hub, so that comes last
+        stored = [adapter_keys(layout, name, choice).values() for name in layout.model.peft_config]
+        if any(is_split(weight) for adapter in stored for weight in adapter):
+            return weights
+    is_learnt_prompt = any(config.is_prompt_learning for config in layout.model.peft_config.values())
+    return weights if is_learnt_prompt else [weight for weight in weights if not is_split(weight)]

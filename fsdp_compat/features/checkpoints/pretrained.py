@@ -61,7 +61,8 @@ def save_pretrained(
 
 def _save_weights(original: Callable[..., Any], layout: Layout, options: dict[str, Any], weights: list[Weight]) -> Any:
     folder, is_main = options["save_directory"], bool(options.get("is_main_process", True))
-    if not any(map(is_split, weights)) and not layout.is_summoned and hasattr(layout.model, "should_save_on_this_rank"):
+    has_own_rule = hasattr(type(layout.model), "should_save_on_this_rank")  # a peft model only forwards the name
+    if has_own_rule and not any(map(is_split, weights)) and not layout.is_summoned:
         is_main = layout.model.should_save_on_this_rank(is_main)
     writes = _writes(layout, weights, "save_pretrained", WAY_OUT, is_main)
     with unsharded_model(layout, "save_pretrained", writes, weights, folder, options.get("max_shard_size")) as model:

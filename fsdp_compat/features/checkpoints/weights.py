@@ -21,12 +21,13 @@ from fsdp_compat.features.checkpoints.reading import (
     listed,
     open_first,
 )
+from fsdp_compat.features.weights.editing import write_back
 from fsdp_compat.fsdp import dcp, quantized, user_hooks
 from fsdp_compat.fsdp.units import bare, plain_name
 from fsdp_compat.fsdp.weights.index import Layout, Weight, outside_autograd
-from fsdp_compat.fsdp.weights.parts import Part
+from fsdp_compat.fsdp.weights.parts import Part, on_cpu
 from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
-from fsdp_compat.ranks.agreement import on_any_rank
+from fsdp_compat.ranks.agreement import failing_together, on_any_rank
 
 MODEL_FILES = (
     "model.safetensors",
@@ -101,18 +102,30 @@ class Weights:
         self._check(source, found, unexpected, wanted)
         with outside_autograd():
             self.layout.prepare_to_load()
-            parts = [(found[weight], weight.part()) for weight in self.layout.weights if weight in found]
-            source.fill([(stored, part) for stored, part in parts if isinstance(stored, Stored)], checks_first=True)
-            for scalar, part in parts:
-                if not isinstance(scalar, Stored):
-                    part.fill(scalar)
+            in_order = {weight: found[weight] for weight in self.layout.weights if weight in found}
+            if self.is_peft and on_any_rank(user_hooks.edits_what_is_loaded(self.layout.model)):
+                self._load_through_hooks(source, in_order)
+            else:
+                _fill(source, [(stored, weight.part()) for weight, stored in in_order.items()])
             self._load_scales(source, found)
         keys = dcp.IncompatibleKeys([key for key, weight in self._by_key.items() if weight not in found], unexpected)
-        if user_hooks.edits_what_is_loaded(self.layout.model):
-            warn_once("an adapter is loaded straight into the shards, so no load_state_dict pre-hook or override runs")
         for hook, module in user_hooks.hooks_after_loading(self.layout.model):
             hook(module, keys)
         return keys
+
+    def _load_through_hooks(self, source: Source, found: dict[Weight, Any]) -> None:
+        """Load an adapter into an unsharded copy first, so that the user's pre-hooks and overrides see it whole."""
+        packed = [weight for weight in found if quantized.is_packed(*weight.holders[0])]
+        _fill(source, [(found.pop(weight), weight.part()) for weight in packed])
+        saved = {weight: Part(torch.empty(weight.shape, dtype=weight.dtype, device="cpu")) for weight in found}
+        _fill(source, [(stored, saved[weight]) for weight, stored in found.items()])
+        values = {weight: on_cpu(weight.part().gather()) for weight in found}
+        model = UnshardedCopy(self.layout, values).model
+        for module in model.modules():
+            user_hooks.drop_hooks_after_loading(module)  # they run on the model itself
+        with failing_together(f"loading {source.path} failed"):
+            model.load_state_dict({name: saved[w].local for w in found for name in w.names}, strict=False)
+        write_back(values)
 
     def _load_scales(self, source: Source, found: dict[Weight, Any]) -> None:
         saved = {plain_name(key): stored for key, stored in source.contents.items() if isinstance(stored, Stored)}
@@ -189,6 +202,13 @@ class Weights:
             if not self.is_peft and source.path.suffix == ".bin":  # as strict as accelerate is
                 raise FsdpCompatError(f"{message}. Nothing was loaded. Build the model as it was when saved.")
             warn_once(message)
+
+
+def _fill(source: Source, parts: list[tuple[Any, Part]]) -> None:
+    source.fill([(stored, part) for stored, part in parts if isinstance(stored, Stored)], checks_first=True)
+    for scalar, part in parts:
+        if not isinstance(scalar, Stored):
+            part.fill(scalar)
 
 
 def _has_optimizer(place: Place) -> bool:
