@@ -86,9 +86,7 @@ class Rendezvous:
 
     def _see_out(self, key: str) -> None:
         """The store ends with the rank that hosts it, and this meeting may be the last thing that the script does."""
-        began = time.monotonic()
-        while count(self._store, key) % _RANKS > 1 and (waited := time.monotonic() - began) < _SEEING_OUT_SECONDS:
-            _pause(waited, self._size)
+        wait_briefly(lambda: count(self._store, key) % _RANKS <= 1, _SEEING_OUT_SECONDS, self._size)
 
 
 def _meet_in_collective(group: Any, patience: Patience, topic: str = "") -> Meeting:
@@ -106,6 +104,13 @@ def _meet_in_collective(group: Any, patience: Patience, topic: str = "") -> Meet
         _pause(waited, dist.get_world_size(group))
     work.wait()
     return Meeting.AGREED if extremes.tolist() == [digest, -digest] else Meeting.DIFFERED
+
+
+def wait_briefly(is_over: Callable[[], bool], seconds: float, ranks: int) -> None:
+    """Poll until it is over, or the time is up."""
+    began = time.monotonic()
+    while not is_over() and (waited := time.monotonic() - began) < seconds:
+        _pause(waited, ranks)
 
 
 def _pause(waited: float, ranks: int) -> None:

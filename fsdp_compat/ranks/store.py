@@ -1,6 +1,7 @@
 """What the default process group's store can do, and how to read it. Imports no torch at the top."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,11 @@ def store_is_a_server() -> bool:
     import torch.distributed as dist
 
     return isinstance(_innermost(), dist.TCPStore)
+
+
+def store_outlives_ranks() -> bool:
+    """Does torchrun's agent host it? Otherwise it may end with rank 0."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def read(store: Any, key: str) -> str:

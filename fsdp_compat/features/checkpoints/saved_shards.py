@@ -1,0 +1,102 @@
+"""Tells whether the object that a script saves holds this rank's shards of a model."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+
+from fsdp_compat.engine.library_types import Tensor
+from fsdp_compat.features.optimizers.table import live_optimizers
+from fsdp_compat.fsdp.tensors import is_dtensor, local_part
+from fsdp_compat.fsdp.weights.local_shards import LocalShard
+
+_SAMPLES = 32
+
+
+class SavedTensors:
+    """A DTensor or ShardedTensor says that it is a part. FSDP1's slices are plain vectors, known by their values."""
+
+    def __init__(self, saved: object) -> None:
+        tensors = _tensors_in(saved)
+        self._is_empty = not tensors
+        self._dtensors = [t for t in tensors if is_dtensor(t) and local_part(t).shape != t.shape]
+        self._chunked = [t for t in tensors if hasattr(type(t), "local_shards")]
+        self._plain = [t for t in tensors if _is_plain(t)]
+
+    def may_hold(self, shards: list[LocalShard]) -> bool:
+        """Could this be the rank's share of a save that every rank makes? When in doubt, it is."""
+        sizes = {local_part(shard.parameter).numel() for shard in shards if shard.is_partial}
+        has_nothing_to_save = not any(local_part(shard.parameter).numel() for shard in _trained(shards))
+        is_like_a_shard = any(tensor.numel() in sizes for tensor in self._plain)
+        return bool(self._is_empty or self._dtensors or self._chunked or is_like_a_shard or has_nothing_to_save)
+
+    def holds_most_of(self, shards: list[LocalShard]) -> bool:
+        """Does it have a part of most trained weights, or of their optimizer state? Less is a look at a few tensors."""
+        trained = _trained(shards)
+        partial = [shard.parameter for shard in trained if shard.is_partial]
+        if any(is_dtensor(shard.parameter) for shard in shards):
+            return _is_most(map(_shapes, self._dtensors), map(_shapes, partial)) and not self._are_gradients(partial)
+        whole_shapes = [shape for shard in trained for shape in shard.whole_shapes]
+        if _is_most((tuple(tensor.size()) for tensor in self._dtensors + self._chunked), whole_shapes):
+            return True
+        states = [_state_for(partial, optimizer) for optimizer in live_optimizers()]
+        return any(map(self._has_values_of, [partial, *states]))
+
+    def _has_values_of(self, slices: list[Tensor]) -> bool:
+        vectors = [tensor for tensor in self._plain if tensor.dim() == 1 and tensor.is_floating_point()]
+        if not _is_most(map(len, vectors), (tensor.numel() for tensor in slices)):
+            return False
+        found, dtypes = list(map(_sample, vectors)), {vector.dtype for vector in vectors}
+        return any(_is_most(found, (_sample(tensor, dtype) for tensor in slices)) for dtype in dtypes)
+
+    def _are_gradients(self, parameters: list[Tensor]) -> bool:
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        return len(self._dtensors) <= len(gradients) and _is_most(map(_sample, self._dtensors), map(_sample, gradients))
+
+
+def _tensors_in(saved: object) -> list[Any]:
+    """It runs none of the user's code, and ends on a container that holds itself."""
+    tensors, waiting, seen = [], [saved], set()
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, dict | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            waiting.extend(dict.values(value) if isinstance(value, dict) else value)
+    return tensors
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    if type(tensor) is not torch.Tensor and (is_dtensor(tensor) or not isinstance(tensor, torch.nn.Parameter)):
+        return False
+    is_lazy = isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+    return not is_lazy and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _trained(shards: list[LocalShard]) -> list[LocalShard]:
+    """A frozen model, such as an average of weights, counts as a whole."""
+    return [shard for shard in shards if shard.parameter.requires_grad] or shards
+
+
+def _state_for(slices: list[Tensor], optimizer: Any) -> list[Tensor]:
+    state = getattr(optimizer, "state", {})
+    pairs = [(tensor, value) for tensor in slices if tensor in state for value in _tensors_in(state[tensor])]
+    return [value for tensor, value in pairs if _is_plain(value) and value.shape == tensor.shape]
+
+
+def _is_most(found: Iterable[Hashable], wanted: Iterable[Hashable]) -> bool:
+    counts = Counter(wanted)
+    return 2 * (Counter(found) & counts).total() > counts.total()
+
+
+def _shapes(tensor: Tensor) -> Hashable:
+    return tensor.shape, local_part(tensor).shape
+
+
+def _sample(tensor: Tensor, dtype: Any = None) -> Hashable:
+    """Return the size and some evenly spaced values, as text so that NaNs are equal."""
+    flat = local_part(tensor).detach().reshape(-1)
+    picked = flat[:: len(flat) // _SAMPLES + 1].to(dtype or flat.dtype)
+    return len(flat), "" if flat.is_meta else repr(picked.tolist())

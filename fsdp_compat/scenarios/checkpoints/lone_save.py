@@ -1,0 +1,55 @@
+"""Rank 0 alone saves its shards. It must raise by the next backward pass, or as the job ends."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fsdp_compat import rig
+from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.scenarios import jobs, reference, toys
+from fsdp_compat.scenarios.case import FSDP2, Case
+
+
+def sharded_model(fsdp: int) -> Any:
+    return jobs.shard(fsdp, toys.llama(use_cache=False), **{"use_orig_params": True} if fsdp == 1 else {})
+
+
+def copies_of_shards(model: Any) -> dict[str, Any]:
+    return {name: parameter.detach().cpu().clone() for name, parameter in model.named_parameters()}
+
+
+def expect_stop_on_rank_0(call: Any) -> str:
+    message = ""
+    try:
+        call()
+    except FsdpCompatError as error:
+        message = str(error)
+    if rig.rank():
+        return rig.expect(not message, message)
+    return rig.expect("model.pt holds only rank 0's shards" in message, message or "the lone save was not reported")
+
+
+def in_training(fsdp: int) -> str:
+    model, batch = sharded_model(fsdp), toys.lm_batch(2 * rig.world())
+    if rig.rank() == 0:
+        torch.save(model.state_dict() if fsdp == 2 else copies_of_shards(model), rig.scratch() / "model.pt")
+    expect_stop_on_rank_0(model(**toys.mine(batch)).loss.backward)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    return reference.expect_weights(model, reference.sgd(toys.llama(), batch), "after the stop, the weights")
+
+
+def at_the_end(fsdp: int) -> str:
+    model = sharded_model(fsdp)
+    if rig.rank() == 0:
+        torch.save(copies_of_shards(model), rig.scratch() / "model.pt")
+    dist.barrier()
+    return expect_stop_on_rank_0(dist.destroy_process_group)
+
+
+FAULT = "not reported"
+CASES = [
+    Case(in_training, (2,), fails_with=FAULT, proven_on=("latest", "v4.57"), needs=FSDP2),
+    Case(in_training, (1,), fails_with=FAULT, proven_on=("latest", "v4.44")),
+    Case(at_the_end, (1,), fails_with=FAULT, proven_on=("latest",)),
+]

@@ -1,0 +1,221 @@
+"""A script's own saves: which are lone saves of shards, and which look like one and are right."""
+
+import functools
+import io
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch.distributed.fsdp import FullStateDictConfig, ShardingStrategy, StateDictType
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+from fsdp_compat import rig
+from fsdp_compat.scenarios import jobs, reference, saving, toys
+from fsdp_compat.scenarios.checkpoints.lone_save import copies_of_shards, expect_stop_on_rank_0
+
+long = functools.partial(pytest.param, marks=pytest.mark.long)
+EXITS_AFTER_A_SAVE = """
+import os, sys, torch, torch.distributed as dist, fsdp_compat
+from torch.distributed.fsdp import fully_shard
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = fully_shard(torch.nn.Linear(4, 4), mesh=dist.init_device_mesh("cpu", (2,)))
+if dist.get_rank() == 0:
+    torch.save(model.state_dict(), "model.pt")
+dist.barrier()
+"""
+
+
+class Training:
+    def __init__(self, fsdp, flags=""):
+        rig.start()
+        options = {"use_orig_params": "flat" not in flags} if fsdp == 1 else {}
+        if "hybrid" in flags:
+            by_mesh = {"device_mesh": rig.mesh(2, 2), "sharding_strategy": ShardingStrategy.HYBRID_SHARD}
+            options |= by_mesh if fsdp == 1 else {"mesh": rig.mesh(2, 2)}
+        self.model = jobs.shard(fsdp, saving.build(flags), **options)
+        self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad])
+        self.own, self.lone = rig.scratch() / f"part{rig.rank()}.pt", rig.scratch() / "model.pt"
+        self.step()
+
+    def step(self):
+        self.optimizer.zero_grad()
+        self.model(**toys.mine(saving.batch(""))).loss.backward()
+        self.optimizer.step()
+
+
+def right_saves(fsdp, flags):
+    job = Training(fsdp, flags)
+    model = job.model
+    if rig.rank() == 0:  # before any other save, whose counts could hide these
+        first = next(p for p in model.parameters() if p.requires_grad)
+        looped = {"weight": first.detach()}
+        looped["self"] = looped
+        gradients = [p.grad.clone() for p in model.parameters() if p.grad is not None]
+        for dump in (first, looped, gradients):
+            torch.save(dump, job.lone)
+        torch.save(copies_of_shards(model), io.BytesIO())
+    whole = reference.weights(model)
+    if rig.rank() == 0:
+        torch.save(whole, job.lone)
+    job.step()
+    for saved in (lambda: copies_of_shards(model), job.optimizer.state_dict):
+        for turn in range(rig.world()):
+            if turn == rig.rank():
+                torch.save(saved(), job.own)
+            dist.barrier()
+        job.step()
+    writer = threading.Thread(target=torch.save, args=(copies_of_shards(model), job.own))
+    for turn in range(rig.world()):
+        if turn == rig.rank():
+            writer.start()
+            writer.join()
+        job.step()
+    if fsdp == 2:
+        dcp.save(model.state_dict(), checkpoint_id=rig.scratch() / "dcp")
+        dcp.async_save(model.state_dict(), checkpoint_id=rig.scratch() / "async").result()
+    torch.save(copies_of_shards(model), job.own)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(("fsdp", "flags", "ranks"), [(1, "lora", 3), long(1, "flat", 2), (2, "", 2)])
+def test_dumps_buffers_and_each_ranks_own_files_are_no_lone_saves(on_ranks, fsdp, flags, ranks):
+    on_ranks(right_saves, fsdp, flags, ranks=ranks)
+
+
+def lone_saves(fsdp, flags):
+    job = Training(fsdp, flags)
+    saves = [
+        lambda: torch.save({"optimizer": job.optimizer.state_dict(), "step": 1}, job.lone),
+        lambda: torch.save(
+            {n: p.detach().half() for n, p in job.model.named_parameters() if p.requires_grad}, job.lone
+        ),
+    ]
+    if fsdp == 1:
+        with FSDP.state_dict_type(job.model, StateDictType.SHARDED_STATE_DICT):
+            chunks = job.model.state_dict()
+        saves += [lambda: save_file(copies_of_shards(job.model), job.lone), lambda: torch.save(chunks, job.lone)]
+    for save in saves:
+        torch.save({"cpu": torch.get_rng_state()}, job.own)
+        if rig.rank() == 0:
+            save()
+        expect_stop_on_rank_0(lambda: job.model(**toys.mine(saving.batch(""))).loss.backward())
+        job.optimizer.step()
+        dist.barrier()  # or rank 0 might take the next save for its peers' answer
+        torch.save(copies_of_shards(job.model), job.own)  # a right save, after the error was caught
+        job.step()
+
+
+@pytest.mark.parametrize(("fsdp", "flags", "ranks"), [(1, "", 2), long(1, "flat", 2), long(2, "lora", 3)])
+def test_a_lone_save_of_any_form_is_reported(on_ranks, fsdp, flags, ranks):
+    on_ranks(lone_saves, fsdp, flags, ranks=ranks)
+
+
+def saves_by_replicas(fsdp, savers):
+    job = Training(fsdp, "hybrid")
+    if rig.rank() in savers:
+        torch.save(copies_of_shards(job.model), job.own)
+    try:
+        job.step()
+    except RuntimeError as error:
+        return "holds only" in str(error)
+    return False
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fsdp", [1, 2])
+@pytest.mark.parametrize(("savers", "stopped"), [([0, 1], []), ([0, 3], []), ([0, 2], [0, 2])])
+def test_any_replica_may_save_a_shard(on_ranks, fsdp, savers, stopped):
+    assert on_ranks(saves_by_replicas, fsdp, savers, ranks=4) == [rank in stopped for rank in range(4)]
+
+
+def saves_after_rank_0_has_left():
+    job, store = Training(2), dist.distributed_c10d._get_default_store()
+    if rig.rank():
+        store.wait(["rank 0 has left"])
+    torch.save(job.model.state_dict(), job.own)
+    dist.destroy_process_group()
+    store.set(f"rank {rig.rank()} has left", "")
+    store.wait(["rank 1 has left"])
+
+
+@pytest.mark.long
+def test_a_rank_may_save_after_another_has_ended(on_ranks):
+    on_ranks(saves_after_rank_0_has_left)
+
+
+@pytest.mark.long
+def test_a_lone_save_at_the_end_of_a_script_fails_the_job_and_keeps_the_weights(tmp_path):
+    (tmp_path / "train.py").write_text(EXITS_AFTER_A_SAVE)
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    job = subprocess.run(
+        [*command, "--nproc-per-node=2", "train.py"], cwd=tmp_path, env=env, capture_output=True, text=True
+    )
+    assert job.returncode and "FsdpCompatError: model.pt holds only rank 0's shards" in job.stderr, job.stderr
+    parts = [torch.load(tmp_path / f"model.pt.rank{rank}", weights_only=False)["weight"] for rank in range(2)]
+    torch.manual_seed(0)
+    assert torch.cat([part.to_local() for part in parts]).equal(torch.nn.Linear(4, 4).weight)
+
+
+def unwrapped_on_rank_0():
+    job = Training(1)
+    config = FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
+    with FSDP.state_dict_type(job.model, StateDictType.FULL_STATE_DICT, config):
+        state = job.model.module.state_dict()
+    want = reference.weights(job.model)
+    job.step()
+    assert rig.rank() or (not reference.max_diff(state, want) and all(value.is_cpu for value in state.values()))
+    if rig.rank() == 0:  # with no unit inside it the call is no collective, and stays so
+        job.model.module.model.layers[0].module.state_dict()
+
+
+@pytest.mark.usefixtures("device")
+def test_the_unwrapped_state_dict_follows_the_wrappers_settings(on_ranks):
+    on_ranks(unwrapped_on_rank_0, needs_device=True)
+
+
+def ignored_adapter(fsdp):
+    rig.start()
+    model = saving.build("lora").to(rig.device())
+    adapter = [p for p in model.parameters() if p.requires_grad]
+    options = {"ignored_states": adapter, "use_orig_params": True} if fsdp == 1 else {"ignored_params": set(adapter)}
+    model = jobs.shard(fsdp, model, **options)
+    if rig.rank() == 0:
+        model.save_pretrained(rig.scratch() / "final")
+    saving.expect_saved(rig.scratch() / "final", saving.build("lora"))
+
+
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_rank_0_alone_saves_an_adapter_that_is_not_sharded(on_ranks, fsdp):
+    on_ranks(ignored_adapter, fsdp, env={"FSDP_COMPAT_SAVE_WAIT": "5"})
+
+
+def hook_edits_the_adapter(fsdp, flags):
+    def halve(state, prefix, *_):
+        state[f"{prefix}weight"] = state[f"{prefix}weight"] / 2
+
+    def layer_of(model):
+        return next(module for name, module in model.named_modules() if name.endswith("lora_B.default"))
+
+    saving.launch(fsdp, flags)
+    checkpoint, resumed, ends = saving.checkpointed(flags), saving.trainer(flags, max_steps=3), []
+    layer_of(resumed.model)._register_load_state_dict_pre_hook(halve)
+    layer_of(resumed.model).register_load_state_dict_post_hook(lambda *_: ends.append(1))
+    resumed.training_step = lambda *_, **__: torch.zeros((), device=rig.device())  # the weights stay as loaded
+    resumed.train(resume_from_checkpoint=str(checkpoint))
+    want = reference.adam(saving.build(flags), saving.batch(flags), 2)
+    layer_of(want).weight.data /= 2
+    reference.expect_weights(resumed.model, want)
+    assert ends == [1]
+
+
+@pytest.mark.parametrize(("fsdp", "flags"), [(1, "lora"), long(2, "lora+sharded")])
+def test_load_hooks_run_for_an_adapters_checkpoint(on_ranks, fsdp, flags):
+    on_ranks(hook_edits_the_adapter, fsdp, flags)
