@@ -18,10 +18,13 @@ def awaits_unscaling(scaler: Any, optimizer: Optimizer) -> bool:
 
 @contextlib.contextmanager
 def overflow_flags_as_scalars(scaler: Any, optimizer: Optimizer) -> Iterator[None]:
-    """They get their shape back, since `update` adds those of several optimizers in place."""
+    """Each counts the ranks that overflowed, and a fused kernel skips only for exactly 1.
+
+    They get their shape back, since `update` adds those of several optimizers in place.
+    """
     state = scaler._per_optimizer_states[id(optimizer)]
     flags = state["found_inf_per_device"]
-    state["found_inf_per_device"] = {device: flag.reshape(()) for device, flag in flags.items()}
+    state["found_inf_per_device"] = {device: flag.reshape(()).clamp(max=1) for device, flag in flags.items()}
     try:
         yield
     finally:

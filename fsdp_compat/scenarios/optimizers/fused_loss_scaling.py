@@ -1,4 +1,4 @@
-"""Fused AdamW under `ShardedGradScaler` skips, on every rank, the step in which one rank's shard has overflowed."""
+"""Fused AdamW under `ShardedGradScaler` skips, on every rank, the step in which some ranks' shards have overflowed."""
 
 import torch
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
@@ -18,7 +18,7 @@ def overflow(*flags: str) -> str:
     scaler = ShardedGradScaler(rig.device().type, init_scale=8)
     for step in range(3):
         scaler.scale(model(**toys.mine(batch)).loss).backward()
-        if step == 1 and rig.rank() == 0:
+        if step == 1 and rig.rank() < rig.world() - 1:
             next(p.grad for p in model.parameters() if p.grad is not None)[0] = torch.inf
         if "unscales" in flags:
             scaler.unscale_(optimizer)
@@ -30,6 +30,13 @@ def overflow(*flags: str) -> str:
 
 NEEDS = {"torch": Range("2.4")}  # for the fused kernel on CPU
 CASES = [
-    Case(overflow, ("unscales",), fails_with="match the broadcast shape", proven_on=("latest", "v4.57"), needs=NEEDS),
+    Case(
+        overflow,
+        ("unscales",),
+        fails_with="match the broadcast shape",
+        proven_on=("latest", "v4.57"),
+        needs=NEEDS,
+        ranks=3,
+    ),
     Case(overflow, ("flat",), fails_with="wrong: .*weights differ", proven_on=("latest", "v4.57"), needs=NEEDS),
 ]
