@@ -7,7 +7,7 @@ from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Accelerator, Module
-from fsdp_compat.engine.messages import announce, note, warn_once
+from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import old_parameters
@@ -49,10 +49,6 @@ def clip_in_torch(
         has_fsdp1_shards = norms.may_have_picked_none(roots)
     # One rank may measure alone, and a rank that holds nothing of a tensor may leave out the call for it.
     if has_fsdp1_shards and not _by_accelerate.get() and (max_norm >= _NEVER_CLIPS or hasattr(parameters, "grad")):
-        warn_once(
-            "for a single tensor, or a max_norm of a million or more, torch's clip_grad_norm_ takes the norm of this "
-            "rank's FSDP1 shards only. For the whole norm, call FSDP's or accelerate's on every rank"
-        )
         has_fsdp1_shards = False
     meshes = {param.device_mesh if is_dtensor(param) else None for param in params if param.grad is not None}
     if not has_fsdp1_shards and len(meshes) < 2 and not any(map(norms.is_out_of_reach, params[:1])):
@@ -89,13 +85,17 @@ def over_all_ranks(norm: Any) -> Any:
 def clip_in_accelerate(original: Original, accelerator: Accelerator, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     if accelerator.distributed_type != "FSDP":
         return original(accelerator, parameters, *args, **kwargs)
+    import torch
+
+    from fsdp_compat.features.training import gradient_norms as norms
+
     params = listed(parameters)
     # accelerate compares its models' lists with `==`, which raises for any other list of the same length.
     lists = ((model, list(model.parameters())) for model in accelerator._models)
     models = [model for model, own in lists if len(own) == len(params) and all(map(operator.is_, own, params))]
-    if not models and (accelerator.scaler or not getattr(accelerator, "is_fsdp2", False)):  # it would unscale twice
-        import torch
-
+    unscales_twice = not models and (accelerator.scaler or not getattr(accelerator, "is_fsdp2", False))
+    is_offloaded = bool(params) and params[0].is_cpu and accelerator.device.type != "cpu"
+    if unscales_twice or (is_offloaded and norms.is_out_of_reach(params[0])):
         accelerator.unscale_gradients()
         token = _by_accelerate.set(True)
         try:

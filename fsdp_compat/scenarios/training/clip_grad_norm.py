@@ -8,7 +8,7 @@ import torch
 from fsdp_compat import rig
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.scenarios import jobs, reference, toys, uneven_use, variants
-from fsdp_compat.scenarios.case import FSDP2, FSDP2_ACCELERATE, Case
+from fsdp_compat.scenarios.case import FSDP2, FSDP2_ACCELERATE, FSDP2_TRAINER, Case
 
 
 def chosen(model: Any, which: str) -> list[Any]:
@@ -50,6 +50,20 @@ def clip(fsdp: int, route: str, which: str, *flags: str) -> str:
     return figure
 
 
+def offloaded_in_trainer() -> str:
+    """Trainer's own arguments start no back end for the host."""
+    rig.start()
+    model, batch = toys.llama(use_cache=False), toys.lm_batch(2 * rig.world())
+    alone = copy.deepcopy(model).to(rig.device())
+    alone(**toys.on_device(batch)).loss.backward()
+    torch.nn.utils.clip_grad_norm_(alone.parameters(), 0.1)
+    torch.optim.SGD(alone.parameters(), lr=1.0).step()
+    options = {"optim": "sgd", "learning_rate": 1.0, "max_steps": 1, "max_grad_norm": 0.1}
+    trainer = jobs.trainer(model, batch, fsdp="full_shard offload", **options)
+    trainer.train()
+    return reference.expect_weights(trainer.model, alone)
+
+
 NORM, HYBRID = "the norm is", {"torch": Range("2.4")}
 CASES = [
     Case(clip, (1, "accelerate", "trainable"), fails_with=NORM, proven_on=("latest", "v4.57", "oldest")),
@@ -59,4 +73,11 @@ CASES = [
     Case(clip, (1, "raw", "trainable", "flat", "inf"), fails_with=NORM, proven_on=("v4.44",)),
     Case(clip, (1, "raw", "trainable", "hybrid"), fails_with=NORM, proven_on=("latest",), needs=HYBRID, ranks=4),
     Case(clip, (2, "raw", "trainable", "scalar"), fails_with=NORM, proven_on=("v4.57",), needs=FSDP2),
+    Case(
+        offloaded_in_trainer,
+        fails_with="No backend type associated with device type cpu",
+        proven_on=("latest",),
+        needs=FSDP2_TRAINER,
+        needs_device=True,
+    ),
 ]
