@@ -111,7 +111,7 @@ def train(fsdp: int, model: Any, blocks: set[type], inputs: Inputs, batches: int
     alone = copy.deepcopy(model).to(rig.device())
     model = jobs.shard(fsdp, model, *blocks, **options(fsdp, flags))
     per_step = 2 if {"no-sync", "accumulate"} & set(flags) else 1
-    optimizers = [_optimizer(each, "flat" in flags or "bf16" in flags) for each in (alone, model)]
+    optimizers = [_optimizer(each, "bf16" in flags) for each in (alone, model)]
     # torch's scaler needs a CPU back end for FSDP2's offloaded gradients.
     in_fp16 = "bf16" not in flags and not (fsdp == 2 and "offload" in flags) and variants.takes("fp16")
     scalers = [variants.scaler(is_fsdp1) if in_fp16 else None for is_fsdp1 in (False, fsdp == 1)]
@@ -142,7 +142,7 @@ def _backward(model: Any, batch: dict[str, Any], share: float, scaler: Any) -> N
 
 
 def _optimizer(model: Any, momentum_only: bool) -> Any:
-    # Adam counts steps for a flat parameter as a whole, and magnifies bf16's rounding.
+    # Adam magnifies bf16's rounding.
     params = [param for param in model.parameters() if param.requires_grad]
     if momentum_only:
         return torch.optim.SGD(params, lr=0.02, momentum=0.5, weight_decay=0.5)

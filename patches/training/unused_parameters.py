@@ -262,8 +262,8 @@ FSDP1_UNUSED = Patch(
     cause="""
         FSDP1 gives a unit one flat gradient, with zeros for the parameters that were not used. One process gives
         those no gradient, so its optimizer skips them. Under FSDP1 weight decay shrinks them and momentum moves them
-        on. With CPU offload, a unit that no rank ran even gets its last gradient again. Delete this patch when FSDP1
-        is no longer supported.
+        on. With `use_orig_params=False` Adam also counts that step for them. With CPU offload, a unit that no rank ran
+        even gets its last gradient again. Delete this patch when FSDP1 is no longer supported.
     """,
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,

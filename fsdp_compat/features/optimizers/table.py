@@ -8,6 +8,7 @@ from fsdp_compat.engine.library_types import Optimizer
 
 if TYPE_CHECKING:
     from fsdp_compat.features.optimizers.early import Undecided
+    from fsdp_compat.features.optimizers.step_counts import StepCounts
     from fsdp_compat.features.optimizers.whole_step import Examined
 
 
@@ -22,6 +23,7 @@ class OptimizerRecord:
     examined: "Examined | None" = None  # one that needs whole parameters
     is_watched: bool = False  # one of unknown needs, whose first step is or has been watched
     has_checked_groups: bool = False
+    step_counts: dict[Any, "StepCounts"] = dataclasses.field(default_factory=dict)  # by flat parameter
 
 
 _records: dict[int, OptimizerRecord] = {}  # by id, since an optimizer need not be hashable
