@@ -1,0 +1,100 @@
+"""A script that shards a transformers model's blocks and not the model leaves its embeddings to nobody.
+
+Nothing averages their gradients, so each rank trains its own. That is how a script keeps a head or experts apart, so
+only the input embeddings count, and only if no unit has been told to ignore them. The job is stopped when they began
+equal and have come apart, which an all-reduce of its own prevents. Delete this patch when FSDP demands a root.
+"""
+
+import contextlib
+import weakref
+from typing import Any
+
+from fsdp_compat.engine.errors import FsdpCompatError
+from fsdp_compat.engine.library_types import Module
+from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.loading.checksums import checksum
+from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.owners import units_around
+from fsdp_compat.fsdp.process_groups import Peers, peers_of
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
+from fsdp_compat.fsdp.states import reduces_gradients
+from fsdp_compat.fsdp.tensors import is_shard
+from fsdp_compat.ranks.votes import largest
+
+# The reducing backward passes that compare, until the weight first moves. Accumulation and warm-up delay that.
+_COMPARING = [2**power for power in range(11)]
+_unchecked: "weakref.WeakKeyDictionary[Module, None]" = weakref.WeakKeyDictionary()  # a block knows no parent
+
+
+def post_init(original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:
+    _unchecked[model] = None
+    return original(model, *args, **kwargs)
+
+
+class OutsideEmbeddings(Handler):
+    """Each block is a root of its own, and the first to run watches for all."""
+
+    def __init__(self, model: ShardedModel, parent: Module, table: Module, peers: Peers) -> None:
+        super().__init__(model)
+        self.name = next(name for name, module in parent.named_modules() if module is table)
+        self.table, self.peers = weakref.ref(table), peers
+        self.passes = self.at_start = 0
+
+    @classmethod
+    def start(cls, model: ShardedModel) -> Handler | None:
+        parents = [one for one in list(_unchecked) if not units_around(one) and model.module in one.modules()]
+        for parent in parents:
+            del _unchecked[parent]
+        if not parents or (table := embeddings_outside(parents[-1])) is None:
+            return None
+        peers = peers_of(model.root)
+        return cls(model, parents[-1], table, peers) if peers and peers.size > 1 and peers.can_talk() else None
+
+    def after_backward(self) -> None:
+        if all(reduces_gradients(self.root)):
+            self.passes += 1
+            if self.passes in _COMPARING:
+                self.compare()
+
+    def compare(self) -> None:
+        table = self.table()
+        own = checksum([] if table is None else [table.weight])
+        highest, lowest = map(abs, largest(self.peers, [own, -own]))
+        if self.passes == 1:
+            self.at_start = own
+        if highest != lowest or own != self.at_start or self.passes == _COMPARING[-1]:
+            self.stand_down()
+        if highest != lowest and self.passes > 1:
+            note(PATCH.id, "embeddings that lie in no unit have come apart")
+            raise FsdpCompatError(
+                f"{self.name}.weight lies in no FSDP unit, so nothing averages its gradient, and the ranks' copies "
+                "have come apart. Shard the whole model too, after its blocks. If each rank is to train its own "
+                f"embeddings, set FSDP_COMPAT_DISABLE={PATCH.id}."
+            )
+
+
+def embeddings_outside(parent: Any) -> Module | None:
+    from torch import nn
+
+    with contextlib.suppress(NotImplementedError, AttributeError):  # a model need not have any
+        table = parent.get_input_embeddings()
+        is_outside = isinstance(table, nn.Embedding) and table in parent.modules() and not units_around(table)
+        if is_outside and table.weight.requires_grad and not is_shard(table.weight):
+            return table
+    return None
+
+
+PATCH = Patch(
+    id="unsharded-root",
+    fixes="a job that shards only a transformers model's blocks is stopped when its ranks' embeddings come apart",
+    symptom="With only the blocks sharded, the embeddings and the head differ from rank to rank",
+    kind=Kind.STOP,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"torch": Range(), "transformers": Range()},
+    collective="only with such embeddings: a small all-reduce in a few backward passes, up to the first update",
+    targets=(
+        Wrap("transformers.modeling_utils", "PreTrainedModel.post_init", post_init),
+        *events.each_model(OutsideEmbeddings),
+    ),
+)
