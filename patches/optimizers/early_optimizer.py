@@ -2,7 +2,8 @@
 
 State that it has already, as Adagrad's, keeps the whole shape. Here both follow to the shards: when the optimizer is
 prepared, saved or loaded with the model, or at a first step at which only the shards have gradients. A script that
-steps the old parameters as master weights is left alone. Delete this patch when FSDP keeps the parameter objects.
+steps the old parameters as master weights is left alone, or stopped if it begins that only in a later step. Delete
+this patch when FSDP keeps the parameter objects.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from fsdp_compat.engine import marks
 from fsdp_compat.engine.library_types import Accelerator, Module, Optimizer
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.optimizers import old_parameters, pairing
+from fsdp_compat.features.optimizers import late_masters, old_parameters, pairing
 from fsdp_compat.features.optimizers.table import is_early, live_optimizers, record_of, undecided_optimizers
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
@@ -65,7 +66,9 @@ class Passes(Handler):
     def before_forward(self, *_: Any) -> None:
         if undecided_optimizers():
             moving().tidy_up()
-        if not undecided_optimizers():  # a model that is sharded later has a handler of its own
+        if (
+            not late_masters.are_possible() and not undecided_optimizers()
+        ):  # a model that is sharded later has a handler of its own
             self.stand_down()
 
 

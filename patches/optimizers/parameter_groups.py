@@ -5,12 +5,13 @@ the original parameters are kept where groups are known to need them, and a job 
 out empty is stopped at its first step. Delete this patch when FSDP1 is no longer supported.
 """
 
+import weakref
 from typing import Any
 
 from fsdp_compat.engine import marks
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Accelerator, Module, Optimizer, Trainer
-from fsdp_compat.engine.messages import announce, warn_once
+from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import kinds, pairing
 from fsdp_compat.features.optimizers.step_hooks import TIDYING, StepWatch
@@ -19,7 +20,8 @@ from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, is_shard
 from fsdp_compat.fsdp.units import is_sharded
 
-WAY_OUT = "Choose the groups before the model is sharded, or by name with use_orig_params=True"
+# The names of each module's weights that Trainer does not decay, where they must stay in flat parameters all the same.
+_spared: "weakref.WeakKeyDictionary[Module, set[str]]" = weakref.WeakKeyDictionary()
 
 
 def group_added(optimizer: Optimizer) -> None:
@@ -55,16 +57,25 @@ def check_groups(optimizer: Optimizer) -> None:
         if is_shard(parameter) and parameter.requires_grad
     ]
     matrices = [weight for held in sliced for weight in held if len(weight.shape) > 1]
-    if True in unused and matrices:
-        problem = "every parameter group with weight decay is empty, since under FSDP1 all parameters are flat"
-        # A script may spare adapters alone, tables of biases or a head of two layers, by name.
-        if len(matrices) < sum(map(len, sliced)) and sum(is_layer(weight.holders[0][0]) for weight in matrices) > 2:
-            raise FsdpCompatError(
-                f"Nothing would be decayed: {problem}. {WAY_OUT}. If no decay is meant, leave out the empty group."
-            )
-        warn_once(f"{problem}. If you chose them by their dimensions, nothing is decayed. {WAY_OUT}")
-    elif False in unused and any({len(weight.shape) > 1 for weight in held} == {True, False} for held in sliced):
-        warn_once(f"the group without weight decay is empty, and flat parameters hold the norms and biases. {WAY_OUT}")
+    # A script may spare adapters alone, tables of biases or a head of two layers, by name.
+    is_whole_model = len(matrices) < sum(map(len, sliced)) and sum(is_layer(w.holders[0][0]) for w in matrices) > 2
+    if True in unused and is_whole_model:
+        raise FsdpCompatError(
+            "Nothing would be decayed: every parameter group with weight decay is empty, since under FSDP1 all "
+            "parameters are flat. Choose the groups before the model is sharded, or by name with "
+            "use_orig_params=True. If no decay is meant, leave out the empty group."
+        )
+    # A script's own group without decay may be empty on one process too, so only Trainer's word counts.
+    if False in unused and (spared := [weight for held in sliced for weight in held if is_spared(*weight.holders[0])]):
+        raise FsdpCompatError(
+            f"Trainer spares {spared[0].name} from weight decay, and it would be decayed with its flat parameter. Set "
+            f"use_orig_params=True and a state_dict_type other than LOCAL_STATE_DICT. If that decay is meant, set "
+            f"FSDP_COMPAT_DISABLE={PATCH.id}."
+        )
+
+
+def is_spared(module: Module, name: str) -> bool:
+    return name in _spared.get(module, ())
 
 
 def is_layer(module: Module) -> bool:
@@ -72,13 +83,15 @@ def is_layer(module: Module) -> bool:
     return any(kinds.is_instance(module, *layer) for layer in (*layers, ("transformers.pytorch_utils", "Conv1D")))
 
 
-def keep_originals(accelerator: Accelerator, reason: str) -> None:
+def keep_originals(accelerator: Accelerator, reason: str) -> bool:
+    """Return whether the optimizer will see the original parameters."""
     plugin = getattr(accelerator.state, "fsdp_plugin", None)
     if plugin and getattr(plugin, "fsdp_version", 1) == 1 and not plugin.use_orig_params:
         if "LOCAL" in str(plugin.state_dict_type):  # such checkpoints hold the flat parameters themselves
-            return warn_once(f"set use_orig_params=True and another state_dict_type, since {reason}")
+            return False
         announce(PATCH.id, f"use_orig_params is turned on, since {reason}")
         plugin.use_orig_params = True
+    return True
 
 
 def prepare(original: Original, accelerator: Accelerator, *objects: Any, **kwargs: Any) -> Any:
@@ -104,10 +117,17 @@ def wrap_model(original: Original, trainer: Trainer, model: Module, *args: Any, 
         elif trainer.args.optim == "adafactor":
             keep_originals(trainer.accelerator, "the optimizer needs each parameter's shape")
         elif trainer.args.weight_decay:
-            decayed = set(trainer.get_decay_parameter_names(model))
-            if any(p.requires_grad and name not in decayed for name, p in model.named_parameters()):
-                keep_originals(trainer.accelerator, "weight decay would reach the norms and biases in a flat parameter")
+            spare_from_decay(trainer, model)
     return original(trainer, model, *args, **kwargs)
+
+
+def spare_from_decay(trainer: Trainer, model: Module) -> None:
+    decayed = set(trainer.get_decay_parameter_names(model))
+    spared = [name for name, parameter in model.named_parameters() if parameter.requires_grad and name not in decayed]
+    reason = "weight decay would reach the norms and biases in a flat parameter"
+    if spared and not keep_originals(trainer.accelerator, reason):
+        for path, _, name in (full_name.rpartition(".") for full_name in spared):
+            _spared.setdefault(model.get_submodule(path), set()).add(name)
 
 
 PATCH = Patch(

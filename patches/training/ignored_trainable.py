@@ -1,15 +1,15 @@
 """FSDP reduces no gradient of a parameter that it ignores, so each rank trains its own copy on its own batches.
 
 Trainer saves one rank's weights for all, so under Trainer such a module is averaged, if it starts equal on all ranks.
-Elsewhere it may be meant to be each rank's own, as experts and task heads are, and only gets a warning. Delete this
-patch when Trainer reduces them.
+Elsewhere it may be meant to be each rank's own, as experts and task heads are, and is left alone. Delete this patch
+when Trainer reduces them.
 """
 
 from typing import Any
 
 from fsdp_compat.engine import marks
 from fsdp_compat.engine.library_types import Accelerator, FsdpPlugin, Optimizer, Trainer
-from fsdp_compat.engine.messages import announce, warn_once
+from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.loading.checksums import checksum
 from fsdp_compat.features.optimizers import kinds, pairing
@@ -22,7 +22,7 @@ from fsdp_compat.fsdp.process_groups import Peers, peers_of
 from fsdp_compat.fsdp.sharded_model import Handler, live_models
 from fsdp_compat.fsdp.states import UnitState, groups_under, modules_of, state_of
 from fsdp_compat.fsdp.tensors import is_shard
-from fsdp_compat.fsdp.units import is_sharded, plain_name, units
+from fsdp_compat.fsdp.units import is_sharded, units
 from fsdp_compat.ranks.votes import largest
 
 ASKED = "_fsdp_compat_ignored_by_plugin"
@@ -77,15 +77,9 @@ class FirstTrainingPass(Handler):
 
 
 def average_replicas(root: UnitState) -> None:
-    if not (peers := peers_of(root)) or peers.size == 1 or not peers.can_talk():
+    if ASKED not in vars(root) or not (peers := peers_of(root)) or peers.size == 1 or not peers.can_talk():
         return
-    ignored = ignored_modules(root)
-    replicas = find_replicas(ignored, peers, vars(root)[ASKED]) if ASKED in vars(root) else {}
-    if left := [path for path in ignored if path not in replicas]:
-        warn_once(
-            f"FSDP ignores {plain_name(f'{left[0]}.').strip('.')}, so it averages no gradient of it. If all ranks are "
-            "to train one copy, give them the same weights and all-reduce the gradient yourself, or let FSDP shard it"
-        )
+    replicas = find_replicas(ignored_modules(root), peers, vars(root)[ASKED])
     if slots := [slot for slots in replicas.values() for slot in slots]:
         from fsdp_compat.features.training.unsharded_parameters import Replicated
 

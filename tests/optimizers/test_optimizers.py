@@ -311,7 +311,7 @@ def empty_groups():
             grouped(model, lambda _, p: p.ndim > 1)
         assert "is empty" not in grouped(model, lambda _, p: p.ndim > 1, decay=0.0)
     # This job is right, and looks like one that groups its adapters by `ndim`.
-    assert "is empty" in grouped(shard(1, toys.lora(toys.llama(layers=1))), lambda name, _: "lora" not in name)
+    assert "is empty" not in grouped(shard(1, toys.lora(toys.llama(layers=1))), lambda name, _: "lora" not in name)
 
 
 def test_a_job_whose_groups_with_decay_came_out_empty_is_stopped(on_ranks):

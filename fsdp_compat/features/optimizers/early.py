@@ -7,7 +7,7 @@ import torch
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Optimizer
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.features.optimizers import old_parameters
+from fsdp_compat.features.optimizers import late_masters, old_parameters
 from fsdp_compat.features.optimizers.kinds import has_own_step
 from fsdp_compat.features.optimizers.step_hooks import hook_step, unhook_step
 from fsdp_compat.features.optimizers.table import record_of, undecided_optimizers
@@ -60,6 +60,7 @@ class Undecided:
         elif self.missed_zero_grad and _stale(optimizer, found):
             _refuse("its zero_grad has missed the shards' gradients", "Make it after the sharding")
         elif not _stale(optimizer, found) or _has_gradients(found):
+            late_masters.watch(optimizer, _stale(optimizer, found))
             follow(optimizer)
 
     def note_zero_grad(self, optimizer: Optimizer) -> None:

@@ -11,13 +11,10 @@ import torch.distributed as dist
 from torch import nn
 
 from fsdp_compat.engine.library_types import Device, DType
-from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.fsdp.tensors import when_backward_ends
 from fsdp_compat.ranks.meetings import agree
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
-
-SPARSE = "nothing averages the sparse gradient of a parameter that FSDP does not shard. All-reduce it yourself"
 
 
 class Replicated:
@@ -66,23 +63,25 @@ class Replicated:
 
     def _average(self, trained: list[nn.Parameter], dtype: DType) -> None:
         sizes = [parameter.numel() for parameter in trained]
-        table = torch.zeros(sum(sizes) + len(trained), dtype=dtype, device=self.device)
-        *gradients, users = table.split([*sizes, len(trained)])
-        for parameter, gradient, used in zip(trained, gradients, users, strict=True):
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                warn_once(SPARSE)
-            elif parameter.grad is not None:
-                gradient.copy_(parameter.grad.flatten())
-                used.fill_(1)
+        table = torch.zeros(sum(sizes) + 2 * len(trained), dtype=dtype, device=self.device)
+        *gradients, users = table.split([*sizes, 2 * len(trained)])
+        rows = list(zip(trained, gradients, users.view(-1, 2), strict=True))  # each has a dense and a sparse count
+        for parameter, gradient, used in rows:
+            if parameter.grad is not None:
+                gradient.copy_(parameter.grad.to_dense().flatten())
+                used[int(parameter.grad.is_sparse)].fill_(1)
         for group in self.groups:
             dist.all_reduce(table, group=group)
         table /= self.ranks
-        for parameter, gradient, used in zip(trained, gradients, users, strict=True):
-            if parameter.grad is None:
-                if used:  # waits for the device, but only on a rank that did not use the parameter
-                    parameter.grad = torch.empty_like(parameter).copy_(gradient.view(parameter.shape))
-            elif not parameter.grad.is_sparse:
-                parameter.grad.copy_(gradient.view(parameter.shape))
+        for parameter, gradient, used in rows:
+            mean = gradient.view(parameter.shape)
+            if parameter.grad is not None and not parameter.grad.is_sparse:
+                parameter.grad.copy_(mean)
+                continue
+            as_dense, as_sparse = used.tolist()  # waits for the device, but only on a rank with no dense gradient
+            if as_dense or as_sparse:
+                mean = torch.empty_like(parameter).copy_(mean)
+                parameter.grad = mean if as_dense else mean.to_sparse(1)
 
 
 class Averaged(Replicated):
