@@ -58,7 +58,7 @@ def offloaded_in_trainer() -> str:
     alone(**toys.on_device(batch)).loss.backward()
     torch.nn.utils.clip_grad_norm_(alone.parameters(), 0.1)
     torch.optim.SGD(alone.parameters(), lr=1.0).step()
-    options = {"optim": "sgd", "learning_rate": 1.0, "max_steps": 1, "max_grad_norm": 0.1}
+    options: dict[str, Any] = {"optim": "sgd", "learning_rate": 1.0, "max_steps": 1, "max_grad_norm": 0.1}
     trainer = jobs.trainer(model, batch, fsdp="full_shard offload", **options)
     trainer.train()
     return reference.expect_weights(trainer.model, alone)
