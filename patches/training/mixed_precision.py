@@ -8,13 +8,15 @@ from fsdp_compat.engine.library_types import Accelerator, DType, FsdpPlugin, Mod
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.training.precision import passes
+from fsdp_compat.features.training.precision.declared import declared_fp32
+from fsdp_compat.features.training.precision.norms import is_plain_norm
 from fsdp_compat.features.training.precision.passes import MendedPasses
 from fsdp_compat.fsdp import compiling, events
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import precision_of, state_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import tensors_in
-from fsdp_compat.fsdp.units import is_fsdp2, uncompiled
+from fsdp_compat.fsdp.units import is_fsdp2, modules_in, uncompiled
 
 _IMPLIED, _MIXES = "_fsdp_compat_implied", "_fsdp_compat_has_wide_buffers"
 
@@ -29,28 +31,37 @@ def mark_implied_policy(original: Original, plugin: FsdpPlugin, *args: Any, **kw
 
 def buffers_and_dtypes(original: Original, state: Any, root_module: Module) -> Any:
     buffers, dtypes = original(state, root_module)
-    rounded = {id(buffer) for buffer, dtype in zip(buffers, dtypes, strict=True) if is_rounded(buffer, dtype)}
-    if not rounded:
+    narrowed = {id(buffer) for buffer, dtype in zip(buffers, dtypes, strict=True) if is_narrowed(buffer, dtype)}
+    if not narrowed:
         return buffers, dtypes
-    kept = [
+    cast_to = dict(zip(map(id, buffers), dtypes, strict=True))
+    held = [
         (module, name, buffer)
         for module in root_module.modules()
         for name, buffer in module._buffers.items()
-        if id(buffer) in rounded and may_stay_wide(module, name)
+        if id(buffer) in narrowed
     ]
-    if not (rounded := {id(buffer) for *_, buffer in kept}):
-        return buffers, dtypes
     if not getattr(state.mixed_precision, _IMPLIED, False):
-        if found := next((name for module, name, buffer in kept if buffer.dim() and is_constant(module, name)), None):
-            warn_once(
-                f"the mixed precision policy's buffer_dtype rounds {found}. Rounded rotary frequencies make far "
-                "positions wrong. Set buffer_dtype=torch.float32."
-            )
+        for module, name, buffer in held:
+            if buffer.dim() and is_constant(module, name) and is_rounded(buffer, cast_to[id(buffer)]):
+                warn_once(
+                    f"the mixed precision policy's buffer_dtype also applies to {name}, which transformers makes in "
+                    "fp32. To leave it so, set buffer_dtype=torch.float32."
+                )
+                break
         return buffers, dtypes
-    announce(BUFFERS.id, f"mixed precision does not round the buffer {kept[0][1]}")
-    marks.mark(BUFFERS.id, state, _MIXES, not all(is_constant(module, name) for module, name, _ in kept))
-    pairs = zip(buffers, dtypes, strict=True)
-    return buffers, [buffer.dtype if id(buffer) in rounded else dtype for buffer, dtype in pairs]
+    declared = declared_fp32(root_module)
+    kept = {
+        (module, name): buffer
+        for module, name, buffer in held
+        if (module, name) in declared or needs_its_dtype(module, name, cast_to[id(buffer)])
+    }
+    if not kept:
+        return buffers, dtypes
+    announce(BUFFERS.id, f"mixed precision does not round the buffer {next(iter(kept))[1]}")
+    marks.mark(BUFFERS.id, state, _MIXES, not all(holder in declared or is_constant(*holder) for holder in kept))
+    cast_to.update({id(buffer): buffer.dtype for buffer in kept.values()})
+    return buffers, [cast_to[id(buffer)] for buffer in buffers]
 
 
 class WideBuffers(Handler):
@@ -71,33 +82,52 @@ def is_constant(module: Module, name: str) -> bool:
     return type(module).__module__.startswith("transformers.") and is_unsaved
 
 
-def may_stay_wide(module: Module, name: str) -> bool:
-    """Not the statistics of the libraries' norms, which would widen the activations. Compiled code gets no help."""
-    if name in module._non_persistent_buffers_set:
+def needs_its_dtype(module: Module, name: str, dtype: DType) -> bool:
+    buffer = module._buffers[name]
+    if name in module._non_persistent_buffers_set and is_rounded(buffer, dtype):
         return True
+    if is_constant(module, name) or compiling.has_been_asked():  # compiled code gets no help with two dtypes
+        return False
     is_of_library = type(module).__module__.startswith(("torch.", "torchvision.", "transformers.", "timm."))
-    is_norm = is_of_library and len(module._buffers) > 1 and not module._modules
-    return not is_norm and not compiling.has_been_asked()
+    if is_of_library and len(module._buffers) > 1 and not module._modules:  # a frozen norm would widen the activations
+        return is_plain_norm(module)
+    return is_rounded(buffer, dtype) or is_blank(buffer)
+
+
+def is_narrowed(buffer: Tensor, dtype: DType) -> bool:
+    import torch
+
+    narrows = dtype is not None and buffer.is_floating_point() and dtype.itemsize < buffer.element_size()
+    return narrows and buffer.layout == torch.strided and not buffer.is_meta
 
 
 def is_rounded(buffer: Tensor, dtype: DType) -> bool:
-    """Not the zeros or ones that running statistics start from."""
-    narrows = dtype is not None and buffer.is_floating_point() and dtype.itemsize < buffer.element_size()
-    is_vector = buffer.dim() <= 1 and not buffer.is_sparse and not buffer.is_meta
-    return narrows and is_vector and not buffer.equal(buffer.to(dtype).to(buffer.dtype))
+    """A table is rounded like a weight. In fp32 it would widen the activations."""
+    return buffer.dim() <= 1 and not buffer.equal(buffer.to(dtype).to(buffer.dtype))
+
+
+def is_blank(buffer: Tensor) -> bool:
+    """Does it hold nothing yet, as a counter or a running average at its start? A table of ones is a mask."""
+    if not buffer.numel():
+        return False
+    low, high = (bound.item() for bound in buffer.aminmax())
+    if buffer.numel() == 1:
+        return low in (0, 1)
+    is_vector = buffer.numel() in buffer.shape  # also one that is shaped for broadcasting
+    return low == high and (is_vector or low == 0)
 
 
 BUFFERS = Patch(
     id="buffer-precision",
-    fixes="FSDP1's mixed precision rounds no vector among the buffers, such as rotary frequencies or a noise schedule",
+    fixes="FSDP1's mixed precision does not round rotary frequencies, noise schedules, counters or running averages",
     symptom="With bf16=True under FSDP1, inv_freq becomes bfloat16 and the loss on long sequences is worse",
     cause="""
         accelerate turns `mixed_precision="bf16"` into an FSDP1 policy that casts every buffer as well. One process
-        leaves buffers alone. Rounded rotary frequencies put far positions off by whole radians. Here a vector keeps
-        its dtype if the cast would change its values, and an operation that then refuses it beside 16-bit tensors
-        gets one dtype. A table, which in fp32 would widen the activations, is still cast. A `buffer_dtype` that the
-        user wrote stands, with a warning if it rounds frequencies. Delete this patch when accelerate's default leaves
-        buffers alone.
+        leaves buffers alone. Rounded rotary frequencies put far positions off by whole radians, and a running average
+        stops moving. Here a buffer keeps its dtype if it is a vector whose values the cast would change, if it holds
+        just a starting value, or if the model declares it fp32. An operation that then refuses it beside 16-bit
+        tensors gets one dtype. A filled table, which in fp32 would widen the activations, is still cast. A
+        `buffer_dtype` that the user wrote stands. Delete this patch when accelerate's default leaves buffers alone.
     """,
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
@@ -146,7 +176,6 @@ def with_values(cast: Any, given: Any) -> Any:
     if cast is given or given.dtype is not torch.float32 or not is_narrow(cast):
         return cast
     if compiling.has_been_asked():  # a tensor subclass would break its graphs
-        warn_once("with torch.compile, mixed precision rounds float inputs. Pass timesteps and targets as integers")
         return cast
     return remembering(cast, given)
 
@@ -203,10 +232,16 @@ class FloatInputs(Handler):
 
 
 def does_without(model: Module) -> bool:
-    """transformers' models cast what they compute in fp32, but not peft's prompts."""
+    """transformers' models cast what they compute in fp32. peft's prompts and a user's own modules may not."""
     library = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    kinds = set(map(type, modules_in(model)))
     has_prompts = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
-    return not has_prompts and any(isinstance(module, library) for module in model.modules())
+    return not has_prompts and any(issubclass(kind, library) for kind in kinds) and all(map(runs_library_code, kinds))
+
+
+def runs_library_code(kind: type) -> bool:
+    home = getattr(getattr(kind, "forward", None), "__module__", None) or ""
+    return home.startswith(("torch.", "transformers.", "peft.", "bitsandbytes."))
 
 
 INPUTS = Patch(

@@ -16,7 +16,7 @@ ANNOUNCED = [
     *("loss-times-ranks", "router-loss-times-ranks", "token-count-precision", "unused-parameters"),
     *("unused-parameters-fsdp1", "skipped-units", "stale-after-eval", "stale-after-step", "forward-in-summon"),
     *("fsdp-config-keys", "implied-wrap-policy", "custom-policy-fsdp2", "default-blocks", "best-checkpoint"),
-    *("resume-optimizer", "resume-weights"),
+    *("resume-optimizer", "resume-weights", "declared-fp32"),
 ]
 
 

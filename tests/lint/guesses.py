@@ -34,6 +34,7 @@ ALLOWED = {
     "fsdp_compat/features/checkpoints/": ("a pattern for names",),
     # They apply the patterns that a model's class declares.
     "fsdp_compat/features/loading/blank_weights.py": ("a pattern for names",),
+    "fsdp_compat/features/training/precision/declared.py": ("a pattern for names",),
     "fsdp_compat/features/wrapping/fsdp1.py": ("a pattern for names",),
 }
 

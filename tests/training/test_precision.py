@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_compat import FsdpCompatError, FsdpCompatWarning, rig
+from fsdp_compat import FsdpCompatError, rig
 from fsdp_compat.engine.messages import is_announced
 from fsdp_compat.scenarios import jobs, toys
 
@@ -51,6 +51,9 @@ class Net(nn.Module):
     def target(self, a, b):
         return functional.mse_loss(self.linear(a), b % 1)
 
+    def shifted(self, a, b):
+        return self.linear(a) + (b.float() - b.amin()) % 1
+
     def into_activation(self, a, b):
         return self.linear(a).index_add(0, torch.arange(2, device=a.device), b % 1).lerp(a, 0.5)
 
@@ -68,7 +71,7 @@ def batch():
 
 def exact_inputs(fsdp):
     jobs.launch(fsdp)
-    for body in ("target", "into_activation", "recomputed", "reentered"):
+    for body in ("target", "shifted", "into_activation", "recomputed", "reentered"):
         net = Net(body).to(rig.device())
         want = copy.deepcopy(net)(*batch()).item()
         model = jobs.prepare(net, mixed_precision="bf16")[1]
@@ -90,8 +93,8 @@ def compiled():
     jobs.launch(2)
     model = jobs.prepare(net := Net("target"), mixed_precision="bf16")[1]
     net.target = torch.compile(net.target, backend="aot_eager", fullgraph=True)
-    with pytest.warns(FsdpCompatWarning, match="rounds float inputs"):
-        model(*batch()).backward()
+    model(*batch()).backward()
+    assert not is_announced("float-inputs")
 
 
 @BOTH
@@ -148,6 +151,52 @@ def running_averages():
 
 def test_a_buffer_that_stays_in_fp32_is_still_updated(on_ranks):
     on_ranks(running_averages)
+
+
+class Positioned(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.register_buffer("positions", torch.randn(4, 8))
+        self.register_buffer("mask", torch.ones(4, 8))
+        self.register_buffer("half_of", torch.tensor(0.5))
+
+    def forward(self, x):
+        self.seen = (super().forward(x) + self.positions) * self.mask * self.half_of
+        return self.seen.sum()
+
+
+def constant_tables():
+    jobs.launch(1, auto_wrap_policy="NO_WRAP")
+    jobs.prepare(net := Positioned(), mixed_precision="bf16")[1](batch()[0]).backward()
+    assert net.seen.dtype is torch.bfloat16 and not is_announced("buffer-precision")
+
+
+def test_a_constant_table_does_not_widen_the_activations(on_ranks):
+    on_ranks(constant_tables)
+
+
+class Headed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base, self.head = toys.llama().model, nn.Linear(33, 1)
+        self._no_split_modules = self.base._no_split_modules
+
+    def forward(self, ids):
+        hidden = self.base(ids).last_hidden_state
+        return self.head(torch.cat([hidden, ids[..., None] / toys.VOCAB], -1)).float().mean()
+
+
+def own_head():
+    jobs.launch(2)
+    net, ids = Headed().to(rig.device()), toys.tokens(2).to(rig.device())
+    want, model = net(ids).item(), jobs.prepare(net, mixed_precision="bf16")[1]
+    for _ in range(2):
+        (loss := model(ids)).backward()
+    assert loss.item() == pytest.approx(want, abs=0.01)
+
+
+def test_a_head_on_a_transformers_model_may_make_fp32_tensors(on_ranks):
+    on_ranks(own_head)
 
 
 class Careful(tf.LlamaForCausalLM):

@@ -22,7 +22,8 @@ _CASTS = operations("to type type_as float double long int")
 _ARITHMETIC = operations(
     "add sub mul div pow neg remainder __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ "
     "__mod__ __pow__ __neg__ log exp sqrt sin cos clamp outer einsum matmul __matmul__ where cat stack mse_loss "
-    "l1_loss smooth_l1_loss huber_loss cross_entropy binary_cross_entropy_with_logits kl_div"
+    "l1_loss smooth_l1_loss huber_loss cross_entropy binary_cross_entropy_with_logits kl_div "
+    "abs min max amin amax mean sum std"
 )
 
 
