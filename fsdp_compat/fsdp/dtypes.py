@@ -1,5 +1,6 @@
 """Lets the parameters of one FSDP2 group differ in dtype, as they are stored and as they are gathered."""
 
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from fsdp_compat.fsdp.targets import FSDP2_COLLECTIVES
 from fsdp_compat.fsdp.tensors import local_part
 
 GRADIENTS_DIFFER = Demand()  # some group's gradients may have several dtypes
+_signature = functools.lru_cache(maxsize=1)(inspect.signature)
 
 
 def gather_in_fp32(group: Any, is_chosen: Callable[[Module, str], bool]) -> list[tuple[Module, str]]:
@@ -43,7 +45,7 @@ def _reduce_each_dtype(
         members, theirs = parts[param.orig_dtype, param.param_dtype or param.orig_dtype]
         members.append(param)
         theirs.append(gradients.pop(0))  # FSDP frees them by emptying the list that it is given
-    call = inspect.signature(original).bind(params, gradients, *args, **kwargs)
+    call = _signature(original).bind(params, gradients, *args, **kwargs)
     # What hybrid sharding has summed so far. FSDP only hands it back, so it may be a table with a sum for each part.
     earlier = call.arguments["partial_reduce_output"]
     sums = earlier if isinstance(earlier, dict) else dict.fromkeys(parts, earlier)

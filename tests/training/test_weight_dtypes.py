@@ -140,6 +140,28 @@ def test_a_norm_whose_statistics_the_user_has_cast_is_left_alone(on_ranks):
     on_ranks(own_cure)
 
 
+def compiled_norm():
+    net = convolutions()
+    net[1].compile(backend="aot_eager", fullgraph=True)
+    output = jobs.shard(2, net, mp_policy=dtype_jobs.bf16_policy())(dtype_jobs.rows(4, 4, 8))
+    output.sum().backward()
+    assert output.dtype is torch.bfloat16 and net[1].running_mean.any()
+
+
+def compiled_llama():
+    jobs.launch(2)
+    net = exact_norms()
+    net.model.layers[0].mlp.compile(backend="aot_eager", fullgraph=True)
+    jobs.prepare(net, mixed_precision="bf16")[1](**toys.mine(toys.lm_batch(2))).loss.backward()
+    assert not is_announced("declared-fp32")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("job", [compiled_norm, compiled_llama])
+def test_a_compiled_model_runs(on_ranks, job):
+    on_ranks(job)
+
+
 def thaws(adapter):
     jobs.launch(2, cpu_ram_efficient_loading=not adapter)
     net, batch = toys.llama().bfloat16(), toys.mine(toys.lm_batch(4))
