@@ -1,9 +1,9 @@
 """A module that edits its own weights in `forward` edits FSDP's gathered copy, and the edit goes when the copy does.
 
 Clamping, masking, `nn.Embedding(max_norm=...)`, a codebook's moving average and initialisation in the first pass are
-all lost in this way. Under FSDP2 so is an edit through `parameters()` after a pass, since those are copies too, and a
-weight whose `.data` is assigned stops following its shard for good. With this patch each rank's shard takes its part of
-the edited copy. Delete it when FSDP writes such edits back.
+all lost in this way. Under FSDP2 so is editing or freezing `parameters()` after a pass, since those are copies too, and
+a weight whose `.data` is assigned stops following its shard for good. With this patch each rank's shard takes its part
+of the edited copy. Delete it when FSDP writes such edits back.
 """
 
 from typing import Any
