@@ -121,10 +121,8 @@ INFERENCE_MODE = Patch(
         Wrap(FSDP1_RUNTIME, "_unshard", outside_inference_mode, demand=INFERENCE),
         Wrap(FSDP1_RUNTIME, "_reshard", outside_inference_mode, demand=INFERENCE),
         Wrap(FSDP2_STATE, "FSDPState._lazy_init", outside_inference_mode, when=HAS_FSDP2),
-        *(
-            Wrap(FSDP2_GROUP, f"FSDPParamGroup.{name}", outside_inference_mode, when=HAS_FSDP2)
-            for name in ("unshard", "wait_for_unshard")
-        ),
+        Wrap(FSDP2_GROUP, "FSDPParamGroup.unshard", outside_inference_mode, when=HAS_FSDP2),
+        Wrap(FSDP2_GROUP, "FSDPParamGroup.wait_for_unshard", outside_inference_mode, when=HAS_FSDP2, demand=INFERENCE),
     ),
     upstream="https://github.com/pytorch/pytorch/issues/113203",
 )

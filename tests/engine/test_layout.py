@@ -20,7 +20,7 @@ EXEMPT = {
     "fsdp_compat/scenarios/": "a test must not see FSDP through the code that it tests",
     "fsdp_compat/tools/guard/names.py": "it looks for nn.Module's `_call_impl` in the call stack",
 }
-NOT_TORCHS = {"_config", "_replace", "_save", "_schedulers"}  # the standard library's, or Hugging Face's
+NOT_TORCHS = {"_config", "_make", "_replace", "_save", "_schedulers"}  # the standard library's, or Hugging Face's
 
 
 def read_in(path):
