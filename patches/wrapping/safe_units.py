@@ -8,13 +8,9 @@ from typing import Any
 from fsdp_compat.engine.library_types import Accelerator, Module
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.optimizers import pairing, table
-from fsdp_compat.fsdp import events, tensor_table, wrap_policies
-from fsdp_compat.fsdp.param_groups import holders_of
-from fsdp_compat.fsdp.sharded_model import Handler
-from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups
-from fsdp_compat.fsdp.targets import FSDP1_INIT, FSDP2_GROUP, FSDP2_INIT, HAS_FSDP2
-from fsdp_compat.fsdp.units import inner, is_fsdp2
+from fsdp_compat.fsdp import wrap_policies
+from fsdp_compat.fsdp.targets import FSDP1_INIT, FSDP2_INIT
+from fsdp_compat.fsdp.units import is_fsdp2
 
 # The weights that the unit being built leaves to an outer one, by module and name.
 _left: contextvars.ContextVar[dict[Any, Any] | None] = contextvars.ContextVar("left", default=None)
@@ -194,80 +190,5 @@ FSDP2_UNITS = Patch(
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_model),
         Wrap("torch.distributed.fsdp._fully_shard._fully_shard", "fully_shard", fully_shard),
         Wrap(FSDP2_INIT, "_get_managed_states", get_managed_states),
-    ),
-)
-
-
-WAYS_OUT = {1: "pass an auto_wrap_policy instead", 2: "pass their modules to one fully_shard call as a list"}
-
-
-def init_fsdp1_unit(original: Original, state: Any, fully_sharded_module: Module, *args: Any, **kwargs: Any) -> Any:
-    from fsdp_compat.features.wrapping import split_ties
-
-    held = split_ties.own_parameters(fully_sharded_module)
-    for holder, parameter in held.items():
-        split_ties.check(parameter, holder)
-    result = original(state, fully_sharded_module, *args, **kwargs)
-    for group in param_groups(state):
-        for holder in holders_of(group):
-            if holder in held:
-                split_ties.record_taken(held[holder], holder)
-    return result
-
-
-def get_param_module_infos(original: Original, params: Any, *args: Any, **kwargs: Any) -> Any:
-    from fsdp_compat.features.wrapping import split_ties
-
-    infos = original(params, *args, **kwargs)
-    for parameter, info in zip(params, infos, strict=True):
-        holders = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
-        split_ties.check(parameter, holders[0])
-        for holder in holders:
-            split_ties.record_taken(parameter, holder)
-    return infos
-
-
-def check_ties(state: UnitState, module: Module) -> bool:
-    """Returns False if this pass cannot train, so that a later one must be checked."""
-    import torch
-
-    may_train = torch.is_grad_enabled() and bool(inner(module).training or table.live_optimizers())
-    if may_train:
-        from fsdp_compat.features.wrapping import split_ties
-
-        split_ties.refuse_splits(module, WAYS_OUT[fsdp_version(state)])
-    return may_train
-
-
-class LaterPasses(Handler):
-    def before_forward(self, module: Module, *_: Any) -> None:
-        if check_ties(self.root, module):
-            self.stand_down()
-
-
-SPLIT_TIE = Patch(
-    id="split-tie-error",
-    fixes="a hand-made wrap that splits a trainable tie stops with an error that names both parameters",
-    symptom="The head and the embedding were tied, and differ after training with hand-made units",
-    after=(
-        "hybrid-sync",
-        "stale-after-eval",
-    ),
-    cause="""
-        Two hand-made units that hold one parameter each shard a copy of it, so the tie is lost and the copies train
-        apart. The units exist already and cannot be corrected, so the first pass that may train stops with an error.
-        Delete this patch when FSDP1 and FSDP2 refuse such a wrap and name both parameters.
-    """,
-    kind=Kind.STOP,
-    harm=Harm.SILENTLY_WRONG,
-    affects={"torch": Range()},
-    upstream="https://github.com/pytorch/pytorch/issues/83052",
-    targets=(
-        Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_fsdp1_unit),
-        Wrap(FSDP2_GROUP, "_get_param_module_infos", get_param_module_infos, when=HAS_FSDP2),
-        *events.before_first_pass(check_ties),
-        *events.each_model(LaterPasses),
-        pairing.recording(),
-        tensor_table.SWAPS,
     ),
 )

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import weakref
+from typing import Any
 
 from torch import nn
 
-from fsdp_compat.engine.errors import error_like
+from fsdp_compat.engine.errors import FsdpCompatError, error_like
 from fsdp_compat.engine.messages import note
 from fsdp_compat.fsdp.owners import own_modules
-from fsdp_compat.fsdp.param_groups import shard_behind
+from fsdp_compat.fsdp.param_groups import shard_behind, shards_of
+from fsdp_compat.fsdp.process_groups import Peers
+from fsdp_compat.fsdp.sharded_model import ShardedModel
+from fsdp_compat.fsdp.states import device_of
 from fsdp_compat.fsdp.tensor_table import TensorTable
+from fsdp_compat.fsdp.tensors import is_dtensor, local_part
 from fsdp_compat.fsdp.units import Holder, is_of_unit_class, plain_name
+from fsdp_compat.ranks.votes import largest
 
 _WeakHolder = tuple["weakref.ref[nn.Module]", str]
 
+_IF_MEANT = "If they are meant to part, set FSDP_COMPAT_DISABLE=split-tie-error."
 _taken = TensorTable()  # for each parameter, the holders from which a unit took it
 _splits: list[tuple[_WeakHolder, _WeakHolder]] = []
 
@@ -57,5 +64,42 @@ def refuse_splits(root: nn.Module, way_out: str) -> None:
         raise error_like(
             ValueError,  # as newer torch raises
             f"{names[0]} and {names[1]} are one trainable parameter, and this wrap puts them in different FSDP "
-            f"units, which would train them apart. Leave both to a unit that contains both, or {way_out}.",
+            f"units, which would train them apart. Leave both to a unit that contains both, or {way_out}. {_IF_MEANT}",
         )
+
+
+def has_splits() -> bool:
+    return bool(_splits)
+
+
+def refuse_shared(models: list[ShardedModel], held: set[Any]) -> None:
+    """Call it ahead of a step, with the models that have had a backward pass and all that the optimizers hold."""
+    trained = [model for model in models if any(shard in held for group in model.groups for shard in shards_of(group))]
+    places = {module: (model.module, path) for model in trained for path, module in model.module.named_modules()}
+    for split in [split for split in _splits if all(holder() in places for holder, _ in split)]:
+        sides = [(*places[holder()], holder(), name) for holder, name in split]
+        first, second = (shard_behind(root, holder, name) for root, _, holder, name in sides)
+        if sides[0][0] is sides[1][0] or not all(copy.requires_grad and copy in held for copy in (first, second)):
+            continue
+        if _step_alike(first, second, device_of(trained[0].root)):
+            _splits.remove(split)
+            continue
+        names = [plain_name(f"{path}.{name}".lstrip(".")) for _, path, _, name in sides]
+        note("split-tie-error", f"two models train {names[0]}")
+        raise FsdpCompatError(
+            f"{names[0]} of one sharded model and {names[1]} of another were one trainable parameter, and FSDP would "
+            "train it as two. Put both models in one module, and shard that as the root that holds the parameter. "
+            f"{_IF_MEANT}"
+        )
+
+
+def _step_alike(first: Any, second: Any, device: Any) -> bool:
+    """A script may have tied FSDP2's shards again, or add up their gradients itself as pipeline stages do."""
+    if not is_dtensor(first) or not is_dtensor(second) or first.device_mesh != second.device_mesh:
+        return False
+    if first is second:
+        return True
+
+    one, other, mesh = local_part(first.grad), local_part(second.grad), first.device_mesh
+    differ = one is None or other is None or not one.equal(other)
+    return not largest(Peers(tuple(mesh.get_all_groups()), device), [differ])[0]

@@ -1,10 +1,14 @@
 """A hand-made wrap that splits a trainable tie must stop, and name both parameters. One that keeps it must train."""
 
+import copy
 from typing import Any
+
+import torch
+from torch import nn
 
 from fsdp_compat import rig
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.scenarios import jobs, reference, tricky
+from fsdp_compat.scenarios import jobs, reference, toys, tricky
 from fsdp_compat.scenarios.case import FSDP2, READS_SHARD, Case
 
 
@@ -31,6 +35,28 @@ def by_hand(fsdp: int, *flags: str) -> str:
     return reference.expect_weights(model, want)
 
 
+def two_models(fsdp: int, *flags: str) -> str:
+    def train(models: Any, batch: toys.Batch) -> None:
+        optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in models]
+        for model, optimizer in zip(models, optimizers, strict=True):
+            model(**batch)["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    rig.start()
+    pair = nn.ModuleList(tricky.build("plain") for _ in range(2))
+    pair[1].embedding.weight = pair[0].embedding.weight
+    train(want := copy.deepcopy(pair).to(rig.device()), toys.on_device(tricky.batch()))
+    models = [
+        jobs.shard(fsdp, model, **{"use_orig_params": "flat" not in flags} if fsdp == 1 else {}) for model in pair
+    ]
+    try:
+        train(models, toys.mine(tricky.batch()))
+    except FsdpCompatError as error:
+        return rig.expect("embedding.weight of another" in str(error), f"refused: {error}")
+    return reference.expect_weights(models[0], want[0])
+
+
 CASES = [
     Case(by_hand, (1, "flat"), fails_with="weights differ", proven_on=("latest", "oldest")),
     Case(
@@ -41,4 +67,6 @@ CASES = [
         not_with={"meta": "one weight is given twice"},
     ),
     Case(by_hand, (2, "both"), fails_with="weights differ|is shared with", proven_on=("latest", "v4.57"), needs=FSDP2),
+    Case(two_models, (1, "flat"), fails_with="weights differ", proven_on=("latest",)),
+    Case(two_models, (2,), fails_with="weights differ", proven_on=("latest", "v4.57"), needs=FSDP2),
 ]
