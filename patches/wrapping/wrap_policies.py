@@ -140,6 +140,7 @@ IMPLIED_POLICY = Patch(
     fixes="the FSDP plugin's min_num_params or layer names take effect when no policy is named",
     symptom="FullyShardedDataParallelPlugin(min_num_params=...) makes one unit, and FSDP saves no memory",
     needs=policies.MAKE_NEW_UNITS_SAFE,
+    after=("launched-strategy",),
     cause="""
         accelerate's FSDP plugin reads `min_num_params` and the layer names only if their policy is named as well.
         Otherwise the model becomes one unit and saves no memory. Delete this patch when each setting implies its
