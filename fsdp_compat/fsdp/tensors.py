@@ -60,6 +60,13 @@ def version_of(tensor: Tensor) -> int | None:
         return None
 
 
+def users_of_memory(tensor: Tensor) -> int:
+    """A count that rises with each further tensor on the same storage."""
+    import torch
+
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
 def norms_of(tensors: list[Tensor], order: float) -> list[Any]:
     import torch
 

@@ -1,6 +1,7 @@
 """accelerate's RAM-efficient loading under FSDP2."""
 
 import sys
+import weakref
 from typing import Any
 
 from fsdp_compat.engine.library_types import Accelerator, Module, Tensor
@@ -13,6 +14,14 @@ from fsdp_compat.fsdp.units import is_fsdp2, is_sharded, uncompiled
 from fsdp_compat.fsdp.weights.module_tree import ModuleTree, restore_tie
 from fsdp_compat.ranks.agreement import from_every_rank
 from fsdp_compat.ranks.votes import largest
+
+_emptied: "weakref.WeakSet[Module]" = weakref.WeakSet()
+
+
+def to_empty(original: Original, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """It leaves junk in the buffers, which no value tells from a rank's own."""
+    _emptied.update(module.modules() if kwargs.get("recurse", True) else [module])
+    return original(module, *args, **kwargs)
 
 
 def from_rank_0(accelerator: Accelerator, tensor: Tensor, like: Any) -> Any:
@@ -63,7 +72,7 @@ def load_full_state_dict(
 
 
 def perhaps_blank(accelerator: Accelerator, model: Module, slots: list[tuple[Any, str]]) -> list[tuple[Any, str]]:
-    """In a collective, leave out a cache that has grown on some ranks, and indices that each rank has set itself."""
+    """In a collective, leave out a cache that has grown on some ranks, and values that each rank has set itself."""
     library = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     loaded = {inner for outer in model.modules() if isinstance(outer, library) for inner in outer.modules()}
     facts: list[int] = []
@@ -71,8 +80,8 @@ def perhaps_blank(accelerator: Accelerator, model: Module, slots: list[tuple[Any
         if (buffer := module._buffers.get(name)) is None or buffer.is_sparse:
             facts += [False, -1, 1]
             continue
-        is_set = not buffer.is_meta and (accelerator.is_main_process or bool(buffer.any()))
-        facts += [module in loaded or buffer.is_floating_point() or not is_set, buffer.numel(), -buffer.numel()]
+        is_set = not buffer.is_meta and (accelerator.is_main_process or bool(buffer.any() & ~buffer.isnan().any()))
+        facts += [module in loaded or module in _emptied or not is_set, buffer.numel(), -buffer.numel()]
     most = largest(Peers((None,), accelerator.device), facts)
     return [slot for at, slot in enumerate(slots) if most[3 * at] and most[3 * at + 1] == -most[3 * at + 2]]
 
@@ -112,6 +121,7 @@ BUFFERS = Patch(
     upstream="https://github.com/huggingface/accelerate/issues/3898",
     targets=(
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", send_buffers),
+        Wrap("torch.nn.modules.module", "Module.to_empty", to_empty),
         Wrap(
             "accelerate.utils.fsdp_utils",
             "fsdp2_load_full_state_dict",

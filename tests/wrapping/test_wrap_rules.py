@@ -161,24 +161,16 @@ def test_asking_a_tower_for_its_dtype_leaves_its_blocks_free():
     assert WrapPlan(model, wrappers=True).offer(model.tower[0][0])
 
 
-class Penalizing(nn.Sequential):
-    def forward(self, x):
-        return super().forward(x) + sum(weight.square().sum() for weight in self.parameters())
-
-
 class Summing(nn.Sequential):
     def forward(self, x):
         return sum(weight.square().sum() for weight in self[0].parameters())
 
 
-@pytest.mark.parametrize(
-    ("kind", "is_unit", "words"), [(Penalizing, True, "this rank's shards"), (Summing, False, "no unit")]
-)
-def test_computing_with_listed_parameters_is_not_silent(kind, is_unit, words):
-    model = kind(nn.Sequential(nn.Linear(4, 4)))
+def test_a_block_that_cannot_be_a_unit_draws_a_warning():
+    model = Summing(nn.Sequential(nn.Linear(4, 4)))
     plan = WrapPlan(model, wrappers=True)
-    assert plan.offer(model[0]) is is_unit
-    with pytest.warns(FsdpCompatWarning, match=words):
+    assert not plan.offer(model[0])
+    with pytest.warns(FsdpCompatWarning, match="no unit"):
         plan.report("safe-fsdp1-units")
 
 

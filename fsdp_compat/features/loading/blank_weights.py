@@ -11,15 +11,15 @@ import torch
 from fsdp_compat.engine import marks
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Module
-from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.features.loading.unread_weights import MappedFiles, untouched_zeros
 from fsdp_compat.fsdp.tensors import edits_of
 
 _BLANK, _PATCH = "_fsdp_compat_blank", "unsharded-second-model"
+_OLD_NAMES = {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"}
 
 
 class Sources(dict[str, Any]):
-    """Holds mapped tensors by a parameter's name, and None where the files may hold it in another form."""
+    """Holds mapped tensors by a parameter's name."""
 
     def __deepcopy__(self, memo: Any) -> "Sources":
         return self
@@ -54,7 +54,6 @@ def fill(model: Module, paths: list[str]) -> None:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if type(tensor) in (torch.nn.Parameter, torch.Tensor) and not tensor.is_meta:
             names.setdefault(tensor, []).append(name)
-    has_others = not stored or stored.keys() - {name.removeprefix(prefix) for each in names.values() for name in each}
     sources = Sources()
     for tensor, (first, *others) in names.items():
         found = (stored.get(name.removeprefix(prefix)) for name in (first, *others))
@@ -63,7 +62,7 @@ def fill(model: Module, paths: list[str]) -> None:
             tensor.data = source.to(tensor.device, tensor.dtype)
         elif type(tensor) is torch.nn.Parameter and tensor.is_cpu:
             tensor.data = untouched_zeros(tensor.shape, tensor.dtype)
-            if source is not None or has_others:
+            if source is not None:
                 sources[first] = source
     if sources:
         Blank(model, sources, MappedFiles(paths))
@@ -87,8 +86,8 @@ def _mapped(path: str) -> dict[str, Any]:
 
 
 def _renamed(model: Module, key: str) -> str:
-    """A model may declare the older names of its weights."""
-    for old, new in (getattr(model, "_checkpoint_conversion_mapping", None) or {}).items():
+    """Older files have other names, which transformers knows or the model declares."""
+    for old, new in (_OLD_NAMES | (getattr(model, "_checkpoint_conversion_mapping", None) or {})).items():
         key = re.sub(old, new, key)
     return key
 
@@ -96,11 +95,7 @@ def _renamed(model: Module, key: str) -> str:
 def _before_first_call(module: Module, inputs: Any) -> None:
     blank = vars(module)[_BLANK]
     blank.end()
-    if not _convert(blank):
-        warn_once(  # it may be a new head, or the pass may only be after shapes
-            "a model runs without being sharded, and RAM-efficient loading has left some of its weights empty on "
-            "this rank. If its results count, prepare it first or turn cpu_ram_efficient_loading off"
-        )
+    _convert(blank)
 
 
 def _convert_on_undo(blank: Blank) -> None:
@@ -110,21 +105,15 @@ def _convert_on_undo(blank: Blank) -> None:
             blank.end()
 
 
-def _convert(blank: Blank) -> bool:
-    """Fill the weights that are still blank, and return whether the files had them all."""
-    had_all = True
+def _convert(blank: Blank) -> None:
+    """Fill the weights that are still blank."""
     for name, source in blank.sources.items():
         path, _, leaf = name.rpartition(".")
         parameter = blank.modules[path]._parameters.get(leaf)
         if parameter is None or parameter.is_meta or (not parameter.is_inference() and edits_of(parameter)):
             continue
-        is_resizable = source is not None and source.dim()  # as an embedding is
-        rows = slice(min(len(source), len(parameter))) if is_resizable else ...
+        rows = slice(min(len(source), len(parameter))) if source.dim() else ...  # an embedding may have been resized
         if parameter.data[rows].any():  # the user has given it values
-            continue
-        if source is None:
-            had_all = False
             continue
         blank.files.check()
         parameter.data[rows] = source[rows]
-    return had_all

@@ -12,7 +12,7 @@ from fsdp_compat.engine import marks
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import DType, Module, Tensor
 from fsdp_compat.fsdp.tensor_table import TensorTable
-from fsdp_compat.fsdp.tensors import as_plain_tensors, map_tensors
+from fsdp_compat.fsdp.tensors import as_plain_tensors, map_tensors, users_of_memory
 
 _SOURCE = "_fsdp_compat_source"
 _unread = TensorTable()
@@ -85,12 +85,15 @@ class FreeZeros(torch.overrides.TorchFunctionMode):
 
 def convert_on_use(parameter: Tensor, dtype: DType, files: MappedFiles) -> None:
     source, parameter.data = parameter.data, untouched_zeros(parameter.shape, dtype)
-    _mark(parameter, (source, files))
+    _mark(parameter, (source, files, users_of_memory(parameter)))
 
 
 @contextlib.contextmanager
 def left_unread(models: list[Module]) -> Iterator[None]:
     """FSDP is about to overwrite them. One that it replaces may be in use elsewhere, and is read on use again."""
+    for parameter in _unread.tensors():
+        if type(parameter) is Unread and _has_alias(parameter):
+            _read(parameter)
     sources = {p: _forget(p) for model in models for p in model.parameters() if type(p) is Unread}
     yield
     for parameter in sources.keys() - {p for model in models for p in model.parameters()}:
@@ -112,9 +115,18 @@ def _forget(parameter: Tensor) -> Any:
 
 def _read(parameter: Tensor) -> None:
     vars(parameter)[_SOURCE][1].check()
-    source, _ = _forget(parameter)
+    has_alias, source = _has_alias(parameter), _forget(parameter)[0]
     with torch.inference_mode(False):
-        parameter.data = source.to(parameter.dtype)
+        if has_alias:
+            parameter.data.copy_(source)
+        else:
+            parameter.data = source.to(parameter.dtype)
+
+
+def _has_alias(parameter: Tensor) -> bool:
+    """`other.data = parameter` takes its memory, and is the one use that torch does not report."""
+    with as_plain_tensors():
+        return users_of_memory(parameter) > vars(parameter)[_SOURCE][2]
 
 
 def _read_all(unread: TensorTable) -> None:

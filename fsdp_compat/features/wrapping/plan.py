@@ -38,7 +38,6 @@ class WrapPlan:
         self._barred: dict[nn.Module, dict[WholeWeight, str]] = defaultdict(dict)
 
         uses = find_uses(tree, forward_is_call=wrappers)
-        self._unserved = set(uses.listed_now)  # the reads that may get a shard
         self.handled = uses.handled if wrappers else set()
         self._lookers: dict[WholeWeight, set[nn.Module]] = defaultdict(set)
         for runner, weight in uses.looks:
@@ -64,10 +63,9 @@ class WrapPlan:
         self._bar(around_any - frozenset.intersection(*map(self.tree.always_around, holders)), [weight], TIED)
         for reader in readers.keys() - holders:
             outside = around_any - self.tree.around(reader)
+            # A read that may never run takes nothing from a block.
             if readers[reader] or not any(map(self._is_block, outside)):
                 self._bar(outside, [weight], READ)
-            else:  # a read that may never run takes nothing from a block
-                self._unserved.add((reader, weight))
 
     def _is_block(self, module: nn.Module) -> bool:
         return bool(module._modules) and has_forward(module) and self.tree.is_member(module)
@@ -182,13 +180,6 @@ class WrapPlan:
 
     def report(self, patch_id: str) -> None:
         """Say where the plan departs from what was offered: aloud if that changes the numbers or costs sharding."""
-        owners = {weight: unit for unit, held in self.units.items() for weight in held} if self._unserved else {}
-        if stray := [pair for pair in self._unserved if owners.get(pair[1], pair[0]) not in self.tree.around(pair[0])]:
-            runner, weight = min((type(runner).__name__, self.name(weight)) for runner, weight in stray)
-            warn_once(
-                f"the forward of {runner} computes with parameters() or weights of the units inside it, such as "
-                f"{weight}, and gets this rank's shards. If that code runs and the loss needs it, put it in the unit."
-            )
         for module, reason in self.changes.items():
             path = self.tree.path(module) if module in self.tree else type(module).__name__
             change = f"changed the wrap of {path} ({reason})"
