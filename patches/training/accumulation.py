@@ -110,17 +110,40 @@ def inner_training_loop(original: Original, trainer: Trainer, *args: Any, **kwar
         return original(trainer, *args, **kwargs)
 
 
+def loop_with_short_epochs(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    from transformers.trainer_utils import has_length
+
+    def no_sync(model: Module) -> Any:
+        batches = trainer.callback_handler.train_dataloader
+        if not has_length(batches) or len(batches) >= trainer.args.gradient_accumulation_steps:
+            return usual(model)
+        note(LAST_BATCH.id, "an epoch is shorter than the accumulation, so the gradients of every batch are reduced")
+        return contextlib.nullcontext()
+
+    if not uses_fsdp(trainer):
+        return original(trainer, *args, **kwargs)
+    usual = trainer.accelerator.no_sync
+    with overriding(trainer.accelerator, {"no_sync": no_sync}):
+        return original(trainer, *args, **kwargs)
+
+
+LOOP = "transformers.trainer", "Trainer._inner_training_loop"
 LAST_BATCH = Patch(
     id="trainer-last-batch",
-    fixes="Trainer of transformers 4.46.2 steps on reduced gradients",
+    fixes="Trainer before transformers 4.46.3 steps on reduced gradients",
     symptom="In optimizer.step: The size of tensor a (...) must match the size of tensor b (...)",
     cause="""
-        In transformers 4.46.2, Trainer runs the last batch of each step in `no_sync`, and not the others. The
-        optimizer then meets gradients that were never reduced. Here every batch is reduced. Delete this patch when
-        that release is no longer supported.
+        In transformers 4.46.2, Trainer runs the last batch of each step in `no_sync`, and not the others. Earlier
+        releases run the last batch in it when an epoch has fewer batches than a step should. The optimizer then meets
+        gradients that were never reduced. Here every batch of such a job is reduced. Delete this patch when those
+        releases are no longer supported.
     """,
     kind=Kind.REPAIR,
     harm=Harm.CRASH,
-    affects={"transformers": Range("4.46.2", "4.46.3")},
-    targets=(Wrap("transformers.trainer", "Trainer._inner_training_loop", inner_training_loop),),
+    affects={"transformers": Range(fixed="4.46.3")},
+    upstream="https://github.com/huggingface/transformers/issues/33413",
+    targets=(
+        Wrap(*LOOP, inner_training_loop, when={"transformers": Range("4.46.2")}),
+        Wrap(*LOOP, loop_with_short_epochs, when={"transformers": Range(fixed="4.46.2")}),
+    ),
 )
