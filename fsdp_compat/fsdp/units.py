@@ -115,7 +115,17 @@ def checkpointed_layer(wrapper: Any) -> Any:
 
 def with_layer(wrapper: Any, layer: Module) -> Any:
     """Make a stand-in for a checkpoint wrapper, whose forward runs another layer."""
-    return SimpleNamespace(**vars(wrapper), _checkpoint_wrapped_module=layer)
+    return SimpleNamespace(**vars(wrapper) | {"_checkpoint_wrapped_module": layer})
+
+
+def move_into_layer(wrapper: Any) -> Module:
+    """Return the layer, whose own `forward` now does what these checkpoint wrappers did around it."""
+    innermost = wrapper
+    while is_checkpoint_wrapper(checkpointed_layer(innermost)):
+        innermost = checkpointed_layer(innermost)
+    layer = innermost._modules.pop("_checkpoint_wrapped_module")
+    vars(innermost)["_checkpoint_wrapped_module"], vars(layer)["forward"] = layer.forward, wrapper.forward
+    return layer
 
 
 def bare(module: Module) -> Any:

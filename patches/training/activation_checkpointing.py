@@ -31,9 +31,12 @@ from fsdp_compat.fsdp.tensors import is_compiling
 from fsdp_compat.fsdp.units import (
     checkpointed_layer,
     inner,
+    is_checkpoint_wrapper,
     is_fsdp1,
     is_managed,
+    is_sharded,
     modules_in,
+    move_into_layer,
     recomputes,
     uncompiled,
     with_layer,
@@ -184,6 +187,56 @@ NO_WRAP = Patch(
 )
 
 
+def checkpoint_in_place(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
+    from fsdp_compat.features.wrapping.forward_uses import find_uses
+    from fsdp_compat.fsdp.weights.module_tree import ModuleTree
+
+    handled = find_uses(ModuleTree(model)).handled
+    by_the_user = set(filter(is_checkpoint_wrapper, modules_in(model)))
+    model = original(accelerator, model, *args, **kwargs)
+    for parent in modules_in(model):
+        for name, child in list(parent._modules.items()):
+            layer = child
+            while layer is not None and is_checkpoint_wrapper(layer) and layer not in by_the_user:
+                layer = checkpointed_layer(layer)
+            if layer is not child and layer in handled:
+                announce(
+                    KEEPS_CLASS.id, "a checkpointed block that the model tests or sets attributes on gets no wrapper"
+                )
+                parent._modules[name] = move_into_layer(child)
+    return model
+
+
+def prepare_in_place(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
+    plugin = getattr(accelerator.state, "fsdp_plugin", None)
+    checkpoints = getattr(plugin, "activation_checkpointing", False) and getattr(plugin, "fsdp_version", 1) == 1
+    if not checkpoints or is_sharded(model):
+        return original(accelerator, model, *args, **kwargs)
+    return checkpoint_in_place(original, accelerator, model, *args, **kwargs)
+
+
+KEEPS_CLASS = Patch(
+    id="checkpointing-keeps-class",
+    fixes="with activation_checkpointing, a model that tests its blocks with isinstance takes the same branches",
+    symptom="With activation_checkpointing the loss differs, since isinstance(block, Block) is False in forward",
+    needs=("safe-fsdp1-units",),  # which keeps FSDP1's own wrapper off such a block
+    after=("checkpointing-dropout", "checkpointing-no-wrap"),
+    cause="""
+        accelerate puts a wrapper in the place of each checkpointed block. A model that asks for the block's class then
+        takes another branch, and an attribute that it sets lands on the wrapper. Where `forward` may do either, the
+        block stays in its place and checkpoints its own `forward`. That is as right for any other block, and the keys
+        of a state dict are the same. Delete this patch when accelerate checkpoints without wrappers.
+    """,
+    kind=Kind.REPAIR,
+    harm=Harm.SILENTLY_WRONG,
+    affects={"accelerate": Range()},
+    targets=(
+        Wrap("accelerate.utils.fsdp_utils", "fsdp2_apply_ac", checkpoint_in_place, when={"accelerate": Range("1.8.0")}),
+        Wrap("accelerate.accelerator", "Accelerator.prepare_model", prepare_in_place),
+    ),
+)
+
+
 def pre_forward(original: Original, state: Any, module: Module, args: Any, kwargs: Any) -> Any:
     if stage_of(state) != "PRE_BACKWARD":
         return original(state, module, args, kwargs)
@@ -314,11 +367,14 @@ REENTRANT = Patch(
 )
 
 
+_replaying: list[Module] = []  # the layers that are running on a cache which has a snapshot
+
+
 def forward(original: Original, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     import torch
 
     layer = checkpointed_layer(wrapper)
-    if not (torch.is_grad_enabled() and is_managed(layer)):
+    if not (torch.is_grad_enabled() and is_managed(getattr(layer, "__self__", layer))):  # or its own `forward`
         return original(wrapper, *args, **kwargs)
     ordinary = (torch.Tensor, tuple, list, dict, int, float, str)  # `is_cache` on these would break a compiled graph
     values = [value for value in (*args, *kwargs.values()) if value is not None and not isinstance(value, ordinary)]
@@ -332,10 +388,15 @@ def replaying(layer: Module, caches: list[Any]) -> Any:
     before: dict[int, Any] = {}
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if not before:
+        if before:
+            args, kwargs = tuple(map(rewound, args)), {name: rewound(value) for name, value in kwargs.items()}
+        else:
             before.update({id(cache): snapshot(cache) for cache in caches})
+        _replaying.append(layer)
+        try:
             return layer(*args, **kwargs)
-        return layer(*map(rewound, args), **{name: rewound(value) for name, value in kwargs.items()})
+        finally:
+            _replaying.pop()
 
     def rewound(value: Any) -> Any:
         return snapshot(before[id(value)]) if id(value) in before else value  # backward may run more than once
@@ -355,6 +416,21 @@ def snapshot(value: Any) -> Any:
     unsharded = object.__new__(kind)
     vars(unsharded).update(snapshot(vars(value)))
     return unsharded
+
+
+def update_state(original: Original, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """A recurrent layer's state is overwritten in place, so the cache first stops sharing it with the snapshot."""
+    if _replaying:
+        for name in ("conv_states", "recurrent_states", "cumulative_length_linear"):
+            if name in vars(layer):
+                vars(layer)[name] = cloned(vars(layer)[name])
+    return original(layer, *args, **kwargs)
+
+
+def cloned(state: Any) -> Any:
+    if type(state) is dict:
+        return {key: cloned(value) for key, value in state.items()}
+    return state.clone() if hasattr(state, "clone") else state
 
 
 def is_cache(kind: type) -> bool:
@@ -378,5 +454,11 @@ USE_CACHE = Patch(
     harm=Harm.CRASH,
     affects={"transformers": Range()},
     upstream="https://github.com/huggingface/transformers/issues/34928",
-    targets=(Wrap(CHECKPOINT_WRAPPER, "CheckpointWrapper.forward", forward),),
+    targets=(
+        Wrap(CHECKPOINT_WRAPPER, "CheckpointWrapper.forward", forward),
+        *(
+            Wrap("transformers.cache_utils", f"LinearAttentionLayer.update_{kind}_state", update_state, optional=True)
+            for kind in ("conv", "recurrent")
+        ),
+    ),
 )
