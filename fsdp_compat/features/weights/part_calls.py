@@ -41,14 +41,14 @@ class WholePasses(Handler):
         tables: list[Any] = [vars(module) for module in model.module.modules()]
         self.interceptors = [(t, t[INTERCEPTOR]) for t in tables if isinstance(t.get(INTERCEPTOR), Interceptor)]
         self.awaits_backward = False
+        self.has_whole_root = not all(map(has_shards, param_groups(self.root)))  # FSDP1's NO_SHARD
 
-    def forward_begun(self, *_: Any) -> None:
-        self.take_off()
-
-    def take_off(self) -> None:
+    def take_off(self, *args: Any, **kwargs: Any) -> None:
         for attributes, interceptor in self.interceptors:
             if attributes.get(INTERCEPTOR) is interceptor:
                 attributes[INTERCEPTOR] = None
+
+    forward_begun = take_off
 
     def after_forward(self) -> None:
         import torch
@@ -58,7 +58,7 @@ class WholePasses(Handler):
             self.put_back()
 
     def backward_begun(self) -> None:
-        if self.model.fsdp == 1:
+        if self.has_whole_root:
             unit_calls.wait_for_readers(self.root)
         if self.awaits_backward:
             self.awaits_backward = False

@@ -64,15 +64,35 @@ def _call_in_fsdp1(unit: Any, stays: bool, call: Callable[..., Any], args: Any, 
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(overriding(inner(unit), {INTERCEPTOR: run}))
-        if stays:  # under NO_SHARD it frees what the views point to
-            stack.enter_context(overriding(unit._handle, {"post_reshard": lambda: None}))
+        if stays:
+            stack.enter_context(keeping_cast_copy(unit._handle))
         output = type(unit).forward(unit, *args, **kwargs)
-    if stays and unit._use_orig_params and not unit._handle._skipped_use_sharded_views:
+    if stays:
+        leave_views(unit._handle, views)
+    return output
+
+
+def leave_views(handle: Any, views: list[tuple[Any, str, Any]]) -> None:
+    """Put whole views on the modules, until `drop_views`. Without original parameters, FSDP1 leaves them itself."""
+    if handle._use_orig_params and not handle._skipped_use_sharded_views:
         LEAVES_VIEWS.turn_on()
-        vars(unit._handle)[RECORD].views = views
+        vars(handle)[RECORD].views = views
         for module, name, view in views:
             vars(module)[name] = view
-    return output
+
+
+def views_of_last_pass(handle: Any) -> list[tuple[Any, str, Any]]:
+    """The unit must keep its original parameters."""
+    flat = handle.flat_param
+    views = {(info.module, info.param_name): view for info, view in zip(flat._param_infos, flat._tensors, strict=True)}
+    for info in flat._shared_param_infos:
+        views[info.module, info.param_name] = views[info.prim_module, info.prim_param_name]
+    return [(module, name, view) for (module, name), view in views.items()]
+
+
+def keeping_cast_copy(handle: Any) -> contextlib.AbstractContextManager[None]:
+    """Under NO_SHARD, the end of a forward pass would free the 16-bit copy that the views point to."""
+    return overriding(handle, {"post_reshard": lambda: None})
 
 
 def wait_for_readers(root: UnitState) -> None:
