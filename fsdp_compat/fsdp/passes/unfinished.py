@@ -13,20 +13,28 @@ def is_in_forward(state: UnitState) -> bool:
     return stage_of(state) in ("FORWARD", "FORWARD_BACKWARD")
 
 
-def end_forward(state: UnitState, module: Module, args: Any) -> None:
-    """For a unit whose forward has raised."""
+def end_forward(state: UnitState, module: Module, args: Any, output: Any = None) -> None:
+    """For a unit whose forward has raised, or is about to run a backward pass from this output."""
     if fsdp_version(state) == 2:
         getattr(state, "_modules_to_run_forward", set()).clear()
-        state._post_forward(module, args, None)
+        state._post_forward(module, args, output)
     else:
         from torch.distributed.fsdp import _runtime_utils as runtime
 
-        runtime._post_forward(state, state._handle, runtime._post_forward_reshard, module, None, None)
+        runtime._post_forward(state, state._handle, runtime._post_forward_reshard, module, None, output)
 
 
 def backward_hook_of(handle: ParamGroup) -> Any:
     """What FSDP1 has hooked in the unit's first forward pass since the last backward pass, if anything."""
     return getattr(handle.flat_param, "_post_backward_hook_state", None)
+
+
+def unhook_newly_frozen(root: UnitState) -> None:
+    """FSDP1 has hooked the units that were trainable as the root's pass began, and demands that they stay so."""
+    for handle in root._all_handles:
+        handle._reset_flat_param_grad_info_if_needed()
+        if not handle.flat_param.requires_grad and len(backward_hook_of(handle) or ()) == 2:
+            vars(handle.flat_param).pop("_post_backward_hook_state")[-1].remove()
 
 
 def forget_later_passes(handle: ParamGroup) -> bool:
