@@ -31,6 +31,11 @@ def record_owner(unit: Any) -> None:
     if is_fsdp1(unit):  # `FSDP(model).generate` is bound to the model, and nothing else holds the wrapper
         vars(inner(unit))["_non_persistent_buffers_set"] = keeper = _Keeper(inner(unit)._non_persistent_buffers_set)
         keeper.wrapper = unit
+    record_modules(unit)
+
+
+def record_modules(unit: Any) -> None:
+    """Call it again for modules that were added after sharding."""
     owner = weakref.ref(unit)
     for module in own_modules(unit)[1:]:
         _owners[module] = owner

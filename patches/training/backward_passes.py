@@ -1,20 +1,21 @@
 """Backward passes that do not follow one forward pass through the outputs that FSDP knows."""
 
+import itertools
 from typing import Any
 
 from fsdp_compat.engine.library_types import Module
-from fsdp_compat.engine.messages import announce, note
+from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.training import stray_gradients
 from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.owners import states_around
-from fsdp_compat.fsdp.param_groups import has_shards
+from fsdp_compat.fsdp.owners import record_modules, states_around
 from fsdp_compat.fsdp.passes import late_hooks
 from fsdp_compat.fsdp.passes.unfinished import forget_later_passes, hook_later_pass
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import runs_on_copy
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward
-from fsdp_compat.fsdp.units import is_fsdp2, modules_in
+from fsdp_compat.fsdp.units import is_fsdp2, modules_in, units
 
 CHANGE = "gradients are reduced although an earlier forward pass had no backward pass"
 
@@ -45,15 +46,8 @@ DISCARDED_FORWARD = Patch(
 )
 
 
-def pre_backward_hook(original: Original, state: Any, module: Module, handle: Any, *args: Any, **kwargs: Any) -> Any:
-    if handle and late_hooks.keep_pass(state, handle):
-        say = note if has_shards(handle) else announce
-        say(SECOND_BACKWARD.id, "a second backward pass gathers and reduces as the first did")
-    return original(state, module, handle, *args, **kwargs)
-
-
 SECOND_BACKWARD = Patch(
-    id="second-backward",
+    id=late_hooks.SECOND_BACKWARD,
     fixes="under FSDP1, several backward passes may follow one another, as with retain_graph=True",
     symptom="In the second backward: 'NoneType' object has no attribute 'data', or a storage of size 0",
     needs=("discarded-forward",),
@@ -66,7 +60,7 @@ SECOND_BACKWARD = Patch(
     harm=Harm.CRASH,
     affects={"torch": Range()},
     targets=(
-        Wrap(FSDP1_RUNTIME, "_pre_backward_hook", pre_backward_hook),
+        Wrap(FSDP1_RUNTIME, "_pre_backward_hook", late_hooks.keep_pass),
         Wrap(FSDP1_RUNTIME, "_register_post_backward_hook", late_hooks.forget_pass),
     ),
 )
@@ -85,18 +79,29 @@ def fsdp2_output(original: Original, state: Any, output: Any) -> Any:
 
 
 class HookedFeatures(Handler):
-    """The user may add a forward hook at any time, so each pass looks for them anew."""
+    """The user may add a forward hook at any time, also on a new module, so each pass looks for them anew."""
 
     def __init__(self, model: ShardedModel) -> None:
         super().__init__(model)
-        self.parts = [part for part in modules_in(model.module)[1:] if not is_fsdp2(part)]
         self.hooked: list[Any] = []
+        self.list_parts()
+
+    def list_parts(self) -> None:
+        modules = modules_in(self.model.module)
+        self.parts = [part for part in modules[1:] if not is_fsdp2(part)]
+        self.tables = [module._modules.values() for module in modules if isinstance(module._modules, dict)]
+        self.children = list(itertools.chain.from_iterable(self.tables))
 
     def forward_begun(self, *_: Any) -> None:
         import torch
 
-        self.after_forward()  # the last pass may have raised
+        if self.hooked:  # the last pass has raised
+            self.after_forward()
         if torch.is_grad_enabled() and not runs_on_copy(self.root):
+            if self.children != list(itertools.chain.from_iterable(self.tables)):
+                self.list_parts()
+                for unit in units(self.model.module):
+                    record_modules(unit)
             self.hooked = late_hooks.precede_forward_hooks(self.parts, hook_feature)
 
     def after_forward(self) -> None:
@@ -133,4 +138,21 @@ UNHOOKED_OUTPUTS = Patch(
         Wrap(FSDP2_STATE, "FSDPState._register_pre_backward_hook", fsdp2_output, when=HAS_FSDP2),
         *events.each_model(HookedFeatures),
     ),
+)
+
+
+STRAY_GRADIENTS = Patch(
+    id=stray_gradients.ID,
+    fixes="a step is refused if its gradients lie on FSDP2's gathered weights, where no optimizer sees them",
+    symptom="A loss from a feature that a module keeps in an attribute trains nothing under FSDP2",
+    needs=("stale-after-step",),
+    cause="""
+        FSDP2 learns of a backward pass from hooks on its units' outputs. A gradient that passes none of them lands on
+        the weights that the forward pass has left gathered, and is never reduced. By the time of the step it has
+        missed clipping and scaling, so the step is refused. Delete this patch when FSDP2 hooks its weights.
+    """,
+    kind=Kind.STOP,
+    harm=Harm.SILENTLY_WRONG,
+    affects=HAS_FSDP2,
+    targets=events.each_model(stray_gradients.StrayGradients),
 )

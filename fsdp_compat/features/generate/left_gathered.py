@@ -13,6 +13,7 @@ from fsdp_compat.engine.library_types import Optimizer, Tensor
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import ordinary_tensors
 from fsdp_compat.features.optimizers.step_hooks import StepWatch
+from fsdp_compat.features.training.stray_gradients import StrayGradients
 from fsdp_compat.fsdp.param_groups import copies_of, has_replaced_shard, is_resting, reshard, shards_of, versions_of
 from fsdp_compat.fsdp.process_groups import peers_of
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel, model_of
@@ -147,6 +148,9 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
             "After an evaluation, parameters() gave FSDP2's gathered copies, and the gradients that were set on those "
             "would not reach this step. List the parameters once, before the first forward pass."
         )
+    for left in list(_waiting):
+        if left.patch_id == AFTER_STEP and (strays := StrayGradients.of(left.root)):
+            strays.check(left.groups, stepped)
     free_copies_of(stepped, changes_them=any(parameter.grad is not None for parameter in stepped))
 
 

@@ -25,6 +25,14 @@ def has_run(param: Any) -> bool:
     return hasattr(param, "_unsharded_param")
 
 
+def stray_gradients(group: Any) -> list[tuple[str, Any]]:
+    """List by name the shards without a gradient whose copies have one, unless the user delays its reduction."""
+    if not group.reduce_grads or vars(group)[RECORD].owes_reduction:
+        return []
+    with_gradient = [param for param in group.fsdp_params if has_run(param) and param._unsharded_param.grad is not None]
+    return [(parameter_name(param), param.sharded_param) for param in with_gradient if param.sharded_param.grad is None]
+
+
 def has_partial_sum(group: Any) -> bool:
     """Do earlier reductions within the replica wait to be added to the next?"""
     return group._partial_reduce_output is not None

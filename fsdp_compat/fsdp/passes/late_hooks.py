@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fsdp_compat.engine.library_types import Module, Tensor
-from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Original
 from fsdp_compat.fsdp.owners import states_around
-from fsdp_compat.fsdp.param_groups import is_gathered
+from fsdp_compat.fsdp.param_groups import has_shards, is_gathered
 from fsdp_compat.fsdp.sharded_model import RECORD
 from fsdp_compat.fsdp.states import GATHERING, ParamGroup, UnitState, fsdp_version, modules_of, param_groups, stage_of
 from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward
 
+SECOND_BACKWARD = "second-backward"
 # torch counts its hooks from 0. A key that changed with each pass would make torch.compile start over.
 _FEATURE_HOOK = -1
 
@@ -62,7 +63,7 @@ def begin_backward_at(tensor: Tensor, states: list[UnitState], patch_id: str) ->
 
     A hook on the tensor itself would also fire where `autograd.grad` stops.
     """
-    tensor.grad_fn.register_prehook(functools.partial(_begin_if_idle, states, patch_id))
+    tensor.grad_fn.register_prehook(functools.partial(begin_if_idle, states, patch_id))
 
 
 def resume_backward_at(tensor: Tensor, states: list[UnitState], patch_id: str) -> None:
@@ -71,7 +72,7 @@ def resume_backward_at(tensor: Tensor, states: list[UnitState], patch_id: str) -
     def resume(gradients: Any) -> None:
         for state in states:
             if any(stage_of(group) == "POST_BACKWARD" for group in param_groups(state)):
-                _begin(state, patch_id, gradients)
+                begin(state, patch_id, gradients)
 
     tensor.grad_fn.register_prehook(resume)
 
@@ -99,19 +100,19 @@ def remove_hooks(tables: list[Any]) -> None:
         table.pop(_FEATURE_HOOK, None)
 
 
-def keep_pass(state: UnitState, handle: ParamGroup) -> bool:
-    """Call it as a unit's backward pass begins. Returns whether an earlier one had dropped what this one needs.
+def keep_pass(original: Original, state: Any, module: Module, handle: Any, *args: Any, **kwargs: Any) -> Any:
+    """This wraps the beginning of an FSDP1 unit's backward pass, and puts back what an earlier one has dropped.
 
     FSDP1 drops its hook and its views at the end of a backward pass, so they are kept until the next forward pass.
     """
-    record, flat = vars(handle).get(RECORD), handle.flat_param
-    if not record or handle._training_state.name != "IDLE":
-        return False
-    is_second = record.last_pass is not None and not handle._ran_pre_backward_hook
-    if is_second:
-        _restore_pass(state, handle, *record.last_pass)
-    record.last_pass = getattr(flat, "_post_backward_hook_state", ())[:-1], list(flat._tensors or ())
-    return is_second
+    if handle and (record := vars(handle).get(RECORD)) and handle._training_state.name == "IDLE":
+        flat = handle.flat_param
+        if record.last_pass is not None and not handle._ran_pre_backward_hook:
+            say = note if has_shards(handle) else announce
+            say(SECOND_BACKWARD, "a second backward pass gathers and reduces as the first did")
+            _restore_pass(state, handle, *record.last_pass)
+        record.last_pass = getattr(flat, "_post_backward_hook_state", ())[:-1], list(flat._tensors or ())
+    return original(state, module, handle, *args, **kwargs)
 
 
 def forget_pass(original: Original, state: Any, handle: Any) -> None:
@@ -132,18 +133,18 @@ def _restore_pass(state: UnitState, handle: ParamGroup, nodes: tuple[Any, ...], 
         flat._post_backward_hook_state = nodes[0], hook
 
 
-def _begin_if_idle(states: list[UnitState], patch_id: str, gradients: Any) -> None:
+def begin_if_idle(states: list[UnitState], patch_id: str, gradients: Any) -> None:
     idle = [state for state in states if stage_of(state) == "IDLE"]
     is_whole = all(is_gathered(group) for state in idle for group in param_groups(state))
     if idle and (not is_whole or _accumulates()):  # otherwise there is nothing to gather or reduce
         for state in idle:
-            _begin(state, patch_id, gradients)
+            begin(state, patch_id, gradients)
 
 
 def _begin_if_edited(states: list[UnitState], patch_id: str, counter: Any, edits: int, gradients: Any) -> None:
     if counter._version != edits:
-        _begin_if_idle(states[:-1], patch_id, gradients)
-        _begin(states[-1], patch_id, gradients)
+        begin_if_idle(states[:-1], patch_id, gradients)
+        begin(states[-1], patch_id, gradients)
 
 
 def _accumulates() -> bool:
@@ -165,7 +166,8 @@ def _accumulates() -> bool:
     return False
 
 
-def _begin(state: UnitState, patch_id: str, gradients: Any) -> None:
+def begin(state: UnitState, patch_id: str, gradients: Any) -> None:
+    """Begin the unit's backward pass now. Under FSDP1 the root must be the first."""
     note(patch_id, "a unit's backward pass begins where the gradient enters it")
     if fsdp_version(state) == 2:
         state._pre_backward(gradients[0])
