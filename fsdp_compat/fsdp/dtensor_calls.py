@@ -11,11 +11,3 @@ def scalar_arguments(call: Any) -> dict[int, Any]:
 
 def put_arguments(call: Any, values: dict[int, Any]) -> None:
     call.local_args = tuple(values.get(at, value) for at, value in enumerate(call.local_args))
-
-
-def adds_to_unreduced_norm(schema: Any) -> bool:
-    """Is this a sum into a new tensor, of which one term is a norm that each rank has taken of its own part?"""
-    if str(schema.op) != "aten.add.Tensor":
-        return False
-    choices = [choice for argument in schema.args_schema for choice in getattr(argument, "strategies", ())]
-    return any(hasattr(placement, "norm_type") for choice in choices for placement in choice.output_spec.placements)

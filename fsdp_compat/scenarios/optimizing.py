@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -96,21 +95,6 @@ def train(model: Any, optimizer: Any, batch: toys.Batch, steps: int = 2) -> None
     if switches:
         optimizer.eval()
         model(**batch)
-
-
-def expect_own_update(direction: Callable[[Any], Any]) -> str:
-    """Take two steps under FSDP2 and on one process, along what `direction` makes of each gradient."""
-    rig.start()
-    batch, alone = toys.lm_batch(2 * rig.world()), build("own").to(rig.device())
-    model = jobs.shard(2, build("own"))
-    for net, rows in ((alone, toys.on_device(batch)), (model, toys.mine(batch))):
-        for _ in range(2):
-            net(**rows).loss.backward()
-            with torch.no_grad():
-                for parameter in net.parameters():
-                    parameter.sub_(direction(parameter.grad), alpha=0.05)
-            net.zero_grad()
-    return reference.expect_weights(model, alone)
 
 
 def vector(model: Any) -> torch.Tensor:

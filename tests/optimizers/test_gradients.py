@@ -215,6 +215,20 @@ def penalty_of_squares():
     reference.expect_weights(model, alone)
 
 
+def rank_0_adds_up_norms():
+    """Before torch 2.11 that takes no collective, so the import cannot reduce a norm ahead of `norm() + eps`."""
+    rig.start()
+    model = jobs.shard(2, Tasks())
+    if rig.rank() == 0:
+        assert sum(parameter.norm() for parameter in model.parameters()).item() > 0
+    dist.barrier()
+
+
+@pytest.mark.stacks("v4.57")
+def test_one_rank_may_log_a_sum_of_norms(on_ranks):
+    on_ranks(rank_0_adds_up_norms, collective_timeout=20)
+
+
 def without_our_warnings(name):
     job = globals()[name]
     with warnings.catch_warnings():

@@ -17,8 +17,9 @@ class Net(nn.Module):
         self.table, self.body = nn.Embedding(16, 8, sparse={sparse}), nn.Linear(8, 32)
         self.norm, self.head = nn.LayerNorm(32), nn.Linear(32, 4)
 
-    def forward(self, ids):
-        return self.head(self.norm(self.body(self.table(ids)))).square().mean()
+    def forward(self, ids, step):
+        hidden = self.body(self.table(ids))
+        return self.head(self.norm(hidden) if step >= {norm_from} else hidden).square().mean()
 
 class Own(torch.optim.Optimizer):
     def __init__(self, parameters, direction):
@@ -46,13 +47,14 @@ model = {wrap}
 optimizer = {optimizer}
 torch.manual_seed(1 + dist.get_rank())
 for step in range(4):
-    (model(torch.randint(16, (6,)).cuda()) + {penalty}).backward()
+    (model(torch.randint(16, (6,)).cuda(), step) + {penalty}).backward()
     {clip}
     optimizer.step()
     optimizer.zero_grad()
 """
 PLAIN = {
     "sparse": False,
+    "norm_from": 0,
     "wrap": "FSDP(model, use_orig_params=True)",
     "optimizer": "torch.optim.SGD(model.parameters(), lr=0.1)",
     "penalty": "0",
@@ -85,6 +87,10 @@ FAULTS = {
         {"clip": "optimizer.param_groups[0]['lr'] = 0.1 / nn.utils.clip_grad_norm_(model.parameters(), 1e9).item()"},
         r"(table|body|norm|head)\.(weight|bias)",
     ),
+    "a flat step count outside Adam's family": (
+        {"wrap": "FSDP(model)", "norm_from": 2, "optimizer": "torch.optim.Adagrad(model.parameters(), lr_decay=1)"},
+        r"norm\.(weight|bias)",
+    ),
     "an update by shape": (
         {"optimizer": "Own(model.parameters(), lambda g, n: g.sign() if g.ndim == 2 else g)"},
         r"(table|body|head)\.weight",
@@ -110,6 +116,13 @@ def test_it_is_flagged_with_the_parameters_name(verify, script, fault):
 def test_a_penalty_of_norms_is_flagged_in_the_first_loss(verify, script):
     report = verify(script(SCRIPT.format(**PLAIN | {"penalty": "0.1 * sum(p.norm() for p in model.parameters())"})))
     assert report.status == 1 and "step 1, in 2 of 2 losses" in str(report)
+
+
+@pytest.mark.stacks("v4.57")
+def test_a_number_that_each_rank_adds_to_its_norm_is_flagged(verify, script):
+    parts = {"wrap": "fully_shard(model)", "optimizer": "Own([model.body.weight], lambda g, n: g / (g.norm() + 0.5))"}
+    report = verify(script(SCRIPT.format(**PLAIN | parts)))
+    assert report.status == 1 and "body.weight" in str(report)
 
 
 def test_the_plain_script_is_not_flagged(verify, script):

@@ -1,9 +1,28 @@
 """An optimizer that multiplies one unreduced matrix by several numbers, as Muon does, takes one process's steps."""
 
+from collections.abc import Callable
 from typing import Any
 
-from fsdp_compat.scenarios import optimizing
+import torch
+
+from fsdp_compat import rig
+from fsdp_compat.scenarios import jobs, reference, toys
 from fsdp_compat.scenarios.case import FSDP2, Case
+
+
+def expect_own_update(direction: Callable[[Any], Any]) -> str:
+    """Take two steps under FSDP2 and on one process, along what `direction` makes of each gradient."""
+    rig.start()
+    batch, alone = toys.lm_batch(2 * rig.world()), toys.llama(layers=1, use_cache=False).to(rig.device())
+    model = jobs.shard(2, toys.llama(layers=1, use_cache=False))
+    for net, rows in ((alone, toys.on_device(batch)), (model, toys.mine(batch))):
+        for _ in range(2):
+            net(**rows).loss.backward()
+            with torch.no_grad():
+                for parameter in net.parameters():
+                    parameter.sub_(direction(parameter.grad), alpha=0.05)
+            net.zero_grad()
+    return reference.expect_weights(model, alone)
 
 
 def orthogonal(gradient: Any) -> Any:
@@ -17,7 +36,7 @@ def orthogonal(gradient: Any) -> Any:
 
 
 def rotated_update() -> str:
-    return optimizing.expect_own_update(orthogonal)
+    return expect_own_update(orthogonal)
 
 
 def capped(gradient: Any) -> Any:
@@ -25,7 +44,7 @@ def capped(gradient: Any) -> Any:
 
 
 def capped_update() -> str:
-    return optimizing.expect_own_update(capped)
+    return expect_own_update(capped)
 
 
 CASES = [
