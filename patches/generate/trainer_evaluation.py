@@ -9,6 +9,7 @@ from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.checkpoints.trainers import trains_with_fsdp
+from fsdp_compat.features.generate.shared_batches import each_row_once
 from fsdp_compat.features.training.token_counts import keeps_rows_whole, tensor_ranks
 from fsdp_compat.features.wrapping.trainer_sharding import has_yet_to_shard, shard, uses_fsdp
 from fsdp_compat.fsdp.distributed_config import is_loaded_sharded
@@ -133,39 +134,9 @@ FULL_EVAL_CAST = Patch(
 def loop_over_shared_batches(original: Original, trainer: Trainer, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
     if tensor_ranks(trainer) == 1 or not keeps_rows_whole(trainer):
         return original(trainer, dataloader, *args, **kwargs)
-    from accelerate.data_loader import DataLoaderDispatcher
-
-    # With tensor parallelism a dispatcher sends each batch to all the ranks.
-    sharing = trainer.args.world_size if isinstance(dataloader, DataLoaderDispatcher) else tensor_ranks(trainer)
     announce(SHARED_BATCHES.id, "an evaluation counts each row once, and not once for each tensor-parallel rank")
-    gather = trainer.gather_function
-    trainer.gather_function = ours = functools.partial(_gather_once, trainer.accelerator, gather, sharing)
-    try:
+    with each_row_once(trainer, dataloader, tensor_ranks(trainer)):
         return original(trainer, dataloader, *args, **kwargs)
-    finally:
-        if trainer.gather_function is ours:  # a loop that ends well sets its own
-            trainer.gather_function = gather
-
-
-def _gather_once(accelerator: Accelerator, gather: Original, sharing: int, data: Any) -> Any:
-    """Take the rows of the first of each `sharing` ranks. The last batch's padding can be cut only after that."""
-    from accelerate.utils import recursively_apply
-
-    if getattr(gather, "keywords", {}).get("use_gather_object"):
-        return gather([] if accelerator.process_index % sharing else data)
-    from_all = accelerator.gather
-
-    def without_copies(rows: Any) -> Any:
-        by_rank = rows.unflatten(0, (accelerator.num_processes, len(rows) // accelerator.num_processes))
-        return by_rank[::sharing].flatten(0, 1).clone()
-
-    def from_first(tensor: Any) -> Any:
-        return recursively_apply(without_copies, from_all(tensor))
-
-    if gather == from_all:  # Seq2SeqTrainer's
-        return from_first(data)
-    with overriding(accelerator, {"gather": from_first}):
-        return gather(data)
 
 
 SHARED_BATCHES = Patch(

@@ -42,7 +42,8 @@ def end_fails_alike(sharded: Run, unsharded: Run) -> bool:
 def find(sharded: Run, unsharded: Run) -> VerifyReport | None:
     """Why there is nothing to compare, if so."""
     if "tensor parallel" in unsharded.facts:
-        return _undecided("the script has tensor or context parallelism too. Verify it without.", "verify")
+        reason = "the script has context parallelism, or tensor parallelism that it applies itself."
+        return _undecided(f"{reason} Verify it without.", "verify")
     if unsharded.failure and not end_fails_alike(sharded, unsharded):
         return _unsharded_failure(sharded, unsharded)
     if sharded.failure and not unsharded.failure and (cause := _own_cause(sharded)):

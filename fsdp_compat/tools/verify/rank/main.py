@@ -36,6 +36,7 @@ from fsdp_compat.tools.verify.rank import (
     saving,
     script_code,
     shrinking,
+    split_layers,
 )
 from fsdp_compat.tools.verify.rank.following import Follower
 from fsdp_compat.tools.verify.rank.leading import Leader
@@ -54,6 +55,7 @@ def run(fields: dict[str, Any]) -> None:
     generation.watch(watcher)
     saving.watch(watcher)
     blank_memory.enable()
+    split_layers.leave_out_dropout(stood_in)
     resuming.arrange(watcher)
     isolation.enable(plan, writer, stood_in)
     if isinstance(watcher, Follower):

@@ -9,6 +9,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from fsdp_compat.fsdp.targets import FSDP2
 from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.ranks.agreement import from_every_rank
 from fsdp_compat.rig.callers import is_called_by_script
-from fsdp_compat.tools.verify.rank import disguise
+from fsdp_compat.tools.verify.rank import disguise, split_layers
 from fsdp_compat.tools.verify.records import Writer
 
 
@@ -35,9 +36,11 @@ class FsdpAsReplicas:
         self._wrapped, self._writer = wrapped, writer
         self._syncs, self._is_averaged, self._divisor = True, True, float(rig.world())
         self._precisions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._loaded: weakref.WeakSet[Any] = weakref.WeakSet()  # what `from_pretrained` would have sharded
         intercept(torch.nn.Module, "__call__", self._call)
         self._replace_fsdp1()
         self._replace_fsdp2()
+        split_layers.load_whole(self._take_loaded)
         self._replace_in_accelerate()
 
     @torch.no_grad()
@@ -65,6 +68,11 @@ class FsdpAsReplicas:
             return original(module, *args, **kwargs)
         with torch.autocast(rig.device().type, dtype):
             return original(module, *args, **kwargs)
+
+    def _take_loaded(self, model: Any, in_bf16: bool) -> None:
+        self._pass_off_as_fsdp2(model)
+        self._take(model, SimpleNamespace(param_dtype=torch.bfloat16 if in_bf16 else None))
+        self._loaded.add(model)
 
     def _take(self, module: Any, policy: Any) -> None:
         if any(map(is_dtensor, module.parameters())):
@@ -142,7 +150,10 @@ class FsdpAsReplicas:
                     vars(model)["clip_grad_norm_"] = functools.partial(_clip, None, model)
                 own_policy = accelerator.mixed_precision == "no" and plugin.mixed_precision_policy
                 self._take(model, own_policy)
-            if plugin is not None:  # else it would be wrapped in DDP
+            is_loaded = any(module in self._loaded for module in model.modules())
+            if is_loaded:  # an adapter may have been added since
+                _fill(model, None, from_rank_0=True)
+            if plugin is not None or is_loaded:  # else it would be wrapped in DDP
                 args, kwargs = args[:1], kwargs | {"evaluation_mode": True}
             return original(accelerator, model, *args, **kwargs)
 
