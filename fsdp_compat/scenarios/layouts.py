@@ -11,13 +11,20 @@ import transformers as tf
 from fsdp_compat import rig
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.scenarios import jobs, reference, toys
+from fsdp_compat.scenarios.case import FSDP2_TRAINER
 
 RANKS, ROWS = 4, 8
 # Values for `Case.needs`.
 LOADED_SHARDED = {"transformers": Range("5.15.0"), "torch": Range("2.8")}
 WITH_TENSORS = LOADED_SHARDED | {"transformers": Range("5.19.0"), "peft": Range("0.22")}
-WITH_ALL = WITH_TENSORS | {"transformers": Range("5.27.0")}
 LAUNCHED_TENSORS = {"transformers": Range("4.56.0", "5.0.0"), "accelerate": Range("1.10"), "torch": Range("2.7")}
+NEEDS = {
+    "launched": FSDP2_TRAINER,
+    "launched-tensors": LAUNCHED_TENSORS,
+    "fsdp": LOADED_SHARDED,
+    "tensors": WITH_TENSORS,
+    **dict.fromkeys(("replicas", "experts"), WITH_TENSORS | {"transformers": Range("5.27.0")}),
+}
 
 # What `DistributedConfig` gets, beside an `fsdp_size` that takes the other ranks.
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -100,7 +107,7 @@ def with_lora(model: Any, start: Any = None) -> Any:
 
     model = toys.lora(model, target_modules=["q_proj", "v_proj", "o_proj"])
     for name, parameter in model.named_parameters():
-        if start is not None and parameter.requires_grad:
+        if start is not None and parameter.requires_grad and parameter.shape == start.get_parameter(name).shape:
             value = start.get_parameter(name).detach().to(rig.device())
             if isinstance(parameter, DTensor):
                 value = distribute_tensor(value, parameter.device_mesh, parameter.placements)

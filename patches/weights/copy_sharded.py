@@ -29,7 +29,7 @@ def deepcopy(model: Module, memo: dict[int, Any]) -> Any:
             "Only a whole FSDP unit can be copied, and this module's own weights belong to one around it. "
             "Call copy.deepcopy on the model that FSDP or prepare returned, and take the part from the copy."
         )
-    if any(map(is_in_use, states_around(model))) or Layout(model).is_extended:
+    if any(map(is_in_use, states_around(model))) or Layout(model).splits_layers:
         raise FsdpCompatError("A sharded model cannot be copied inside a pass, gathered(), or with tensor parallelism.")
     note(PATCH.id, "a copy of a sharded model is sharded alike")
     return sharded_copy(model, memo)

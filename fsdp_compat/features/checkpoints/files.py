@@ -93,7 +93,7 @@ def plain_layout(plugin: FsdpPlugin, model: Module, use_dcp: bool = True) -> Lay
     if not is_sharded(model) or has_per_rank_files(plugin, use_dcp):
         return None
     layout = Layout(model)
-    return layout if layout.is_sharded and layout.group is None and not layout.is_extended else None
+    return layout if layout.is_sharded and layout.group is None and layout.has_whole_shapes else None
 
 
 def has_per_rank_files(plugin: FsdpPlugin, use_dcp: bool = True) -> bool:

@@ -4,6 +4,7 @@ The weights are in `save_pretrained`'s files, and the optimizer is in accelerate
 """
 
 import functools
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,8 @@ def _under_model_keys(layout: Layout, saved: dict[str, Any]) -> dict[str, Any]:
 
     model = UnshardedCopy(layout).model
     settings = LoadStateDictConfig(weight_mapping=conversions, dtype=model.dtype)
-    convert_and_load_state_dict_in_model(model=model, state_dict=saved, load_config=settings)
+    has_plan = "tp_plan" in inspect.signature(convert_and_load_state_dict_in_model).parameters  # in older releases
+    convert_and_load_state_dict_in_model(model, saved, settings, **({"tp_plan": None} if has_plan else {}))
     return {key: value for key, value in model.state_dict().items() if not value.is_meta}
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Module, Tensor
-from fsdp_compat.fsdp.distributed_config import config_of, is_loaded_sharded, size_of
+from fsdp_compat.fsdp.distributed_config import config_of, is_loaded_sharded, size_of, splits_into_dtensors
 from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.param_groups import KEEP_EDITS
 from fsdp_compat.fsdp.states import param_groups, state_of
@@ -117,7 +117,7 @@ class Layout:
     @property
     def has_whole_shapes(self) -> bool:
         """Other kinds of tensor parallelism may hold a part of a weight in what looks like a whole tensor."""
-        return not self.is_extended or is_loaded_sharded(self.model)
+        return not self.is_extended or is_loaded_sharded(self.model) or splits_into_dtensors(self.model)
 
     def prepare_to_load(self) -> None:
         for unit in self._fsdp2_units:

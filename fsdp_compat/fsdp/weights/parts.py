@@ -132,6 +132,9 @@ class StripedPart(MeshPart):
         positions = self._own_elements(torch.arange(math.prod(self.shape)).view(self.shape))
         return local.new_zeros(self.shape).put_(positions.to(local.device), local)
 
+    def to_write(self) -> Any:
+        return on_cpu(self.gather())  # torch would record the blocks as one
+
     def _own_elements(self, whole: Any) -> Any:
         from torch.distributed.tensor import distribute_tensor
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from fsdp_compat.engine.library_types import Module
-from fsdp_compat.fsdp.distributed_config import is_loaded_sharded
 from fsdp_compat.fsdp.quantized import as_weight, has_scales, is_packed
 from fsdp_compat.fsdp.units import bare, is_fsdp2
 from fsdp_compat.fsdp.user_hooks import home_of
@@ -27,7 +26,7 @@ class UnshardedCopy:
         self._originals: list[Any] = []
         self.model = self._copy(layout.model)
         self._follow_back_references(bare(layout.model))
-        if is_loaded_sharded(layout.model):
+        if layout.is_extended and layout.has_whole_shapes:
             self._forget_mesh()
         for weight in layout.weights:
             value = (values or {}).get(weight)
