@@ -14,7 +14,7 @@ from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.param_groups import holders_of, is_gathered, shards_of
 from fsdp_compat.fsdp.process_groups import peers_of
 from fsdp_compat.fsdp.sharded_model import Handler
-from fsdp_compat.fsdp.states import UnitState, fsdp_version, param_groups, runs_on_copy
+from fsdp_compat.fsdp.states import NEEDS_NO_GATHER, UnitState, fsdp_version, param_groups, runs_on_copy
 from fsdp_compat.fsdp.targets import FSDP1_INIT, FSDP2_GROUP, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import is_compiling
 from fsdp_compat.fsdp.units import inner
@@ -134,16 +134,17 @@ SPLIT_TIE = Patch(
 
 
 class UnevenTies(Handler):
-    """The ranks compare in their first pass, which gathers anyway. Each could wrap or load alone before."""
+    """The ranks compare as the root is about to gather for the first time. Until then, one may act alone."""
 
     fsdp = 2
 
     def forward_begun(self, *_: Any) -> None:
-        groups, peers = self.model.groups, peers_of(self.root)
-        if is_compiling() or runs_on_copy(self.root):
+        if is_compiling() or runs_on_copy(self.root) or vars(self.root).get(NEEDS_NO_GATHER):
             return
         self.stand_down()
-        if not peers or not peers.can_talk() or peers.groups[0].size() == 1 or any(map(is_gathered, groups)):
+        groups, peers = self.model.groups, peers_of(self.root)
+        will_gather = param_groups(self.root) and not any(map(is_gathered, groups))
+        if not will_gather or not peers or not peers.can_talk() or peers.groups[0].size() == 1:
             return
         places, shards = (sum(len(listed(group)) for group in groups) for listed in (holders_of, shards_of))
         most = largest(peers.within_replica(), [places, -places, shards, -shards])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.tools.small_scripts import START, TRAINS
+from tests.tools.small_scripts import SHARDS, START, TRAINS
 
 pytestmark = pytest.mark.long
 
@@ -19,3 +19,22 @@ model = FSDP(Net(model), auto_wrap_policy=ModuleWrapPolicy({torch.nn.Linear}), u
 def test_a_forward_that_computes_with_its_blocks_shards_is_flagged(verify, script):
     report = verify(script(START + PENALIZED + TRAINS))
     assert report.status == 1 and "2 of 2 losses" in str(report)
+
+
+BLANK_TEACHER = """
+import transformers as tf
+from safetensors.torch import save_file
+config = tf.BertConfig(8, 4, 1, 1, 8, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+stored = {name.replace("weight", "kernel"): value for name, value in tf.BertModel(config).state_dict().items()}
+config.save_pretrained(folder := f"teacher-{dist.get_rank()}")
+save_file(stored, f"{folder}/model.safetensors", {"format": "pt"})
+teacher = tf.BertModel.from_pretrained(folder, key_mapping={"kernel": "weight"}).cuda()
+model.register_forward_hook(lambda _, x, y: y - teacher(torch.tensor([[1, 2]]).cuda())[0][0].detach())
+"""
+
+
+@pytest.mark.stacks("v4.57")
+def test_an_unsharded_teacher_that_stays_blank_is_flagged(verify, script):
+    launched = 'os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")\n'
+    report = verify(script(START + launched + BLANK_TEACHER + SHARDS + TRAINS))
+    assert report.status == 1 and "on rank 1" in str(report)

@@ -141,6 +141,19 @@ def reads_rows_and_writes_columns_alone():
     dist.barrier()
 
 
+def first_pass_alone_without_a_unit():
+    class Optional(nn.Sequential):
+        def forward(self, x, is_needed):
+            return super().forward(x) if is_needed else x
+
+    rig.start()
+    model = jobs.shard(2, Optional(nn.Linear(4, 4)), nn.Linear)
+    if rig.rank() == 0:
+        with torch.no_grad():
+            model(torch.ones(4), is_needed=False)
+    dist.barrier()
+
+
 def own_floats_in_a_buffer():
     jobs.launch(2, transformer_cls_to_wrap="Block", cpu_ram_efficient_loading=True)
     net = tricky.build("plain")
@@ -176,6 +189,21 @@ def penalty_in_a_branch_that_never_runs():
     reference.expect_weights(model, want)
 
 
+def blank_model_runs_for_its_shapes():
+    """It has the facts of the blank teacher that `verify` flags in test_verify_wrapping.py."""
+    import transformers as tf
+    from safetensors.torch import save_file
+
+    jobs.launch(1, cpu_ram_efficient_loading=True)
+    alone, folder = toys.llama(), rig.scratch() / f"renamed-{rig.rank()}"
+    alone.config.save_pretrained(folder)
+    stored = {name.replace("weight", "kernel"): value for name, value in alone.state_dict().items()}
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    model = tf.LlamaForCausalLM.from_pretrained(folder, key_mapping={"kernel": "weight"})
+    assert model(toys.tokens(1)).logits.shape[-1] == toys.VOCAB
+    reference.expect_weights(jobs.prepare(model)[1], alone)
+
+
 def job(function, *args, stacks=("latest",)):
     name = "-".join([function.__name__, *map(str, args)])
     return pytest.param(function, args, id=name, marks=pytest.mark.stacks(*stacks))
@@ -188,7 +216,9 @@ RIGHT_JOBS = [
     *(job(teachers_that_never_train, fsdp) for fsdp in (1, 2)),
     job(stages_add_up_the_tie),
     job(reads_rows_and_writes_columns_alone, stacks=("latest", "v4.57", "v5.6")),
+    job(first_pass_alone_without_a_unit),
     job(own_floats_in_a_buffer),
+    job(blank_model_runs_for_its_shapes, stacks=("v4.57",)),
     job(penalty_in_a_branch_that_never_runs),
 ]
 
