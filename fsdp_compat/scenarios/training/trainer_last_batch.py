@@ -12,12 +12,12 @@ def accumulate() -> str:
 
 
 def short_epoch() -> str:
-    """These releases divide each of the epoch's two batches by the five that were planned."""
+    """These releases divide each of the epoch's two batches by the four that were planned."""
     jobs.launch(1)
     model, batch = toys.llama(use_cache=False), toys.lm_batch(2 * rig.world())
-    want = reference.sgd(model, batch, steps=4, lr=0.1 * 2 / 5)
+    want = reference.sgd(model, batch, steps=4, lr=0.1 * 2 / 4)
     trainer = jobs.trainer(
-        model, batch, per_device_train_batch_size=1, gradient_accumulation_steps=5, optim="sgd", learning_rate=0.1
+        model, batch, per_device_train_batch_size=1, gradient_accumulation_steps=4, optim="sgd", learning_rate=0.1
     )
     trainer.train()
     return reference.expect_weights(trainer.model, want)
