@@ -205,6 +205,6 @@ def test_a_loss_reads_the_heads_16_bit_copy_without_sharding(on_ranks):
 
 @pytest.mark.long
 @pytest.mark.stacks("clients")
-@pytest.mark.parametrize("flags", ["toggled", "toggled zero2", "toggled no-shard", "blocks"])
+@pytest.mark.parametrize("flags", ["toggled", "toggled zero2", "blocks", "zero2", "by-module", "by-module zero2"])
 def test_lightning_steps_by_hand(on_ranks, flags):
     on_ranks(lightning_manual_backward.gan, *flags.split())

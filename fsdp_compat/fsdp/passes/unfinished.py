@@ -29,14 +29,6 @@ def backward_hook_of(handle: ParamGroup) -> Any:
     return getattr(handle.flat_param, "_post_backward_hook_state", None)
 
 
-def unhook_newly_frozen(root: UnitState) -> None:
-    """FSDP1 has hooked the units that were trainable as the root's pass began, and demands that they stay so."""
-    for handle in root._all_handles:
-        handle._reset_flat_param_grad_info_if_needed()
-        if not handle.flat_param.requires_grad and len(backward_hook_of(handle) or ()) == 2:
-            vars(handle.flat_param).pop("_post_backward_hook_state")[-1].remove()
-
-
 def forget_later_passes(handle: ParamGroup) -> bool:
     """Call it in each forward pass, before FSDP1 hooks the unit. Returns whether the pass is itself a later one."""
     if not (record := vars(handle).get(RECORD)):

@@ -12,7 +12,7 @@ from fsdp_compat.scenarios.case import Case
 
 
 def gan(*flags: str) -> str:
-    """Flags: blocks leaves the root no weights, toggled freezes the other half, and those of `uneven_use.options`."""
+    """Flags: blocks (the root has no weights), toggled, by-module (`zero_grad`), and `uneven_use.options`'s."""
     import lightning
     from lightning.pytorch.strategies import FSDPStrategy
 
@@ -28,17 +28,18 @@ def gan(*flags: str) -> str:
         def losses(self, rows: torch.Tensor) -> Any:
             made = self.maker.head(self.maker.body(rows))
             yield self.judge.head(self.judge.body(made)).square().mean()
-            made = self.maker.head(self.maker.body(rows)).detach()
+            made = self.maker.head(self.maker.body(rows))
+            made = made.detach() if "toggled" in flags else made  # otherwise zero_grad has more to drop
             yield (self.judge.head(self.judge.body(made)) - self.judge.head(self.judge.body(rows)) - 1).square().mean()
 
         def training_step(self, rows: torch.Tensor) -> Any:
             losses = self.losses(rows)
-            for optimizer in self.optimizers():
+            for optimizer, part in zip(self.optimizers(), (self.maker, self.judge), strict=True):
                 if "toggled" in flags:
                     self.toggle_optimizer(optimizer)
                 loss = next(losses)
                 if "toggled" not in flags:
-                    optimizer.zero_grad()
+                    (part if "by-module" in flags else optimizer).zero_grad()
                 self.manual_backward(loss)
                 optimizer.step()
                 if "toggled" in flags:
