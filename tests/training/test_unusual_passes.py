@@ -198,6 +198,49 @@ def test_outside_trainer_the_head_is_a_slice_after_a_pass(on_ranks):
     on_ranks(slices_in_a_loop_of_the_users_own)
 
 
+def own_loss_with_a_reference_pass():
+    """As preference trainers make one. Between the passes and after them, `parameters()` gives the optimizer's."""
+    jobs.launch(1)
+    model, batch = toys.lora(toys.llama(use_cache=False)), toys.lm_batch(4)
+    want, trainer = reference.adam(model, batch), jobs.trainer(model, batch)
+
+    def compute_loss(model, inputs, **_):
+        listed = list(model.parameters())
+        with torch.no_grad(), trainer.accelerator.unwrap_model(model).disable_adapter():
+            model(**inputs)
+        with model.summon_full_params(model, writeback=False):
+            assert model.lm_head.weight.dim() == 2
+        loss = model(**inputs).loss
+        assert list(map(id, model.parameters())) == list(map(id, listed))
+        return loss
+
+    trainer.compute_loss, trainer.model_accepts_loss_kwargs = compute_loss, False
+    trainer.train()
+    reference.expect_weights(trainer.model, want)
+
+
+def test_a_loss_of_the_users_own_that_reads_no_weight_stays_right(on_ranks):
+    on_ranks(own_loss_with_a_reference_pass)
+
+
+def penalty_on_embeddings(model, rows, number):
+    embedded = model.get_input_embeddings()(rows["input_ids"])
+    logits = model(inputs_embeds=embedded).logits
+    (logits.square().mean() + input_gradients.slope(logits.mean(dim=(1, 2)), embedded).square().mean()).backward()
+
+
+def penalized_llama(fsdp):
+    habits.start(fsdp, ("accelerate",))
+    model = toys.llama(use_cache=False, tied=True, attn_implementation="eager")
+    habits.expect_as_alone(fsdp, model, penalty_on_embeddings, ("accelerate",))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_a_penalty_on_a_language_models_embeddings(on_ranks, fsdp):
+    on_ranks(penalized_llama, fsdp)
+
+
 @pytest.mark.long
 def test_a_loss_reads_the_heads_16_bit_copy_without_sharding(on_ranks):
     on_ranks(loss_reads_head.train, "bf16", "no-shard")
