@@ -104,6 +104,14 @@ def clients(session: nox.Session) -> None:
 
 
 @nox.session
+def layouts(session: nox.Session) -> None:
+    """Measure the table of layouts by task, or the rows that have the text after `--`."""
+    session.notify("compatibility", [])
+    measure = ["-m", "tests.matrix.tables", "layouts", *session.posargs]
+    run_each(session, {stack: [stack_python(session, stack), *measure] for stack in ("latest", "v5.17", "v4.57")})
+
+
+@nox.session
 def lean(session: nox.Session) -> None:
     """Measure the table of quantization and optimizers, or the rows that have the text after `--`."""
     session.notify("compatibility", [])

@@ -45,6 +45,12 @@ LEAN_NOTE = """\
 `nox -s lean` runs each job in an accelerate loop on two CPU ranks. It trains, saves and resumes, and is compared with
 one process. A quantized base also merges its adapter, and a rank must hold no more than 55% of its weights. On stock
 libraries a cell shows the first thing that goes wrong. [The refusal](docs/limits.md#optimizers) has its reason."""
+LAYOUTS_NOTE = """\
+`nox -s layouts` runs each task under Trainer on four CPU ranks, and compares it with one process. A cell gives the
+result with the import, and stock's where that differs. The model is a tiny Llama, or for expert parallelism a tiny
+Qwen3 mixture. "Loss" is that of a classifier, or of the mixture with its router's. Two ranks form each tensor-parallel
+group, expert group or replica. On stock, a wrong loss also spoils the tasks that train. "Refused" is a stop that
+[names the way out](docs/limits.md#training)."""
 CLIENTS_NOTE = """\
 `nox -s clients` runs each library's main job with the import on two CPU ranks, and compares it with the same job
 unsharded. [docs/clients.md](docs/clients.md) says what each job does."""
@@ -184,6 +190,9 @@ def document(found: Results, patches: list[Patch]) -> str:
         "`nox -s edges` runs a scenario on the releases at each closed end of its patch's range.",
         table(["Patch", "Releases", "Measured"], edge_rows(found, patches)),
         *([f"The newest stack gets these patches and no longer needs them: {gone}."] if gone else []),
+        "## Layouts",
+        LAYOUTS_NOTE,
+        measured_table("layouts", list(tables.TASKS)),
         "## Quantization and optimizers",
         LEAN_NOTE,
         measured_table("lean", ["FSDP1, stock", "FSDP1", "FSDP2, stock", "FSDP2"]),

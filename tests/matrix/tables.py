@@ -1,4 +1,4 @@
-"""Measure the tables of clients, and of quantization and optimizers, on the installed libraries."""
+"""Measure the tables of clients, of layouts, and of quantization and optimizers, on the installed libraries."""
 
 import argparse
 import datetime
@@ -37,6 +37,25 @@ OPTIMIZERS = {
     "Adagrad": "adagrad",
     "AdamWScheduleFree": "schedule-free",
 }
+
+LAYOUTS = {
+    "accelerate's FSDP2": "launched",
+    "accelerate's FSDP2 with tensor parallelism": "launched-tensors",
+    "DistributedConfig's FSDP": "fsdp",
+    "DistributedConfig with replicas": "replicas",
+    "DistributedConfig with tensor parallelism": "tensors",
+    "DistributedConfig with expert parallelism": "experts",
+}
+TASKS = {
+    "Loss": "loss",
+    "LoRA": "lora",
+    "Clipping": "clipping",
+    "Predict": "predict",
+    "Best model": "best_model",
+    "Save": "save",
+    "Resume": "resume",
+}
+MIXTURE = "transformers.models.qwen3_moe.modeling_qwen3_moe"
 
 
 def load() -> dict[str, dict[str, dict[str, list[str]]]]:
@@ -93,19 +112,42 @@ def clients(launcher, wanted: str) -> Rows:
         yield f"trl {kind}", [cells[column] for column in CLIENT_COLUMNS]
 
 
+def layout_cell(launcher, layout: str, task: str) -> str:
+    """The outcome with the patches, and stock's if that is another."""
+    from fsdp_compat.rig.launcher import Job
+    from fsdp_compat.scenarios import layouts
+
+    def run(off: str):
+        env = {"FSDP_COMPAT_DISABLE": off}
+        return launcher.run(Job(getattr(layouts, task), (layout,), ranks=layouts.RANKS, env=env, collective_timeout=40))
+
+    stock, patched = cell(run("all"), is_patched=False), cell(run(""))
+    return patched if patched == stock else f"{patched} (stock: {stock})"
+
+
+def layouts(launcher, wanted: str) -> Rows:
+    from fsdp_compat.engine import versions
+    from fsdp_compat.scenarios.layouts import NEEDS
+
+    for name, layout in LAYOUTS.items():
+        if wanted in name and versions.matches(**NEEDS[layout]):
+            yield name, [layout_cell(launcher, layout, task) for task in TASKS.values()]
+
+
 def main() -> int:
     from fsdp_compat.rig.launcher import Launcher
     from tests.matrix import trl_jobs
 
     parser = argparse.ArgumentParser(prog="python -m tests.matrix.tables", description=__doc__)
-    parser.add_argument("table", choices=("clients", "lean"))
+    parser.add_argument("table", choices=("clients", "layouts", "lean"))
     parser.add_argument("rows", nargs="?", default="", help="only the rows whose name has this text")
     options, is_broken = parser.parse_args(), False
     trainers = [f"trl.trainer.{kind.lower()}_trainer" for kind in trl_jobs.COLUMNS]
-    with Launcher("gloo", preload=(*PRELOAD, *trainers) if options.table == "clients" else ()) as launcher:
+    preload = {"clients": (*PRELOAD, *trainers), "layouts": (MIXTURE,), "lean": ()}[options.table]
+    with Launcher("gloo", preload=preload) as launcher:
         for name, cells in globals()[options.table](launcher, options.rows):
             print(f"{name}: {', '.join(cells)}", flush=True)
-            is_broken |= "**broken**" in cells
+            is_broken |= any("**broken**" in one for one in cells)
             found = load()
             rows = found.setdefault(options.table, {}).setdefault(stacks.current() or "unpinned", {})
             rows[name] = [*cells, str(datetime.date.today())]

@@ -11,6 +11,7 @@ import transformers as tf
 import fsdp_compat
 from fsdp_compat import rig
 from fsdp_compat.scenarios import jobs, layouts, reference, toys
+from tests.matrix import tables
 
 pytestmark = pytest.mark.long
 EACH_STEP = {"save_strategy": "steps", "save_steps": 1}
@@ -31,6 +32,14 @@ EACH_STEP = {"save_strategy": "steps", "save_steps": 1}
 def test_a_task_gives_the_result_of_one_process(on_ranks, words):
     task, *arguments = words.split()
     on_ranks(getattr(layouts, task), *arguments, ranks=layouts.RANKS)
+
+
+def test_a_cell_of_the_table_tells_the_import_from_stock(launcher):
+    assert tables.layout_cell(launcher, "replicas", "loss") == "right (stock: wrong)"
+
+
+def test_the_table_has_every_layout():
+    assert {row for rows in tables.load()["layouts"].values() for row in rows} == set(tables.LAYOUTS)
 
 
 def test_three_ranks_resume(on_ranks):
@@ -137,9 +146,11 @@ def edits_and_loads(layout):
     model.load_state_dict(whole)
     reference.expect_weights(model, whole)
     if layout == "fsdp":
+        copied = copy.deepcopy(model)
         with fsdp_compat.gathered(model, write=True), torch.no_grad():
             model.lm_head.weight.zero_()
         reference.expect_weights(model, {"lm_head.weight": torch.zeros_like(base.lm_head.weight)})
+        reference.expect_weights(copied, whole)
 
 
 @pytest.mark.parametrize("layout", ["fsdp", "tensors"])
