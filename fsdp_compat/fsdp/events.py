@@ -68,6 +68,11 @@ def before_summon(handler: Callable[[UnitState, bool], object]) -> Targets:
     return (Wrap(module, name, _summon, subscribes=(_before_summon, handler)),)
 
 
+def live_units() -> list[Any]:
+    """List the units that are alive, also those of a model that has yet to be used."""
+    return list(_units)
+
+
 def _make_fsdp1_unit(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> None:
     _begin_wrap()
     original(unit, *args, **kwargs)

@@ -83,6 +83,15 @@ def copies_of(group: ParamGroup) -> list[tuple[Any, Any]]:
     return [(param._unsharded_param, param.sharded_param) for param in group.fsdp_params] if is_whole else []
 
 
+def stand_ins_of(group: ParamGroup) -> list[tuple[Any, Any]]:
+    """Each parameter that FSDP2 puts on a module in a shard's place, gathered or freed by now, with that shard."""
+    names = "_unsharded_param", "_sharded_post_forward_param"
+    if not group.fsdp_params or names[0] not in vars(group.fsdp_params[0]):  # it has never been gathered
+        return []
+    found = ((vars(param).get(name), param.sharded_param) for param in group.fsdp_params for name in names)
+    return [(stand_in, shard) for stand_in, shard in found if stand_in is not None]
+
+
 def flat_shards(handle: ParamGroup) -> list[Any]:
     """FSDP1's flat parameter, and the original ones that are views of it."""
     return [handle.flat_param, *(handle.flat_param._params or ())]

@@ -14,6 +14,8 @@ from fsdp_compat.features.generate.left_gathered import (
     left_gathered,
     shards_behind_copies,
 )
+from fsdp_compat.features.optimizers import held_copies
+from fsdp_compat.features.optimizers.step_hooks import TIDYING
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.param_groups import reshard_before_summon
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
@@ -77,10 +79,8 @@ def fsdp2_unshard(original: Original, module: Module, *args: Any, **kwargs: Any)
 
 def add_param_group(original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
     original(optimizer, *args, **kwargs)
-    shards, held = shards_behind_copies(), optimizer.param_groups[-1]["params"]
-    if shards and any(id(parameter) in shards for parameter in held):
-        announce(AFTER_EVAL, "an optimizer that is made after a forward pass trains the shards, not gathered copies")
-        held[:] = [shards.get(id(parameter), parameter) for parameter in held]
+    if not is_compiling():
+        held_copies.give_shards(optimizer)
 
 
 def with_gradient(parameter: Tensor, shards: dict[int, Any]) -> Any:
@@ -143,6 +143,7 @@ STALE_AFTER_EVAL = Patch(
     collective="none; the ranks meet in the store after an edit",
     targets=(
         *events.each_model(Evaluations),
+        *TIDYING,
         *events.before_summon(before_summon),
         Wrap(FSDP2, "FSDPModule.unshard", fsdp2_unshard, when=HAS_FSDP2),
         Wrap("torch.optim.optimizer", "Optimizer.add_param_group", add_param_group, when=HAS_FSDP2),

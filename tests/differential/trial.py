@@ -24,7 +24,6 @@ for _package in (features, fsdp):
 MORE_TRAFFIC = 1.1
 PADDING = 1.001  # each unit is padded to a multiple of the ranks, so another wrap differs by a few bytes
 SMALL = 1024  # bytes, for the one collective that a settled step may add
-_WARNS_OF_RESULT = re.compile(r"FsdpCompatWarning: .*use_orig_params=True")
 _STOCK = {settings.DISABLE: "all"}
 _RUN = "tests.differential.rank:run"
 
@@ -49,10 +48,6 @@ class Run:
     def printed(self) -> list[str]:
         """All lines, advice and warnings of the import."""
         return re.findall(r"(?:^fsdp_compat|FsdpCompatWarning).*", self.outcome.log, re.MULTILINE)
-
-    @property
-    def warns_of_result(self) -> bool:
-        return bool(_WARNS_OF_RESULT.search(self.outcome.log))
 
     @property
     def is_refused(self) -> bool:
@@ -80,15 +75,8 @@ class Trial:
 
     @property
     def is_silently_wrong(self) -> bool:
-        """With the import, it ends with a wrong result that no warning and no documented limit accounts for."""
-        return bool(self.patched.fault) and self.patched.outcome.right and not self.is_accounted_for
-
-    @property
-    def is_accounted_for(self) -> bool:
-        """A `forward` that computes with the shards of the FSDP1 units that its user chose is left to `verify`."""
-        recipe = self.recipe
-        reads_shards = recipe.model == "penalized" and recipe.fsdp == 1 and recipe.wrap in ("named", "size")
-        return reads_shards or self.patched.warns_of_result
+        """With the import, it runs to its end, with a wrong result."""
+        return bool(self.patched.fault) and self.patched.outcome.right
 
     @property
     def harm(self) -> str | None:
@@ -98,8 +86,7 @@ class Trial:
 
     def _quieter(self) -> str | None:
         patched = self.patched
-        is_loud = patched.outcome.kind == "crash" or self.is_accounted_for
-        is_quieter = self.stock.outcome.kind == "crash" and patched.fault and not is_loud
+        is_quieter = self.stock.outcome.kind == "crash" and patched.fault and patched.outcome.kind != "crash"
         return f"stock crashes, and patched: {patched.fault}" if is_quieter else None
 
     def _worse(self) -> str | None:

@@ -47,6 +47,27 @@ def list_after() -> str:
     )
 
 
+def optimizer_on_copies(when: str) -> str:
+    """The optimizer is given what `parameters()` lists while FSDP2 has something else in the shards' place."""
+    rig.start()
+    batch = toys.lm_batch(2 * rig.world())
+    want, rows = reference.sgd(toys.llama(use_cache=False), batch, steps=2), toys.mine(batch)
+    model = jobs.shard(2, toys.llama(use_cache=False), **({"reshard_after_forward": 2} if when == "subgroup" else {}))
+    if when == "unshard":
+        model.unshard()
+    else:
+        loss = model(**rows).loss
+    parameters = list(model.parameters())
+    if when == "freed":
+        loss.backward()
+    optimizer = torch.optim.SGD(parameters, lr=0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(**rows).loss.backward()
+        optimizer.step()
+    return reference.expect_weights(model, want)
+
+
 def _teacher_logits(teacher: Any, rows: toys.Batch, how: str) -> torch.Tensor:
     parameters = list(teacher.parameters())
     with torch.no_grad():
@@ -77,6 +98,12 @@ CASES = [
     Case(evaluate_between, (1, "zero2"), fails_with=MOVED, proven_on=("latest",)),
     Case(evaluate_between, (2, "zero2"), fails_with=MOVED, proven_on=("latest",), needs=FSDP2),
     Case(list_after, fails_with="wrong: .*weights", proven_on=("latest", "v4.57"), needs=FSDP2),
+    *(
+        Case(
+            optimizer_on_copies, (when,), fails_with="wrong: .*weights", proven_on=("latest",), needs=FSDP2, ranks=ranks
+        )
+        for when, ranks in {"unshard": 2, "freed": 2, "subgroup": 4}.items()
+    ),
     *(
         Case(teacher_update, (1, how), fails_with="wrong: .*teacher", proven_on=("latest", "v4.57"))
         for how in ("in-place", "flat", "assigned")
