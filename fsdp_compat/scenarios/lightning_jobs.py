@@ -10,7 +10,7 @@ from fsdp_compat.scenarios import jobs, reference, toys
 
 
 def job(fsdp: int, *flags: str) -> str:
-    """FSDP1 is FSDPStrategy, and FSDP2 ModelParallelStrategy. Flags: lora, sharded (files), compiled."""
+    """FSDP1 is FSDPStrategy, and FSDP2 ModelParallelStrategy. Flags: lora, sharded (files), compiled, all-used."""
     import lightning
     from lightning.pytorch import strategies
 
@@ -20,7 +20,8 @@ def job(fsdp: int, *flags: str) -> str:
     def build() -> Any:
         model = toys.llama(tied=True)
         model = toys.lora(model) if "lora" in flags else model
-        model.spare = torch.nn.Linear(8, 8)
+        if "all-used" not in flags:
+            model.spare = torch.nn.Linear(8, 8)
         return model
 
     class Module(lightning.LightningModule):
