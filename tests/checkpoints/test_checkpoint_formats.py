@@ -69,7 +69,10 @@ def test_both_directions(on_ranks, tmp_path, fsdp, flags, stock_is_right):
 
     run(write, "patched")
     from_ours, from_its_own = run(write, "stock", "patched", "stock", env=STOCK)
-    assert shapes(tmp_path / "patched/checkpoint-2") == shapes(tmp_path / "stock/checkpoint-2")
+    expected = shapes(tmp_path / "stock/checkpoint-2")
+    if "sharded" in flags:  # each has an adapter, which stock writes in peft's format only into a full checkpoint
+        expected |= dict.fromkeys(("README.md", "adapter_config.json", "adapter_model.safetensors"))
+    assert shapes(tmp_path / "patched/checkpoint-2") == expected
     # Where stock resumes wrongly from its own checkpoint, it must do just the same from ours.
     assert from_ours == pytest.approx(0 if stock_is_right else from_its_own, abs=1e-5)
     assert run(resume, "stock") < 1e-5
