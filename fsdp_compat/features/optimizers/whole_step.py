@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fsdp_compat.engine import this_process
+from fsdp_compat.engine import this_process, versions
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Optimizer, Tensor
 from fsdp_compat.engine.messages import announce
@@ -103,9 +103,21 @@ def _examine(optimizer: Optimizer, layouts: tuple[Layout, ...]) -> dict[Any, Wei
         )
     if sliced and kinds.declared(optimizer) == "values":  # a slice that holds all of a parameter will do
         return {p: weight for p, weight in sliced.items() if weight.slot and len(weight.slot.ranks) > 1}
-    if sliced or (kinds.is_muon(optimizer) and not kinds.declared(optimizer)):  # torch's Muon is right on DTensors
+    if sliced:
         return sliced
+    if kinds.is_muon(optimizer) and not kinds.declared(optimizer):  # torch's Muon is right on other DTensors
+        return {p: weight for p, weight in weights.items() if is_dtensor(p) and _is_too_short_for_muon(p)}
     return {p: weight for p, weight in weights.items() if is_dtensor(p)}
+
+
+def _is_too_short_for_muon(shard: Any) -> bool:
+    """Newer DTensors cannot cut an update along a dimension that is shorter than its number of ranks."""
+    ranks = [1] * shard.ndim
+    for size, placement in zip(shard.device_mesh.shape, shard.placements, strict=True):
+        if hasattr(placement, "dim"):
+            ranks[placement.dim] *= size
+    is_short = any(length < count for length, count in zip(shard.shape, ranks, strict=True))
+    return is_short and versions.matches(torch=versions.Range("2.12"))
 
 
 def _step(optimizer: Optimizer, shards: dict[Any, Weight]) -> None:
