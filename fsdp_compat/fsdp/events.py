@@ -43,6 +43,11 @@ def before_first_pass(handler: Callable[[UnitState, Any], object]) -> Targets:
     return _targets(_FORWARD, (_before_first_pass, handler))
 
 
+def called_without_inputs(handler: Callable[[], object]) -> Targets:
+    """The handler runs ahead of each pass in which a root gets no arguments."""
+    return _targets(_FORWARD, (_called_without_inputs, handler))
+
+
 def before_first_use(handler: Callable[[UnitState], object]) -> Targets:
     """The handler gets a unit that is about to become a root, in a pass, a save or a load."""
     return _targets(_LAZY_INIT, (_before_first_use, handler))
@@ -124,6 +129,9 @@ def _share_state(original: Original, root: Any, /, *args: Any, **kwargs: Any) ->
 def _root_pre_forward(original: Original, state: Any, module: Module, args: Any, kwargs: Any) -> Any:
     if state._is_root is False:
         return original(state, module, args, kwargs)
+    if not args and not kwargs:
+        for handler in _called_without_inputs.handlers:
+            handler()
     model = vars(state).get(RECORD)
     if state._is_root is None:
         for handler in reversed(_before_first_pass.handlers):
@@ -237,6 +245,7 @@ def _in_both(fsdp1: str, fsdp2: str, wrapper: Callable[..., Any]) -> tuple[Any, 
 
 _before_sharding, _state_made, _unit_made = Event(), Event(), Event(_show_units)
 _before_first_pass, _before_first_use, _first_use, _before_summon = Event(), Event(), Event(_update_models), Event()
+_called_without_inputs = Event()
 
 _WRAP = (
     (FSDP1, "FullyShardedDataParallel.__init__", _make_fsdp1_unit),
