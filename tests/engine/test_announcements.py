@@ -17,6 +17,7 @@ ANNOUNCED = [
     *("unused-parameters-fsdp1", "skipped-units", "stale-after-eval", "stale-after-step", "forward-in-summon"),
     *("fsdp-config-keys", "implied-wrap-policy", "custom-policy-fsdp2", "default-blocks", "best-checkpoint"),
     *("resume-optimizer", "resume-weights", "declared-fp32"),
+    *("tied-shards", "frozen-optimizer-state"),
 ]
 
 
