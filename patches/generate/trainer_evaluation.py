@@ -13,7 +13,8 @@ from fsdp_compat.features.generate.shared_batches import each_row_once
 from fsdp_compat.features.training.token_counts import keeps_rows_whole, tensor_ranks
 from fsdp_compat.features.wrapping.trainer_sharding import has_yet_to_shard, shard, uses_fsdp
 from fsdp_compat.fsdp.distributed_config import is_loaded_sharded
-from fsdp_compat.fsdp.units import compiled_module, inner, is_sharded
+from fsdp_compat.fsdp.states import is_root, state_of
+from fsdp_compat.fsdp.units import compiled_module, inner, is_sharded, units
 
 _keep_wrapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -94,9 +95,14 @@ EVALUATE_FIRST = Patch(
 _DTYPES = {"fp16_full_eval": "float16", "bf16_full_eval": "bfloat16"}
 
 
+def _has_run_sharded(model: Module) -> bool:
+    """Until its first pass, a model that `from_pretrained` has sharded can be cast."""
+    return is_loaded_sharded(model) and any(is_root(state_of(unit)) for unit in units(model))
+
+
 def evaluation_loop(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     option = next((name for name in _DTYPES if getattr(trainer.args, name)), None)
-    if option is None or trainer.is_in_train or not (trains_with_fsdp(trainer) or is_loaded_sharded(trainer.model)):
+    if option is None or trainer.is_in_train or not (trains_with_fsdp(trainer) or _has_run_sharded(trainer.model)):
         return original(trainer, *args, **kwargs)
     import torch
 

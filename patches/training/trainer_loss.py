@@ -6,7 +6,8 @@ import inspect
 from typing import Any
 
 from fsdp_compat.engine import marks, versions
-from fsdp_compat.engine.library_types import Module, Tensor, Trainer
+from fsdp_compat.engine.dispatch import Demand
+from fsdp_compat.engine.library_types import Accelerator, Module, Tensor, Trainer
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -250,11 +251,10 @@ def count_as_integer(original: Original, trainer: Trainer, batch_samples: Any, *
     import torch
 
     count = original(trainer, batch_samples, *args, **kwargs)
-    # Where ranks share a row, the count can be a fraction.
-    if not (torch.is_tensor(count) and count.is_floating_point() and keeps_rows_whole(trainer)):
+    if not (torch.is_tensor(count) and count.is_floating_point()):
         return count
     dtype = input_dtype(trainer)
-    if dtype in (None, torch.float32):
+    if dtype in (None, torch.float32) or not keeps_rows_whole(trainer):  # ranks that share a row may count a fraction
         return count
     # Reading the count would wait for the device. The labels' sizes say whether it can be too large for the dtype.
     most = sum(batch["labels"].numel() for batch in batch_samples if "labels" in batch) * trainer.args.world_size
@@ -278,6 +278,15 @@ TOKEN_COUNT = Patch(
     affects={"transformers": Range("5.23.0")},
     targets=(Wrap("transformers.trainer", "Trainer._get_num_items_in_batch", count_as_integer),),
 )
+
+
+HAS_TENSOR_RANKS = Demand()
+
+
+def make_accelerator(original: Original, accelerator: Accelerator, *args: Any, **kwargs: Any) -> None:
+    original(accelerator, *args, **kwargs)
+    if getattr(getattr(accelerator, "parallelism_config", None), "tp_size", 1) > 1:
+        HAS_TENSOR_RANKS.turn_on()
 
 
 def count_as_gathered(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
@@ -314,17 +323,20 @@ TENSOR_PARALLEL_LOSS = Patch(
     affects={"transformers": Range("4.56.0")},
     upstream="https://github.com/huggingface/transformers/pull/45994",
     targets=(
+        Wrap("accelerate.accelerator", "Accelerator.__init__", make_accelerator),
         Wrap(
             "transformers.trainer",
             "Trainer.get_batch_samples",
             count_as_gathered,
             when={"transformers": Range(fixed="4.57.0")},
+            demand=HAS_TENSOR_RANKS,
         ),
         Wrap(
             "transformers.trainer",
             "Trainer._get_num_items_in_batch",
             count_as_gathered,
             when={"transformers": Range("4.57.0")},
+            demand=HAS_TENSOR_RANKS,
         ),
     ),
 )

@@ -170,3 +170,28 @@ def counts_in_bf16():
 
 def test_mixed_precision_does_not_round_the_token_count(on_ranks):
     assert on_ranks(counts_in_bf16) == [514, 514]
+
+
+def evaluates_in_bf16(trains_first):
+    trainer = layouts.trainer_of("fsdp", layouts.loaded("fsdp", toys.llama()), toys.lm_batch(8), bf16_full_eval=True)
+    if trains_first:
+        trainer.train()
+    assert 3 < trainer.evaluate()["eval_loss"] < 5
+    return str(trainer.model.dtype)
+
+
+@pytest.mark.parametrize(("trains_first", "dtype"), [(False, "torch.bfloat16"), (True, "torch.float32")])
+def test_full_evaluation_casts_only_a_model_that_has_not_run(on_ranks, trains_first, dtype):
+    assert on_ranks(evaluates_in_bf16, trains_first) == [dtype] * 2
+
+
+def generates_for_each_row():
+    base, batch = toys.llama().eval(), toys.lm_batch(layouts.ROWS)
+    want = base.generate(batch["input_ids"], max_length=14)
+    settings = {"seq2seq": True, "predict_with_generate": True, "generation_max_length": 14}
+    trainer = layouts.trainer_of("tensors", layouts.loaded("tensors", base), batch, **settings)
+    return trainer.predict(toys.rows_of(batch)).predictions[:, :14].tolist() == want.tolist()
+
+
+def test_generated_predictions_come_once_with_tensor_parallelism(on_ranks):
+    assert on_ranks(generates_for_each_row, ranks=layouts.RANKS) == [True] * layouts.RANKS

@@ -46,9 +46,9 @@ def input_dtype(trainer: Trainer) -> Any:
     """What FSDP's mixed precision casts float inputs to, if anything."""
     import torch
 
-    if is_loaded_sharded(trainer.model):
-        return torch.bfloat16 if config_of(trainer.model).fsdp_mixed_precision else None
-    return getattr(trainer.accelerator.state.fsdp_plugin.mixed_precision_policy, "param_dtype", None)
+    if trainer.is_fsdp_enabled:
+        return getattr(trainer.accelerator.state.fsdp_plugin.mixed_precision_policy, "param_dtype", None)
+    return torch.bfloat16 if getattr(config_of(trainer.model), "fsdp_mixed_precision", False) else None
 
 
 def multiplies_by_ranks(trainer: Trainer) -> bool:
