@@ -141,7 +141,7 @@ ADAPTER_SHAPES = Patch(
     id="loaded-sharded-adapter-shapes",
     fixes="an older peft sizes an adapter for the whole layer of a model that DistributedConfig has sharded",
     symptom="With LoRA and fsdp_size: The size of tensor a (4096) must match the size of tensor b (2048)",
-    needs=("loaded-sharded-adapters", "loaded-sharded-trainer"),
+    needs=("loaded-sharded-adapters", "loaded-sharded-trainer", "call-a-part"),  # these releases bypass the root too
     cause="""
         Before 0.21, peft takes every DTensor for a tensor-parallel weight, and sizes an adapter for this rank's part.
         FSDP gathers the layer before it runs, so the adapter's output is too narrow. Delete this patch when those
