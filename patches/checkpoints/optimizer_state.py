@@ -130,5 +130,6 @@ UNUSED_STATE = Patch(
     kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"torch": Range("2.4")},
+    upstream="https://github.com/pytorch/pytorch/pull/192307",
     targets=(Wrap("torch.distributed.checkpoint.state_dict", "_get_optim_state_dict", get_state),),
 )

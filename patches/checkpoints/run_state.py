@@ -37,6 +37,7 @@ BEST_CHECKPOINT = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.50.0")},
+    upstream="https://github.com/huggingface/transformers/pull/40923",
     targets=(Wrap("transformers.trainer", "Trainer._save_checkpoint", make_best_folder),),
     collective="an exchange of errors in each of Trainer's checkpoint saves",
 )

@@ -135,6 +135,7 @@ SAVING = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"diffusers": Range()},
+    upstream="https://github.com/huggingface/accelerate/issues/3089",
     collective="one gather for each tensor, and an exchange of errors, in each save",
     targets=(
         Wrap("diffusers.models.modeling_utils", "ModelMixin.save_pretrained", save),

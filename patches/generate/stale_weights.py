@@ -201,6 +201,7 @@ STALE_AFTER_STEP = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
+    upstream="https://github.com/pytorch/pytorch/issues/117421",
     collective="none; the ranks meet in the store after an edit",
     targets=(
         *events.each_model(TrainingPasses),

@@ -62,6 +62,7 @@ PATCH = Patch(
     kind=Kind.RESCUE,
     harm=Harm.HANG,
     affects={"accelerate": Range()},
+    upstream="https://github.com/PrimeIntellect-ai/prime-rl/issues/2515",
     collective="only with even_batches=False: a meeting in the store before each evaluated batch that gathers",
     targets=(
         Wrap("accelerate.accelerator", "Accelerator.__init__", configure),

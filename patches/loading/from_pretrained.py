@@ -128,6 +128,7 @@ UNREAD_WEIGHTS = Patch(
     kind=Kind.REPAIR,
     harm=Harm.MEMORY,
     affects={"transformers": Range("5.1.0"), "accelerate": Range()},
+    upstream="https://github.com/huggingface/transformers/issues/43749",
     targets=(
         Wrap(LIBRARY, "PreTrainedModel._load_pretrained_model", load),
         Wrap(LIBRARY, "PreTrainedModel._finalize_model_loading", finalize),

@@ -208,6 +208,7 @@ TIES = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range("1.7"), "torch": Range("2.6")},
+    upstream="https://github.com/huggingface/accelerate/issues/3870",
     collective="while the model is prepared: one small all-gather",
     targets=(
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", keep_ties),

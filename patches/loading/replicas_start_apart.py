@@ -144,6 +144,7 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
+    upstream="https://github.com/pytorch/torchtitan/issues/166",
     collective=(
         "only with replicas: small all-reduces in accelerate's wrap and for each unit in the first step, and one "
         "broadcast of each shard if they differ in that wrap"

@@ -130,6 +130,7 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
+    upstream="https://github.com/huggingface/accelerate/issues/3256",
     targets=(
         pairing.recording(),
         SWAPS,

@@ -137,6 +137,7 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
+    upstream="https://github.com/mlfoundations/open_clip/pull/358",
     targets=(
         pairing.when_shards_added(group_added),
         *TIDYING,

@@ -30,5 +30,6 @@ PATCH = Patch(
     kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range()},
+    upstream="https://github.com/bitsandbytes-foundation/bitsandbytes/issues/1633",
     targets=pairing.when_paired(paired),
 )

@@ -104,6 +104,7 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
+    upstream="https://github.com/KellerJordan/Muon/issues/45",
     collective=(
         "for such an optimizer, a gather of each parameter, gradient and sharded state in each step, and under "
         "FSDP1 a meeting in the store; for an undeclared class of your own, a few small all-reduces in its first "

@@ -183,6 +183,7 @@ NO_WRAP = Patch(
     kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"accelerate": Range("1.8.0")},
+    upstream="https://github.com/huggingface/accelerate/issues/3822",
     targets=(Wrap("accelerate.utils.fsdp_utils", "fsdp2_apply_ac", checkpoint_blocks),),
 )
 
@@ -360,6 +361,7 @@ REENTRANT = Patch(
     kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range(), "transformers": Range()},
+    upstream="https://github.com/huggingface/accelerate/issues/2178",
     targets=(
         *events.each_model(Reentry),
         Wrap("transformers.modeling_utils", "PreTrainedModel._set_gradient_checkpointing", set_checkpointing),

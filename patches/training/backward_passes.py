@@ -59,6 +59,7 @@ SECOND_BACKWARD = Patch(
     kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"torch": Range()},
+    upstream="https://github.com/pytorch/pytorch/issues/106637",
     targets=(
         Wrap(FSDP1_RUNTIME, "_pre_backward_hook", late_hooks.keep_pass),
         Wrap(FSDP1_RUNTIME, "_register_post_backward_hook", late_hooks.forget_pass),
@@ -133,6 +134,7 @@ UNHOOKED_OUTPUTS = Patch(
     kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range()},
+    upstream="https://github.com/pytorch/pytorch/issues/181832",
     targets=(
         Wrap(FSDP1_RUNTIME, "_register_pre_backward_hooks", fsdp1_output),
         Wrap(FSDP2_STATE, "FSDPState._register_pre_backward_hook", fsdp2_output, when=HAS_FSDP2),

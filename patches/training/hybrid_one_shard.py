@@ -117,6 +117,7 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
+    upstream="https://github.com/pytorch/pytorch/issues/154888",
     collective="the all-reduce of the gradients that was missing",
     targets=(
         Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_from_module),

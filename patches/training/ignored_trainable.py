@@ -125,6 +125,7 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
+    upstream="https://github.com/pytorch/pytorch/issues/98281",
     collective="only with ignored_modules: a comparison in the first pass, and an all-reduce in each reducing backward",
     targets=(
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare, when={"accelerate": Range()}),

@@ -158,6 +158,7 @@ FSDP1_SKIPS = Patch(
     kind=Kind.RESCUE,
     harm=Harm.HANG,
     affects={"torch": Range()},
+    upstream="https://github.com/huggingface/transformers/issues/37186",
     collective=(
         "none for a transformers model with one chain of blocks; in others, one small all-reduce before each of FSDP's "
         "own in the first three steps and while ranks run different units, and otherwise only meetings in the store"

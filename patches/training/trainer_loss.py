@@ -184,6 +184,7 @@ TIMES_RANKS = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.46.0")},
+    upstream="https://github.com/huggingface/transformers/pull/41006",
     collective="one exchange of two flags, at the first loss",
     targets=(
         Wrap("transformers.trainer", "Trainer.compute_loss", compute_loss),

@@ -67,6 +67,7 @@ PATCH = Patch(
     kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range()},
+    upstream="https://github.com/pytorch/pytorch/issues/109385",
     collective="none of its own; the ranks meet in the store before a call of a part that must be gathered",
     targets=(
         *events.unit_made(intercept),

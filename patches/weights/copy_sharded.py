@@ -83,6 +83,7 @@ PATCH = Patch(
     kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"torch": Range()},
+    upstream="https://github.com/pytorch/pytorch/issues/149138",
     collective="only for an average that is whole: in each update, a meeting in the store and a gather for each weight",
     targets=(
         Supply(FSDP1, "FullyShardedDataParallel.__deepcopy__", deepcopy),

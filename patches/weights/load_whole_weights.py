@@ -94,6 +94,7 @@ PATCH = Patch(
     kind=Kind.RESCUE,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
+    upstream="https://github.com/pytorch/pytorch/issues/136336",
     collective="none; the ranks meet in the store before they take their parts",
     targets=(
         Wrap("torch.nn.modules.module", "Module.load_state_dict", load_state_dict),

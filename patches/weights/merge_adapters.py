@@ -89,6 +89,7 @@ PATCH = Patch(
     kind=Kind.RESCUE,
     harm=Harm.CRASH,
     affects={"peft": Range(), "torch": Range()},
+    upstream="https://github.com/huggingface/trl/issues/5975",
     collective="for each layer in a merge, a meeting in the store and one gather for each tensor",
     targets=(
         *events.unit_made(unit_made),

@@ -26,5 +26,6 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"accelerate": Range("1.6.0", "1.7.0")},
+    upstream="https://github.com/huggingface/accelerate/issues/3554",
     targets=(Wrap("accelerate.accelerator", "Accelerator._get_named_parameters", named_parameters),),
 )

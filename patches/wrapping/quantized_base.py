@@ -109,6 +109,7 @@ PACKED_WEIGHTS = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"bitsandbytes": Range(), "torch": Range()},
+    upstream="https://github.com/huggingface/accelerate/issues/3983",
     targets=(
         Wrap(FSDP1_HANDLE, "FlatParamHandle.__init__", init_handle, arguments=("mp_param_dtype",)),
         Wrap(FSDP1_HANDLE, "FlatParamHandle._validate_tensors_to_flatten", validate_tensors),

@@ -61,5 +61,6 @@ KEEPS_WRAPPER = Patch(
     kind=Kind.REPAIR,
     harm=Harm.CRASH,
     affects={"transformers": Range("4.53.0", "4.53.1")},
+    upstream="https://github.com/huggingface/transformers/issues/39619",
     targets=(Wrap("transformers.trainer", "Trainer._inner_training_loop", inner_training_loop),),
 )

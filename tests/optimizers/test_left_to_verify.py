@@ -116,6 +116,7 @@ def test_it_is_flagged_with_the_parameters_name(verify, script, fault):
 def test_a_penalty_of_norms_is_flagged_in_the_first_loss(verify, script):
     report = verify(script(SCRIPT.format(**PLAIN | {"penalty": "0.1 * sum(p.norm() for p in model.parameters())"})))
     assert report.status == 1 and "step 1, in 2 of 2 losses" in str(report)
+    assert re.search(r"gradients differ too, most of all \w+\.(weight|bias)", str(report))
 
 
 @pytest.mark.stacks("v4.57")

@@ -56,4 +56,4 @@ def test_an_input_that_stays_exact_is_not_flagged(report_on):
 @pytest.mark.parametrize("case", ROUNDED)
 def test_rounding_that_changes_the_result_is_flagged(report_on, case):
     report = report_on(ROUNDED[case])
-    assert report.status == 1 and "in step 1, in 2 of 2 losses" in str(report)
+    assert report.status == 1 and "in step 1, in 2 of 2 losses" in str(report) and "head.weight" in str(report)

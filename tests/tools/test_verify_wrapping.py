@@ -18,7 +18,7 @@ model = FSDP(Net(model), auto_wrap_policy=ModuleWrapPolicy({torch.nn.Linear}), u
 
 def test_a_forward_that_computes_with_its_blocks_shards_is_flagged(verify, script):
     report = verify(script(START + PENALIZED + TRAINS))
-    assert report.status == 1 and "2 of 2 losses" in str(report)
+    assert report.status == 1 and "2 of 2 losses" in str(report) and ".weight" in str(report)
 
 
 BLANK_TEACHER = """

@@ -124,7 +124,7 @@ class OptimizerState:
         if any(weight.slot for weight, _ in odd):
             return False
         if saved and (fresh := [weight.name for weight in weights if weight.trainable and weight not in saved]):
-            warn_once(f"{source.path} has no state for {listed(fresh)}; that is right only if they had no gradient yet")
+            warn_once(f"{source.path} has no state for {listed(fresh)}, so theirs begins with their next gradient")
         with outside_autograd():
             self.layout.prepare_to_load()
             if any(is_dtensor(weight.tensor) for weight, _ in odd):

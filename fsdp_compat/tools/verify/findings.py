@@ -70,6 +70,8 @@ def _hints(found: list[Gap], worst: Gap, lines: dict[Any, str]) -> list[str]:
         hints.append(f"They are right after the step at {at_step}, and wrong at {lines.get((step, kind))}.")
     elif kind == "loss":
         hints.append(f"Their backward pass is at {lines.get((step, 'loss'))}.")
+        if gradients := first_faults([gap for gap in found if gap.point[:2] == (step, "gradient")]):
+            hints.append(f"The gradients differ too, most of all {_some([gap.point.name for gap in gradients])}.")
     if buffers := [gap.point.name for gap in found if gap.point.kind == "buffer" and gap.is_fault]:
         hints.append(f"The buffer {buffers[0]} differs from the start.")
     return hints
