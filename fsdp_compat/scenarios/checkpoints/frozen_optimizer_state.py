@@ -31,7 +31,7 @@ def reloaded(model: Any, optimizer: Any, form: str) -> Any:
 def _trained(fsdp: int | None, form: str) -> Any:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 7), nn.Linear(7, 4), nn.Linear(4, 4).requires_grad_(False)).to(rig.device())
-    resting = model[0]
+    resting = model[1]
     if fsdp:
         model = jobs.shard(fsdp, model, nn.Linear, **({"use_orig_params": True} if fsdp == 1 else {}))
     optimizer = torch.optim.AdamW(model.parameters(), **reference.ADAM)
