@@ -99,6 +99,17 @@ def leaves(value: Any) -> list[Any]:
     return [leaf for item in value for leaf in leaves(item)] if isinstance(value, list | tuple) else [value]
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Activation checkpointing has them around the code that it will run again."""
+    import torch
+
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("hooks are in use"):
+            return False
+    except RuntimeError:
+        return True
+
+
 def as_plain_tensors() -> Any:
     """A block in which subclasses' `__torch_function__` is not called."""
     import torch

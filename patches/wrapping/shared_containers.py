@@ -5,22 +5,24 @@ never reach it. Here a unit gets the caller's own container if FSDP has changed 
 passed on when it returns. Delete this patch when FSDP keeps the caller's containers.
 """
 
+import sys
 import weakref
 from typing import Any
 
 from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.wrapping.containers import EDITABLE, FIELDS, Loan
-from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp import compiling, events
+from fsdp_compat.fsdp.containers import EDITABLE, FIELDS, Loan
 from fsdp_compat.fsdp.passes import late_hooks
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import UnitState, is_root, precision_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
-from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward
+from fsdp_compat.fsdp.tensors import has_saved_tensor_hooks, is_compiling, is_in_backward
 
 FSDP1_COPIES, LENT = Demand(), Demand()
-_loans: "weakref.WeakKeyDictionary[UnitState, list[Loan]]" = weakref.WeakKeyDictionary()  # of the running units
+# Those of the running units, each with the hook that drops it after an error.
+_loans: "weakref.WeakKeyDictionary[UnitState, list[tuple[Loan, Any]]]" = weakref.WeakKeyDictionary()
 
 
 def pre_forward(
@@ -33,7 +35,7 @@ def pre_forward(
         if isinstance(value, tuple):
             values.extend(value)
         elif isinstance(value, EDITABLE) or hasattr(type(value), FIELDS):
-            return lend(state, (args, kwargs), inputs)
+            return lend(state, module, (args, kwargs), inputs)
     return inputs
 
 
@@ -66,22 +68,36 @@ def fsdp1_pre_forward(
     return pre_forward(lambda *_: inputs, state, module, args, kwargs)
 
 
-def lend(state: UnitState, given: Any, got: Any) -> Any:
+def lend(state: UnitState, module: Module, given: Any, got: Any) -> Any:
     if is_compiling() or is_in_backward():  # a recomputed unit's edits are those of its first run
         return got
-    loan, (args, kwargs) = Loan(is_root(state)), given
-    _loans.setdefault(state, []).append(loan)  # a unit of several modules begins once for each
+    loan = Loan(is_root(state), has_saved_tensor_hooks())
+    hook = None if compiling.has_been_asked() else drop_after_error(module, loan)  # each new hook would recompile
+    _loans.setdefault(state, []).append((loan, hook))  # a unit of several modules begins once for each
     LENT.turn_on()
     note(PATCH.id, "what a unit writes into a list or dict that it was given reaches its caller")
-    return loan.lend(args, got[0]), {name: loan.lend(kwargs[name], value) for name, value in got[1].items()}
+    return loan.lend_arguments(given, got)
+
+
+def drop_after_error(module: Module, loan: Loan) -> Any:
+    """The loan would keep the failed pass's activations, while a script that ran out of memory tries again."""
+    handled = sys.exc_info()[1]
+
+    def drop(*_: Any) -> None:
+        if sys.exc_info()[1] is not handled:
+            loan.drop()
+
+    return module.register_forward_hook(drop, always_call=True)
 
 
 def post_forward(original: Original, state: Any, /, *args: Any, **kwargs: Any) -> Any:
     output = original(state, *args, **kwargs)
     if is_compiling():
         return output
-    for loan in _loans.pop(state, ()):
-        added, is_passed_on = loan.settle()
+    for loan, hook in _loans.pop(state, ()):
+        if hook:
+            hook.remove()
+        added, is_passed_on = loan.settle(args[-1])
         if added:  # they are outputs too, and FSDP has not seen them
             late_hooks.hook_missed_outputs(state, added, PATCH.id)
         if is_passed_on:

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import _runtime_utils
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.fsdp.containers import CastHooks
 from fsdp_compat.fsdp.gathered.base import Piece, Size, UnitCopy, Weights
 from fsdp_compat.fsdp.units import bare, is_fsdp1
 
@@ -75,10 +76,12 @@ class Fsdp1Copy(UnitCopy):
             stack.enter_context(overriding(module, {"_parameters": others}))
         if self.own_input_dtype:
 
-            def cast(_: Any, args: Any, kwargs: Any) -> Any:
+            def cast(args: Any, kwargs: Any) -> Any:
                 return _runtime_utils._cast_forward_inputs(self.own_input_dtype, *args, **kwargs)
 
-            stack.enter_context(module.register_forward_pre_hook(cast, prepend=True, with_kwargs=True))
+            casting = CastHooks(cast)
+            stack.enter_context(module.register_forward_pre_hook(casting.before, prepend=True, with_kwargs=True))
+            stack.enter_context(module.register_forward_hook(casting.after))
 
     def mute(self, stack: contextlib.ExitStack) -> bool:
         return self._bypassed

@@ -8,6 +8,7 @@ import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.fsdp.containers import CastHooks
 from fsdp_compat.fsdp.gathered.base import Piece, Size, UnitCopy, Weights, eager
 from fsdp_compat.fsdp.owners import own_modules
 from fsdp_compat.fsdp.param_groups import holders_of, reshard
@@ -70,9 +71,14 @@ class Fsdp2Copy(UnitCopy):
         if state._is_root or len(self.modules) > 1 or state._mp_policy.output_dtype or (self.input_dtype and not cast):
             return False
         (module,) = self.modules
+        before: Callable[..., Any] = _do_nothing
+        after: Callable[..., Any] = _do_nothing
+        if self.input_dtype and cast:
+            casting = CastHooks(cast)
+            before, after = casting.before, casting.after
         stand_ins = (
-            (module._forward_pre_hooks, state._pre_forward_hook_handle, lambda _, *inputs: cast and cast(*inputs)),
-            (module._forward_hooks, state._post_forward_hook_handle, lambda *_: None),
+            (module._forward_pre_hooks, state._pre_forward_hook_handle, before),
+            (module._forward_hooks, state._post_forward_hook_handle, after),
         )
         for hooks, handle, stand_in in stand_ins:  # replaced in place, which keeps the order of the hooks
             stack.callback(hooks.__setitem__, handle.id, hooks[handle.id])
@@ -121,6 +127,10 @@ class Fsdp2Copy(UnitCopy):
                 shared = zip(info.shared_modules, info.shared_param_names, strict=True)
                 places = [(info.module, info.param_name), *shared]
                 yield places, tensor.detach().requires_grad_(p.sharded_param.requires_grad)
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
 
 
 def _groups_named(meshes: list[Any], name: str) -> list[Any]:
