@@ -27,7 +27,7 @@ def as_dtensor(whole: Tensor, mesh: Any) -> Any:
     return DTensor.from_local(whole, mesh, [Replicate()] * mesh.ndim, run_check=False)
 
 
-def keep_own_part(tensor: Tensor, whole: Tensor) -> None:
-    """Overwrite this rank's part of the DTensor. Nothing is sent."""
+def own_part(tensor: Tensor, whole: Tensor) -> Any:
+    """Cut from the whole values what this rank holds of the DTensor. Nothing is sent."""
     own = as_dtensor(whole, tensor.device_mesh).redistribute(placements=tensor.placements)
-    local_part(tensor).copy_(local_part(own).view(local_part(tensor).shape))
+    return local_part(own).view(local_part(tensor).shape).to(local_part(tensor).device)

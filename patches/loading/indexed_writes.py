@@ -29,7 +29,7 @@ PATCH = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range("2.6")},
-    collective="only in such a write, which stock gathers for or refuses: a meeting and an all-gather of the tensor",
+    collective="only in an assignment to rows, which stock gathers for or refuses: a meeting and an all-gather",
     upstream="https://github.com/NVIDIA-NeMo/Automodel/pull/3808",
     targets=(Wrap(FSDP2_GROUP, "FSDPParamGroup.__init__", make_group), tensor_table.SWAPS),
 )

@@ -6,15 +6,38 @@ such weights.
 """
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from fsdp_compat.engine.errors import error_like
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.targets import FSDP2_PARAM
 
-# For each storage that is still in use: where each sharded weight began, if it was strided, and if it trains.
-_taken: "weakref.WeakKeyDictionary[Any, dict[int, tuple[bool, bool]]]" = weakref.WeakKeyDictionary()
+
+class Extent(NamedTuple):
+    """Where a weight lay in its storage, in bytes."""
+
+    start: int
+    end: int
+    has_gaps: bool  # as a slice of columns has, between whose rows another may lie
+    is_strided: bool
+    trains: bool
+
+    @classmethod
+    def of(cls, param: Any) -> "Extent":
+        length = 1 + sum((size - 1) * stride for size, stride in zip(param.shape, param.stride(), strict=True))
+        start, width = param.storage_offset(), param.element_size()
+        has_gaps, is_strided = length > param.numel(), not param.is_contiguous()
+        return cls(start * width, (start + length) * width, has_gaps, is_strided, param.requires_grad)
+
+    def overlaps(self, other: "Extent") -> bool:
+        if self.has_gaps and other.has_gaps:
+            return self.start == other.start
+        return self.start < other.end and other.start < self.end
+
+
+# For each storage that is still in use, the weights that have been sharded from it.
+_taken: "weakref.WeakKeyDictionary[Any, set[Extent]]" = weakref.WeakKeyDictionary()
 
 
 def init_sharded_param(original: Original, owner: Any, /, param: Any, *args: Any, **kwargs: Any) -> Any:
@@ -22,16 +45,16 @@ def init_sharded_param(original: Original, owner: Any, /, param: Any, *args: Any
 
     if type(param) is not torch.nn.Parameter or param.layout is not torch.strided or not param.numel():
         return original(owner, param, *args, **kwargs)
-    is_strided, starts = not param.is_contiguous(), _taken.setdefault(param.untyped_storage(), {})
-    was_strided, was_trainable = starts.get(param.storage_offset(), (None, False))
-    if was_strided is not None and (is_strided or was_strided) and (param.requires_grad or was_trainable):
+    own, others = Extent.of(param), _taken.setdefault(param.untyped_storage(), set())
+    suspects = [other for other in others if (own.is_strided or other.is_strided) and (own.trains or other.trains)]
+    if any(map(own.overlaps, suspects)):
         raise error_like(
             NotImplementedError,
             f"A weight of shape {tuple(param.shape)} shares its memory with another, and one is not contiguous. "
             "FSDP2 would train the two apart. Keep one parameter, and transpose it in forward.",
         )
-    starts[param.storage_offset()] = is_strided, param.requires_grad
-    if not is_strided:
+    others.add(own)
+    if not own.is_strided:
         return original(owner, param, *args, **kwargs)
     note(PATCH.id, "a weight that is not contiguous is sharded as a contiguous one")
     strided, param.data = param.data, param.data.contiguous()  # the user's functions may know it by identity

@@ -1,7 +1,9 @@
 """Containers, ties and rows that are shared: the right jobs that pass through their patches, and what is refused."""
 
 import copy
+import gc
 import io
+import weakref
 from collections import defaultdict, deque
 
 import pytest
@@ -12,9 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 import fsdp_compat
 from fsdp_compat import rig
-from fsdp_compat.features.wrapping.containers import Loan
+from fsdp_compat.fsdp.containers import Loan
 from fsdp_compat.fsdp.tensors import map_tensors
 from fsdp_compat.scenarios import jobs, reference, toys, tricky
+from fsdp_compat.scenarios.wrapping.shared_containers import Noting, NotingStack
 
 
 def bf16():
@@ -59,6 +62,80 @@ def popped_batch_and_recomputed_list():
     for _ in range(2):
         model(batch).backward()
     assert batch["x"].dtype == torch.float32
+
+
+class Flattening(nn.Linear):
+    def forward(self, batch, options):
+        batch.pop("labels")
+        if "x" in batch:
+            batch["x"] = batch["x"].flatten(1)
+        return super().forward(options["offset"] + batch.get("x", 0))
+
+
+def batches_that_the_script_reads_again():
+    """One has a tensor that FSDP casts, and one has none. The options are in a dict that refuses edits."""
+    from torch.fx.immutable_collections import immutable_dict
+
+    rig.start()
+    model = jobs.shard(2, Flattening(4, 4), Flattening, **bf16())
+    for batch in ({"x": torch.ones(2, 2, 2), "labels": torch.arange(2)}, {"labels": torch.arange(2)}):
+        given = dict(batch)
+        model(batch, immutable_dict(offset=torch.ones(2, 4)))
+        assert all(batch[key] is value for key, value in given.items())
+
+
+class Advancing(nn.Linear):
+    def forward(self, streams):
+        streams["hidden"] = super().forward(streams["hidden"]).tanh()
+        return streams
+
+
+class Streams(nn.Sequential):
+    def forward(self, x, call):
+        first, *blocks = self
+        streams = {"hidden": first(x)}
+        for block in blocks:
+            streams = call(block, streams)
+        return streams["hidden"].sum()
+
+
+def checkpointed_blocks_return_their_dict():
+    rig.start()
+    torch.manual_seed(0)
+    alone = Streams(nn.Linear(4, 4), Advancing(4, 4), Advancing(4, 4))
+    model = jobs.shard(2, copy.deepcopy(alone), Advancing)
+    alone(torch.ones(2, 4), lambda block, streams: block(streams)).backward()
+    model(torch.ones(2, 4), lambda *call: checkpoint(*call, use_reentrant=False)).backward()
+    for one in (alone, model):
+        torch.optim.SGD(one.parameters(), lr=0.1).step()
+    reference.expect_weights(model, alone)
+
+
+def a_failed_pass_frees_its_activations():
+    seen = []
+
+    def run_out_of_memory(_, args):
+        seen.append(weakref.ref(args[0].untyped_storage()))
+        raise MemoryError
+
+    rig.start()
+    model = jobs.shard(2, NotingStack(), Noting)
+    model.blocks[1].gate.register_forward_pre_hook(run_out_of_memory)
+    with pytest.raises(MemoryError):
+        model(torch.ones(4, 16), {"gate": []})
+    gc.collect()
+    assert seen[0]() is None
+
+
+def one_rank_edits_gathered_rows_of_a_temporary():
+    """The other ranks need not join, so the edit holds no collective."""
+    rig.start()
+    model = jobs.shard(2, nn.Linear(4, 6), nn.Linear)
+    rows = (model.weight.data * 2).chunk(3)[0]
+    rows.sum().full_tensor()
+    if rig.rank() == 0:
+        rows.mul_(255)
+    dist.barrier()
 
 
 def compiled_with_containers_and_slices():
@@ -211,6 +288,10 @@ def job(function, *args, stacks=("latest",)):
 
 RIGHT_JOBS = [
     job(popped_batch_and_recomputed_list, stacks=("latest", "v4.57")),
+    job(batches_that_the_script_reads_again, stacks=("latest", "v4.57")),
+    job(checkpointed_blocks_return_their_dict, stacks=("latest", "v4.57")),
+    job(a_failed_pass_frees_its_activations),
+    job(one_rank_edits_gathered_rows_of_a_temporary),
     job(shared_frozen_weight),
     job(shared_unit),
     *(job(teachers_that_never_train, fsdp) for fsdp in (1, 2)),
@@ -236,6 +317,25 @@ def test_compiled_code_gets_no_further_graph_break(on_ranks):
     assert on_ranks(compiled_with_containers_and_slices) == on_ranks(compiled_with_containers_and_slices, env=off)
 
 
+def notes_inside_gathered(fsdp):
+    from torch.distributed.fsdp import MixedPrecision
+
+    rig.start()
+    torch.manual_seed(0)
+    alone, rows, penalties = NotingStack(), torch.linspace(-1, 1, 64).view(4, 16), {"gate": []}
+    options = bf16() if fsdp == 2 else {"mixed_precision": MixedPrecision(torch.bfloat16, cast_forward_inputs=True)}
+    model = jobs.shard(fsdp, copy.deepcopy(alone), Noting, **options)
+    with fsdp_compat.gathered(model), torch.no_grad():
+        assert model(rows, penalties).item() == pytest.approx(alone(rows, {"gate": []}).item(), rel=0.02)
+    assert len(penalties["gate"]) == 3
+
+
+@pytest.mark.stacks("latest", "v4.57")
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_a_units_edits_reach_its_caller_inside_gathered(on_ranks, fsdp):
+    on_ranks(notes_inside_gathered, fsdp)
+
+
 def test_a_rank_skips_the_holders_that_it_lacks(on_ranks):
     on_ranks(a_tie_of_modules_that_only_rank_0_has, collective_timeout=20)
 
@@ -255,9 +355,9 @@ def test_a_rank_that_writes_rows_alone_is_refused(on_ranks):
 
 def transposed_tie():
     rig.start()
-    for order in (1, -1):
-        encoder, decoder = nn.Linear(4, 6), nn.Linear(6, 4)
-        decoder.weight = nn.Parameter(encoder.weight.t())
+    for order, first_row in ((1, 0), (-1, 0), (1, 1)):
+        encoder, decoder = nn.Linear(4, 6), nn.Linear(6 - first_row, 4)
+        decoder.weight = nn.Parameter(encoder.weight[first_row:].t())
         with pytest.raises(fsdp_compat.FsdpCompatError, match="shares its memory"):
             jobs.shard(2, nn.Sequential(*[encoder, decoder][::order]), nn.Linear)
 

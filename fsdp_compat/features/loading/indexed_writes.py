@@ -11,12 +11,13 @@ from torch.distributed.tensor import DTensor
 from fsdp_compat.engine import marks
 from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.engine.messages import announce
-from fsdp_compat.fsdp.dtensor_parts import as_dtensor, is_a_gathered_view, keep_own_part
+from fsdp_compat.fsdp.dtensor_parts import as_dtensor, is_a_gathered_view, own_part
 from fsdp_compat.fsdp.tensor_table import TensorTable
 from fsdp_compat.fsdp.tensors import as_plain_tensors, edits_of, is_compiling, leaves, local_part, replicated
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 ID = "indexed-writes"
+_REACHES = "a write to some rows of a sharded tensor reaches the ranks that hold them"
 _VIEWS = ("__getitem__", "select", "narrow", "chunk", "split", "unbind")
 _meshes: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # by id, since two may be equal
 _write_backs = TensorTable()  # for each `GatheredRows`, the call that sends its values to the shards
@@ -66,7 +67,15 @@ class WriteBack:
         view.__class__ = GatheredRows
 
     def write(self) -> None:
-        _edit_whole(self.tensor, lambda whole: self.take(whole).copy_(_whole(self.rows)))
+        """The rows have been gathered already, so each rank takes its own from them."""
+        announce(ID, _REACHES)
+        with torch.no_grad():
+            own = local_part(self.tensor)
+            values, is_written = own.new_empty(self.tensor.shape), own.new_zeros(self.tensor.shape, dtype=torch.bool)
+            self.take(values).copy_(_whole(self.rows))
+            self.take(is_written).fill_(True)
+            own.copy_(own_part(self.tensor, values).where(own_part(self.tensor, is_written), own))
+        _pass_outward(self.tensor)
 
     def follow(self, view: Tensor, result: Any, is_edited: bool) -> None:
         if is_edited:
@@ -112,7 +121,12 @@ def _assign(tensor: Tensor, index: Any, value: Any) -> None:
         except NotImplementedError:  # older DTensor cannot take a single column
             if any(isinstance(entry, DTensor) for entry in leaves(index)):
                 raise
-    _edit_whole(tensor, lambda whole: whole.__setitem__(index, _whole(value) if isinstance(value, DTensor) else value))
+    announce(ID, _REACHES)
+    with torch.no_grad():
+        whole = _whole_after_roll_call(tensor)
+        whole[index] = _whole(value) if isinstance(value, DTensor) else value
+        local_part(tensor).copy_(own_part(tensor, whole))
+    _pass_outward(tensor)
 
 
 def _is_writable_shard(tensor: Tensor) -> bool:
@@ -160,12 +174,7 @@ def _whole_after_roll_call(tensor: Tensor) -> Any:
     return _whole(tensor)
 
 
-def _edit_whole(tensor: Tensor, edit: Callable[[Any], object]) -> None:
-    announce(ID, "a write to some rows of a sharded tensor reaches the ranks that hold them")
-    with torch.no_grad():
-        whole = _whole_after_roll_call(tensor)
-        edit(whole)
-        keep_own_part(tensor, whole)
+def _pass_outward(tensor: Tensor) -> None:
     if outer := _write_backs.get(tensor):
         outer.write()
 
