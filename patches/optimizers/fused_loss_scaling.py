@@ -11,16 +11,20 @@ from fsdp_compat.engine.library_types import Optimizer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import kinds
+from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.scalers import awaits_unscaling, overflow_flags_as_scalars, skips_by_itself
+from fsdp_compat.fsdp.tensors import is_shard
 
 
 def step(original: Original, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     # Another library's fused optimizer may ask the scaler for the scale, and so unscale a second time.
     if not skips_by_itself(optimizer) or not scaler.is_enabled() or kinds.has_own_step(optimizer):
         return original(scaler, optimizer, *args, **kwargs)
-    note(PATCH.id, "a fused optimizer skips a step on all ranks if any rank's gradients have overflowed")
     if awaits_unscaling(scaler, optimizer):
+        if not any(map(is_shard, held_by(optimizer))):  # one rank may step it alone
+            return original(scaler, optimizer, *args, **kwargs)
         scaler.unscale_(optimizer)
+    note(PATCH.id, "a fused optimizer skips a step on all ranks if any rank's gradients have overflowed")
     with overflow_flags_as_scalars(scaler, optimizer):
         return original(scaler, optimizer, *args, **kwargs)
 

@@ -1,7 +1,9 @@
 """Weights that FSDP2's mixed precision must not cast with the rest of their unit."""
 
+import weakref
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
@@ -14,9 +16,12 @@ from fsdp_compat.fsdp.owners import unit_around
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import precision_of, state_of
 from fsdp_compat.fsdp.targets import FSDP2_GROUP
+from fsdp_compat.fsdp.tensors import is_compiling
 from fsdp_compat.fsdp.units import Holder, class_name, is_unit
 
 _KEEPS = Demand()
+_watches: "weakref.WeakKeyDictionary[Module, Any]" = weakref.WeakKeyDictionary()  # a hook for each norm
+_recast: "weakref.WeakSet[Module]" = weakref.WeakSet()
 
 
 class DeclaredWeights(Handler):
@@ -111,14 +116,33 @@ DECLARED = Patch(
 
 def keep_beside_statistics(original: Original, group: Any) -> None:
     original(group)
-    if dtypes.gather_in_fp32(group, has_fp32_statistics):
+    for module, _ in dtypes.gather_in_fp32(group, has_fp32_statistics):
         note(NORM_WEIGHTS.id, "a norm's weights stay in fp32, like its running statistics")
+        if module not in _watches and not compiling.has_been_asked():
+            _watches[module] = module.register_forward_pre_hook(widen_statistics)
+            marks.on_undo(NORM_WEIGHTS.id, module, stop_watching)
+
+
+def widen_statistics(norm: Module, args: Any) -> None:
+    """A script's own cure may cast them to 16 bits in each pass. Otherwise the norm's first call ends the watch."""
+    if is_compiling():
+        return
+    if norm.running_mean is not None and norm.running_mean.element_size() < norm.weight.element_size():
+        norm.running_mean, norm.running_var = norm.running_mean.float(), norm.running_var.float()
+        _recast.add(norm)
+    elif norm not in _recast:
+        stop_watching(norm)
+
+
+def stop_watching(norm: Module) -> None:
+    if hook := _watches.pop(norm, None):
+        hook.remove()
 
 
 def has_fp32_statistics(module: Module, name: str) -> bool:
     import torch
 
-    if not is_plain_norm(module) or name not in ("weight", "bias"):
+    if not is_plain_norm(module) or name not in ("weight", "bias") or not module.track_running_stats:
         return False
     return module.running_mean is not None and module.running_mean.dtype is torch.float32
 

@@ -140,6 +140,71 @@ def test_a_norm_whose_statistics_the_user_has_cast_is_left_alone(on_ranks):
     on_ranks(own_cure)
 
 
+def own_cure_in_each_pass():
+    def cast_statistics(norm, args):
+        norm.running_mean, norm.running_var = norm.running_mean.to(args[0]), norm.running_var.to(args[0])
+
+    net = convolutions()
+    net[1].register_forward_pre_hook(cast_statistics)
+    model = jobs.shard(2, net, mp_policy=dtype_jobs.bf16_policy())
+    for _ in range(2):
+        model(dtype_jobs.rows(4, 4, 8)).sum().backward()
+    assert net[1].running_mean.any()
+
+
+def stops_tracking():
+    net, seen = convolutions(), []
+    net[1].track_running_stats = False
+    net[1].register_forward_hook(lambda norm, *_: seen.append(norm.weight.dtype))
+    jobs.shard(2, net, mp_policy=dtype_jobs.bf16_policy())(dtype_jobs.rows(4, 4, 8))
+    assert seen == [torch.bfloat16], "an fp32 weight costs a second reduction"
+
+
+@pytest.mark.parametrize("job", [own_cure_in_each_pass, stops_tracking])
+def test_a_norm_that_runs_on_stock_still_does(on_ranks, job):
+    on_ranks(job)
+
+
+def fused_probe_on_rank_0():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    rig.start()
+    if rig.rank() == 0:
+        probe, scaler = nn.Linear(4, 1), ShardedGradScaler("cpu")
+        optimizer = torch.optim.AdamW(probe.parameters(), fused=True)
+        scaler.scale(probe(torch.ones(4)).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    torch.distributed.barrier()
+
+
+def test_one_rank_may_scale_the_loss_of_an_unsharded_model(on_ranks):
+    on_ranks(fused_probe_on_rank_0, collective_timeout=20)
+
+
+def formats_an_inputs_mean():
+    jobs.launch(2, auto_wrap_policy="NO_WRAP")
+    model, lines = jobs.prepare(nn.Linear(4, 1), mixed_precision="bf16")[1], []
+    model.register_forward_pre_hook(lambda _, args: lines.append(f"{args[0].mean():.2f}"))
+    model(torch.ones(2, 4))
+    assert lines == ["1.00"]
+
+
+def test_a_statistic_of_a_rounded_input_can_be_formatted(on_ranks):
+    on_ranks(formats_an_inputs_mean)
+
+
+def compiled_after_an_evaluation():
+    jobs.launch(2)
+    net, batch = exact_norms(), toys.mine(toys.lm_batch(2))
+    model = jobs.prepare(net, mixed_precision="bf16")[1]
+    with torch.no_grad():
+        want = model.eval()(**batch).loss.item()
+    net.model.layers[0].self_attn.compile(backend="eager", fullgraph=True)
+    (loss := model.train()(**batch, use_cache=False).loss).backward()
+    assert loss.item() == pytest.approx(want, abs=0.02)
+
+
 def compiled_norm():
     net = convolutions()
     net[1].compile(backend="aot_eager", fullgraph=True)
@@ -157,7 +222,7 @@ def compiled_llama():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("job", [compiled_norm, compiled_llama])
+@pytest.mark.parametrize("job", [compiled_norm, compiled_llama, compiled_after_an_evaluation])
 def test_a_compiled_model_runs(on_ranks, job):
     on_ranks(job)
 

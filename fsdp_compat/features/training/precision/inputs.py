@@ -34,7 +34,7 @@ class Rounded(torch.Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with as_plain_tensors():
-            if function in (torch.Tensor.__reduce_ex__, torch.Tensor.__deepcopy__):
+            if function in (torch.Tensor.__reduce_ex__, torch.Tensor.__deepcopy__, torch.Tensor.__format__):
                 return function(args[0].as_subclass(torch.Tensor), *args[1:])
             result = function(*args, **kwargs)
             if is_compiling() or type(result) is not torch.Tensor or "out" in kwargs:

@@ -27,6 +27,7 @@ NARROWED = operations(
     "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d layer_norm group_norm "
     "scaled_dot_product_attention multi_head_attention_forward lstm gru rnn_tanh rnn_relu lstm_cell gru_cell"
 )
+PRODUCTS = operations("linear matmul __matmul__ mm bmm conv1d conv2d conv3d")
 # These write to their statistics, which therefore cannot be cast.
 WITH_STATISTICS = operations("batch_norm instance_norm")
 # These accept two dtypes, and on some releases their backward pass does not.
@@ -51,7 +52,8 @@ class Mending(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if is_compiling():  # a traced operation cannot be tried
+        if is_compiling():  # a traced operation cannot be tried, and these never take two dtypes
+            args, kwargs = (function in PRODUCTS and _in_one_dtype(function, args, kwargs)) or (args, kwargs)
             return function(*args, **kwargs)
         mended = _in_one_dtype(function, args, kwargs) if function in REFUSE_LATER else None
         if not mended:
