@@ -91,7 +91,7 @@ def needs_its_dtype(module: Module, name: str, dtype: DType) -> bool:
     is_of_library = type(module).__module__.startswith(("torch.", "torchvision.", "transformers.", "timm."))
     if is_of_library and len(module._buffers) > 1 and not module._modules:  # a frozen norm would widen the activations
         return is_plain_norm(module)
-    return is_rounded(buffer, dtype) or is_blank(buffer)
+    return is_rounded(buffer, dtype) or is_blank(buffer, is_saved=name not in module._non_persistent_buffers_set)
 
 
 def is_narrowed(buffer: Tensor, dtype: DType) -> bool:
@@ -106,15 +106,18 @@ def is_rounded(buffer: Tensor, dtype: DType) -> bool:
     return buffer.dim() <= 1 and not buffer.equal(buffer.to(dtype).to(buffer.dtype))
 
 
-def is_blank(buffer: Tensor) -> bool:
-    """Does it hold nothing yet, as a counter or a running average at its start? A table of ones is a mask."""
+def is_blank(buffer: Tensor, is_saved: bool) -> bool:
+    """Does it hold nothing yet, as a counter or a running average at its start?
+
+    A table of ones is a mask, and one that is not saved is a cache.
+    """
     if not buffer.numel():
         return False
     low, high = (bound.item() for bound in buffer.aminmax())
     if buffer.numel() == 1:
         return low in (0, 1)
     is_vector = buffer.numel() in buffer.shape  # also one that is shaped for broadcasting
-    return low == high and (is_vector or low == 0)
+    return low == high and (is_vector or (low == 0 and is_saved))
 
 
 BUFFERS = Patch(

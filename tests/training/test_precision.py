@@ -215,6 +215,18 @@ def test_a_module_that_its_model_keeps_in_fp32_computes_in_it(on_ranks):
     on_ranks(declared_fp32)
 
 
+def empty_cache():
+    jobs.launch(1, auto_wrap_policy="NO_WRAP")
+    net = nn.Linear(8, 8)
+    net.register_buffer("cache", torch.zeros(4, 16, 8), persistent=False)
+    jobs.prepare(net, mixed_precision="bf16")[1](torch.ones(2, 8, device=rig.device()))
+    assert net.cache.dtype == torch.bfloat16
+
+
+def test_a_cache_that_begins_as_zeros_is_cast(on_ranks):
+    on_ranks(empty_cache)
+
+
 def teachers():
     jobs.launch(2, cpu_ram_efficient_loading=True)
     base, ids = toys.llama(tied=True), toys.tokens(2)
