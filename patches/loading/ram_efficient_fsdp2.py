@@ -10,18 +10,26 @@ from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping.policies import offloads
 from fsdp_compat.fsdp.process_groups import Peers
+from fsdp_compat.fsdp.tensors import version_of
 from fsdp_compat.fsdp.units import is_fsdp2, is_sharded, uncompiled
 from fsdp_compat.fsdp.weights.module_tree import ModuleTree, restore_tie
 from fsdp_compat.ranks.agreement import from_every_rank
 from fsdp_compat.ranks.votes import largest
 
-_emptied: "weakref.WeakSet[Module]" = weakref.WeakSet()
+_emptied: "weakref.WeakKeyDictionary[Module, set[int]]" = weakref.WeakKeyDictionary()  # the ids of their buffers
 
 
 def to_empty(original: Original, module: Module, /, *args: Any, **kwargs: Any) -> Any:
     """It leaves junk in the buffers, which no value tells from a rank's own."""
-    _emptied.update(module.modules() if kwargs.get("recurse", True) else [module])
-    return original(module, *args, **kwargs)
+    result = original(module, *args, **kwargs)
+    for inner in module.modules() if kwargs.get("recurse", True) else [module]:
+        if inner._non_persistent_buffers_set:
+            _emptied[inner] = set(map(id, inner._buffers.values()))
+    return result
+
+
+def holds_junk(module: Module, buffer: Tensor) -> bool:
+    return id(buffer) in _emptied.get(module, ()) and not version_of(buffer)
 
 
 def from_rank_0(accelerator: Accelerator, tensor: Tensor, like: Any) -> Any:
@@ -81,7 +89,7 @@ def perhaps_blank(accelerator: Accelerator, model: Module, slots: list[tuple[Any
             facts += [False, -1, 1]
             continue
         is_set = not buffer.is_meta and (accelerator.is_main_process or bool(buffer.any() & ~buffer.isnan().any()))
-        facts += [module in loaded or module in _emptied or not is_set, buffer.numel(), -buffer.numel()]
+        facts += [module in loaded or holds_junk(module, buffer) or not is_set, buffer.numel(), -buffer.numel()]
     most = largest(Peers((None,), accelerator.device), facts)
     return [slot for at, slot in enumerate(slots) if most[3 * at] and most[3 * at + 1] == -most[3 * at + 2]]
 

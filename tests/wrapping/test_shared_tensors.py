@@ -197,6 +197,17 @@ def stages_add_up_the_tie():
     assert first.to_local().equal(second.to_local())
 
 
+def fsdp1_stages_add_up_the_tie():
+    pair, options = sharing_pair(1)
+    models = nn.ModuleList(jobs.shard(1, model, nn.Embedding, **options) for model in pair)
+    optimizer = torch.optim.SGD(models.parameters(), lr=0.1)
+    (models[0](**tricky.batch())["loss"] + 2 * models[1](**tricky.batch())["loss"]).backward()
+    first, second = (next(model.embedding.parameters()) for model in models)
+    second.grad.copy_(first.grad.add_(second.grad))
+    optimizer.step()
+    assert first.equal(second)
+
+
 def reads_rows_and_writes_columns_alone():
     rig.start()
     torch.manual_seed(0)
@@ -237,6 +248,15 @@ def own_floats_in_a_buffer():
     net.register_buffer("offset", torch.tensor(rig.rank() + 0.5), persistent=False)
     jobs.prepare(net)
     assert net.offset == rig.rank() + 0.5
+
+
+def own_values_in_an_emptied_buffer():
+    jobs.launch(2, transformer_cls_to_wrap="Block", cpu_ram_efficient_loading=True)
+    net = tricky.build("plain")
+    net.register_buffer("expert", torch.tensor(0), persistent=False)
+    net.to_empty(device="cpu").expert.fill_(rig.rank() + 1)
+    jobs.prepare(net)
+    assert net.expert == rig.rank() + 1
 
 
 def a_tie_of_modules_that_only_rank_0_has():
@@ -296,9 +316,11 @@ RIGHT_JOBS = [
     job(shared_unit),
     *(job(teachers_that_never_train, fsdp) for fsdp in (1, 2)),
     job(stages_add_up_the_tie),
+    job(fsdp1_stages_add_up_the_tie),
     job(reads_rows_and_writes_columns_alone, stacks=("latest", "v4.57", "v5.6")),
     job(first_pass_alone_without_a_unit),
     job(own_floats_in_a_buffer),
+    job(own_values_in_an_emptied_buffer),
     job(blank_model_runs_for_its_shapes, stacks=("v4.57",)),
     job(penalty_in_a_branch_that_never_runs),
 ]
@@ -397,7 +419,7 @@ def emptied_buffer():
     net = tricky.build("buffers")
     table = net.layers[0].table.clone()
     if rig.rank():
-        net.to_empty(device="cpu").layers[0].table.fill_(3.0)  # it stands for junk
+        net.to_empty(device="cpu").layers[0].table.data.fill_(3.0)  # it stands for junk, which no write made
     jobs.prepare(net)
     assert net.layers[0].table.equal(table)
 

@@ -11,9 +11,9 @@ from fsdp_compat.engine.errors import FsdpCompatError, error_like
 from fsdp_compat.engine.messages import note
 from fsdp_compat.fsdp.owners import own_modules
 from fsdp_compat.fsdp.param_groups import shard_behind, shards_of
-from fsdp_compat.fsdp.process_groups import Peers
+from fsdp_compat.fsdp.process_groups import Peers, peers_of
 from fsdp_compat.fsdp.sharded_model import ShardedModel
-from fsdp_compat.fsdp.states import device_of
+from fsdp_compat.fsdp.states import UnitState, device_of, fsdp_version
 from fsdp_compat.fsdp.tensor_table import TensorTable
 from fsdp_compat.fsdp.tensors import is_dtensor, local_part
 from fsdp_compat.fsdp.units import Holder, is_of_unit_class, plain_name
@@ -75,13 +75,14 @@ def has_splits() -> bool:
 def refuse_shared(models: list[ShardedModel], held: set[Any]) -> None:
     """Call it ahead of a step, with the models that have had a backward pass and all that the optimizers hold."""
     trained = [model for model in models if any(shard in held for group in model.groups for shard in shards_of(group))]
+    roots = {model.module: model.root for model in trained}
     places = {module: (model.module, path) for model in trained for path, module in model.module.named_modules()}
     for split in [split for split in _splits if all(holder() in places for holder, _ in split)]:
         sides = [(*places[holder()], holder(), name) for holder, name in split]
         first, second = (shard_behind(root, holder, name) for root, _, holder, name in sides)
         if sides[0][0] is sides[1][0] or not all(copy.requires_grad and copy in held for copy in (first, second)):
             continue
-        if _step_alike(first, second, device_of(trained[0].root)):
+        if _step_alike(first, second, [roots[root] for root, *_ in sides]):
             _splits.remove(split)
             continue
         names = [plain_name(f"{path}.{name}".lstrip(".")) for _, path, _, name in sides]
@@ -93,13 +94,21 @@ def refuse_shared(models: list[ShardedModel], held: set[Any]) -> None:
         )
 
 
-def _step_alike(first: Any, second: Any, device: Any) -> bool:
+def _step_alike(first: Any, second: Any, roots: list[UnitState]) -> bool:
     """A script may have tied FSDP2's shards again, or add up their gradients itself as pipeline stages do."""
-    if not is_dtensor(first) or not is_dtensor(second) or first.device_mesh != second.device_mesh:
-        return False
     if first is second:
         return True
-
-    one, other, mesh = local_part(first.grad), local_part(second.grad), first.device_mesh
+    if (peers := _peers_of_both(first, second, roots)) is None:
+        return False
+    one, other = local_part(first.grad), local_part(second.grad)
     differ = one is None or other is None or not one.equal(other)
-    return not largest(Peers(tuple(mesh.get_all_groups()), device), [differ])[0]
+    holds_a_part = bool(first.numel() or second.numel())  # FSDP1 gives the other ranks no gradient
+    return not largest(peers, [differ and holds_a_part])[0]
+
+
+def _peers_of_both(first: Any, second: Any, roots: list[UnitState]) -> Peers | None:
+    if is_dtensor(first) and is_dtensor(second) and first.device_mesh == second.device_mesh:
+        return Peers(tuple(first.device_mesh.get_all_groups()), device_of(roots[0]))
+    if all(fsdp_version(root) == 1 for root in roots) and peers_of(roots[0]) == peers_of(roots[1]):
+        return peers_of(roots[0])
+    return None
