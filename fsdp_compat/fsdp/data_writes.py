@@ -19,18 +19,32 @@ _watches: "weakref.WeakValueDictionary[int, DataWrites]" = weakref.WeakValueDict
 
 
 class DataWrites:
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.tensors = list(tensors)
+    def __init__(self, tensors: Iterable[Tensor], replaceable: Iterable[Tensor] = ()) -> None:
+        """Those that are `replaceable` are not kept alive. The others may be swapped, which forbids weak references."""
+        self._weak = {id(tensor): weakref.ref(tensor) for tensor in replaceable}
+        self._held = {id(tensor): tensor for tensor in tensors}
         self.aliases: list[Any] = []
-        _watches.update(dict.fromkeys(map(id, self.tensors), self))
+        self.was_assigned = False
+        self._earlier = 0  # writes through aliases that have been let go
+        _watches.update(dict.fromkeys([*self._held, *self._weak], self))
         if "data" not in vars(torch.Tensor):
             torch.Tensor.data = _NOTING_DATA
 
-    def has_any(self) -> bool:
-        return any(map(version_of, self.aliases))
+    def covers(self, tensor: Tensor) -> bool:
+        """A new tensor may have the id of one that has gone."""
+        return id(tensor) in self._held or self._weak[id(tensor)]() is tensor
+
+    def count(self) -> int:
+        return self._earlier + sum(filter(None, map(version_of, self.aliases)))
+
+    def let_go_of_aliases(self) -> None:
+        self._earlier, self.aliases = self.count(), []
+
+    def restart(self) -> None:
+        self._earlier, self.aliases, self.was_assigned = 0, [], False
 
     def close(self) -> None:
-        for key in map(id, self.tensors):
+        for key in (*self._held, *self._weak):
             if _watches.get(key) is self:
                 del _watches[key]
         if not _watches and vars(torch.Tensor).get("data") is _NOTING_DATA:
@@ -43,11 +57,18 @@ def unwatched_data(tensor: Tensor) -> Any:
 
 def _data_of(tensor: Tensor) -> Any:
     alias = _DATA.__get__(tensor)
-    if watch := _watches.get(id(tensor)):
+    if (watch := _watches.get(id(tensor))) and watch.covers(tensor):
         if len(watch.aliases) == _ALIASES_KEPT:
-            watch.aliases = list(filter(version_of, watch.aliases))[:1]
+            watch.let_go_of_aliases()
         watch.aliases.append(alias)
     return alias
 
 
-_NOTING_DATA = property(_data_of, _DATA.__set__)
+def _assign_data(tensor: Tensor, value: Any) -> None:
+    _DATA.__set__(tensor, value)
+    if (watch := _watches.get(id(tensor))) and watch.covers(tensor) and value is not tensor:  # as an idle `to` gives
+        watch.was_assigned = True
+        watch.let_go_of_aliases()  # they would keep the old memory alive
+
+
+_NOTING_DATA = property(_data_of, _assign_data)

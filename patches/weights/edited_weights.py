@@ -3,7 +3,8 @@
 Clamping, masking, `nn.Embedding(max_norm=...)`, a codebook's moving average and initialisation in the first pass are
 all lost in this way. Under FSDP2 so is editing or freezing `parameters()` after a pass, since those are copies too, and
 a weight whose `.data` is assigned stops following its shard for good. With this patch each rank's shard takes its part
-of the edited copy. Delete it when FSDP writes such edits back.
+of the edited copy. An edit that may be meant to pass is left alone: one that has a backup on the weight, a `.data` that
+is assigned under FSDP1, and several writes in lower precision. Delete this patch when FSDP writes edits back.
 """
 
 from typing import Any

@@ -157,19 +157,22 @@ def test_the_users_own_generate_is_followed_by_what_it_runs(on_ranks, fsdp):
 
 
 def edits_its_root():
-    def rescale(*_):
-        alone.lm_head.weight.mul_(0.5)
+    def rescaling():
+        def rescale(*_):
+            model.lm_head.weight.mul_(0.5)
+
+        model = sampling.build("llama")
+        model.model.norm.register_forward_hook(rescale)
+        return model
 
     rig.start()
-    alone = sampling.build("llama")
-    alone.model.norm.register_forward_hook(rescale)
-    model = jobs.shard(1, alone)
-    with pytest.raises(FsdpCompatError, match="write=True"):
-        model.generate(**sampling.prompt())
-    return reference.expect_weights(model, sampling.build("llama"))
+    alone, model = rescaling().to(rig.device()), jobs.shard(1, rescaling())
+    for each in (alone, model):
+        each.generate(toys.tokens(1, 3).to(rig.device()), max_new_tokens=3, do_sample=False)
+    return reference.expect_weights(model, alone)
 
 
-def test_an_edit_that_generate_would_drop_is_refused(on_ranks):
+def test_an_edit_of_the_root_in_generate_is_kept(on_ranks):
     on_ranks(edits_its_root)
 
 

@@ -14,11 +14,11 @@ from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import ordinary_tensors
 from fsdp_compat.features.optimizers.step_hooks import StepWatch
 from fsdp_compat.features.training.stray_gradients import StrayGradients
-from fsdp_compat.fsdp.param_groups import copies_of, has_replaced_shard, is_resting, reshard, shards_of, versions_of
+from fsdp_compat.fsdp.param_groups import copies_of, is_resting, reshard, shards_of, versions_of
 from fsdp_compat.fsdp.process_groups import peers_of
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel, model_of
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, is_in_pass, is_root, runs_on_copy
-from fsdp_compat.fsdp.tensors import local_part
+from fsdp_compat.fsdp.tensors import is_dtensor, local_part
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 AFTER_EVAL, AFTER_STEP = "stale-after-eval", "stale-after-step"
@@ -51,6 +51,8 @@ class LeftGathered(Handler):
         left = [group for group in filter(is_resting, self.model.groups) if group not in self._others]
         if patch_id == AFTER_EVAL and left and (not self._data_writes or self._versions.keys() != set(left)):
             self._watch_data(left)
+        elif self._data_writes:
+            self._data_writes.was_assigned = False  # FSDP1 assigns in every pass
         self._versions = {group: self._versions.get(group) or versions_of(group) for group in left}
         self.untouched = []
         if patch_id == AFTER_EVAL:
@@ -65,7 +67,7 @@ class LeftGathered(Handler):
 
         self._stop_watching_data()
         shards = [shard for group in groups for shard in shards_of(group)]
-        self._data_writes = DataWrites([*shards, *map(local_part, shards)])
+        self._data_writes = DataWrites(shards, [local_part(shard) for shard in shards if is_dtensor(shard)])
 
     def _stop_watching_data(self) -> None:
         if self._data_writes:
@@ -74,7 +76,7 @@ class LeftGathered(Handler):
 
     def is_stale(self) -> bool:
         groups = self.groups
-        if groups and self._data_writes and (self._data_writes.has_any() or any(map(has_replaced_shard, groups))):
+        if groups and self._data_writes and (self._data_writes.was_assigned or self._data_writes.count()):
             return True
         return any(self._versions[group] != versions_of(group) for group in groups)
 

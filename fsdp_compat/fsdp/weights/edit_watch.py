@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.fsdp.param_groups import KEEP_EDITS
+from fsdp_compat.fsdp.param_groups import KEEP_EDITS, has_shards
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, device_of, fsdp_version
 from fsdp_compat.fsdp.weights.edited_copies import OwnPart, WatchedCopy, own_parts, start_watching
 
@@ -22,6 +22,7 @@ class EditWatch:
         self.state, self.group, self._on_edit = state, group, on_edit
         self._copies: list[WatchedCopy] = []
         self._until_freed: contextlib.ExitStack | None = None
+        self._until_backward = contextlib.ExitStack()
         self._trained: dict[Any, bool] = {}  # for each parameter that FSDP2 has left gathered, whether it did then
         self._frozen: set[Any] = set()  # those whose shards were frozen because their copies were
 
@@ -30,14 +31,16 @@ class EditWatch:
 
     def in_each_call(self, stack: contextlib.ExitStack) -> None:
         """Watch the unit's forward passes until the stack is closed."""
-        if not self._until_freed:
-            begin, end = _AROUND_FORWARD[fsdp_version(self.state)]
-            methods = {
-                begin: functools.partial(self._begin_after, getattr(self.group, begin)),
-                end: functools.partial(self._finish_before, getattr(self.group, end)),
-            }
-            stack.enter_context(overriding(self.group, methods))
-            stack.callback(self.finish)
+        if self._until_freed:  # the pass's own edits cannot wait, since a write to the shard may go unseen
+            stack.callback(self._keep, [copy for copy in self._copies if not copy.is_edited()])
+            return
+        begin, end = _AROUND_FORWARD[fsdp_version(self.state)]
+        methods = {
+            begin: functools.partial(self._begin_after, getattr(self.group, begin)),
+            end: functools.partial(self._end_call_before, getattr(self.group, end)),
+        }
+        stack.enter_context(overriding(self.group, methods))
+        stack.callback(self._end_call)
 
     def until_closed(self, parts: list[OwnPart], stack: contextlib.ExitStack) -> None:
         if not self._until_freed:
@@ -54,9 +57,26 @@ class EditWatch:
             self._until_freed.enter_context(overriding(self.group, {"_to_sharded": free, KEEP_EDITS: self.keep}))
 
     def keep(self) -> None:
-        if written := [copy for copy in self._copies if copy.keep_edit()]:
+        self._keep(self._copies)
+
+    def _keep(self, copies: list[WatchedCopy]) -> list[WatchedCopy]:
+        if written := [copy for copy in copies if copy.keep_edit()]:
             self._gather_after_writes()
             self._on_edit(self, written[0].part.holder[0])
+        return written
+
+    def _watch_undoing(self, edited: list[WatchedCopy]) -> None:
+        """The backward pass may undo an edit of a copy that FSDP1 keeps for it."""
+        copies = [WatchedCopy(copy.part, copy.tensor) for copy in edited]
+        free = functools.partial(self._finish_before, self.group._free_unsharded_flat_param)
+        self._until_backward.enter_context(overriding(self.group, {"_free_unsharded_flat_param": free}))
+        for copy in copies:
+            self._until_backward.callback(copy.writes.close)
+        self._until_backward.callback(self._keep_undoing, copies)
+
+    def _keep_undoing(self, copies: list[WatchedCopy]) -> None:
+        if [copy for copy in copies if copy.keep_undoing()]:
+            self._gather_after_writes()
 
     def _keep_freezing(self) -> None:
         """FSDP2 sets a copy's `requires_grad` from the shard at each gather."""
@@ -77,6 +97,10 @@ class EditWatch:
         self._frozen = {param for param in self._frozen if not param.sharded_param.requires_grad}
 
     def finish(self) -> None:
+        self._until_backward.close()
+        self._end_call()
+
+    def _end_call(self) -> None:
         self.keep()
         self._keep_freezing()
         for copy in self._copies:
@@ -94,6 +118,13 @@ class EditWatch:
         result = original(*args, **kwargs)
         self._begin(self.parts())
         return result
+
+    def _end_call_before(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        edited = self._keep(self._copies)
+        self.finish()
+        if edited and fsdp_version(self.state) == 1 and has_shards(self.group) and torch.is_grad_enabled():
+            self._watch_undoing(edited)  # it ends at once if this call frees the copy
+        return original(*args, **kwargs)
 
     def _finish_before(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.finish()

@@ -54,34 +54,58 @@ class WatchedCopy:
 
     def __init__(self, part: OwnPart, tensor: Tensor) -> None:
         self.part, self.tensor = part, tensor
+        self.is_flat = part.stepped is None
         self.memory = unwatched_data(local_part(tensor))
         self.writes = DataWrites([tensor])
         self.version = version_of(tensor)
         self.shard_version = self._shard_version()
 
     def _shard_version(self) -> Any:
-        return self.part.stepped is None or (version_of(self.part.stepped), version_of(self.part.shard))
+        return self.is_flat or (version_of(self.part.stepped), version_of(self.part.shard))
 
     def was_given_new_data(self) -> bool:
         now, memory = local_part(self.tensor), self.memory
         is_alike = (now.shape, now.dtype, now.device) == (memory.shape, memory.dtype, memory.device)
         return is_alike and bool(now.untyped_storage().nbytes()) and now.data_ptr() != memory.data_ptr()
 
+    def count_writes(self) -> int:
+        own = 0 if self.version is None else (version_of(self.tensor) or 0) - self.version
+        return self.writes.count() + (min(own, 1) if self.is_flat else own)  # a flat parameter's views count together
+
+    def is_edited(self) -> bool:
+        return bool(self.count_writes()) or self.was_given_new_data()
+
+    def _is_current(self) -> bool:
+        return bool(self.memory.untyped_storage().nbytes()) and self.shard_version == self._shard_version()
+
     def keep_edit(self) -> bool:
-        """Returns whether there was a write since the last call. The host waits only for offloaded shards."""
-        if not self.memory.untyped_storage().nbytes() or self.shard_version != self._shard_version():
+        """Returns whether it has kept a write made since the last call. The host waits only for offloaded shards."""
+        if not self._is_current() or not self.is_edited():
             return False
-        version, self.version = self.version, version_of(self.tensor)
-        is_written = self.writes.has_any() or version != self.version
-        self.writes.aliases.clear()
-        if self.was_given_new_data():  # FSDP2 would go on gathering into the old memory, which nothing reads
+        writes, self.version = self.count_writes(), version_of(self.tensor)
+        if any(map(torch.is_tensor, vars(self.tensor).values())):  # a backup, from which the script restores it
+            return False
+        if self.was_given_new_data():
+            if self.is_flat:  # that lasts through the backward pass, as a swap for quantized weights needs it to
+                return False
+            # FSDP2 would go on gathering into the old memory, which nothing reads.
             self.memory.copy_(unwatched_data(local_part(self.tensor)))
             local_part(self.tensor).data = self.memory
-        elif not is_written:
+        self.writes.restart()
+        if writes > 1 and self.memory.dtype != self.part.shard.dtype:  # an edit and its undoing leave rounding errors
             return False
-        if self.part.shard.numel():
-            _take_changes(unwatched_data(self.part.shard), self.part.cut(self.memory))
+        self._write(self.memory)
         return True
+
+    def keep_undoing(self) -> bool:
+        """Under FSDP1 after the forward pass, when the version counter also counts writes to the shard."""
+        if is_written := self._is_current() and bool(self.writes.count() or self.was_given_new_data()):
+            self._write(unwatched_data(self.tensor).contiguous())
+        return is_written
+
+    def _write(self, whole: Tensor) -> None:
+        if self.part.shard.numel():
+            _take_changes(unwatched_data(self.part.shard), self.part.cut(whole))
 
 
 def start_watching(parts: list[OwnPart]) -> list[WatchedCopy]:

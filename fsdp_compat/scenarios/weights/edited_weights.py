@@ -97,7 +97,6 @@ CASES = [
     Case(in_forward, (1, "clamp"), fails_with=WRONG, proven_on=("latest", "v4.57", "v4.44")),
     Case(in_forward, (1, "late-clamp"), fails_with=WRONG, proven_on=("latest",), ranks=3),
     Case(in_forward, (1, "first-pass"), fails_with=WRONG, proven_on=("latest",)),
-    Case(in_forward, (1, "assign"), fails_with=WRONG, proven_on=("latest",)),
     Case(in_forward, (2, "clamp"), fails_with=WRONG, proven_on=("latest", "v4.57"), needs=FSDP2, ranks=3),
     Case(in_forward, (2, "assign"), fails_with=WRONG, proven_on=("latest", "v4.57"), needs=FSDP2),
     Case(in_forward, (2, "max-norm"), fails_with=WRONG, proven_on=("latest",), needs=FSDP2),
