@@ -79,7 +79,7 @@ PATCH = Patch(
 
 
 HAS_OWN_LOSS = Demand()
-_in_loss: set[UnitState] = set()  # the roots whose Trainer is computing a loss
+_in_loss: dict[UnitState, contextlib.ExitStack] = {}  # for each root whose Trainer computes a loss, what ends with it
 
 
 class RootWeights(Handler):
@@ -92,9 +92,14 @@ class RootWeights(Handler):
 
     def after_forward(self) -> None:
         if self.root in _in_loss and not runs_on_copy(self.root):
+            from fsdp_compat.fsdp.weights.edit_watch import EditWatch
+            from fsdp_compat.fsdp.weights.editable_views import editable
+
             note(READS_ROOT.id, "after the model's pass, compute_loss reads the root's weights whole")
             (handle,) = param_groups(self.root)
-            unit_calls.leave_views(handle, unit_calls.views_of_last_pass(handle))
+            unit_calls.leave_views(handle, editable(unit_calls.views_of_last_pass(handle)))
+            watch = EditWatch(self.root, handle, lambda *_: None)  # on stock, an edit here is one of the shard
+            watch.until_closed(watch.parts(), _in_loss[self.root])
 
     def close(self) -> None:
         unit_calls.drop_views(*param_groups(self.root))
@@ -128,8 +133,8 @@ def computing_loss(root: UnitState, usual: Any) -> Iterator[None]:
             stack.enter_context(unit_calls.keeping_cast_copy(handle))
             if not torch.is_grad_enabled():
                 stack.callback(unit_calls.drop_views, handle)
-        _in_loss.add(root)
-        stack.callback(_in_loss.discard, root)
+        _in_loss[root] = stack
+        stack.callback(_in_loss.pop, root)
         yield
 
 
@@ -142,7 +147,7 @@ READS_ROOT = Patch(
         FSDP1 keeps the root gathered from its forward pass to its backward pass. With `use_orig_params` it still puts
         flat slices back on the modules in between, where FSDP2 leaves the whole weights. Inside a loss of the user's
         own, which Trainer promises to run as on one process, this patch leaves them too. `parameters()` gives the
-        slices as before. Delete it when FSDP1 is no longer supported.
+        slices as before, and they get any edit. Delete it when FSDP1 is no longer supported.
     """,
     kind=Kind.REPAIR,
     harm=Harm.CRASH,

@@ -223,6 +223,34 @@ def test_a_loss_of_the_users_own_that_reads_no_weight_stays_right(on_ranks):
     on_ranks(own_loss_with_a_reference_pass)
 
 
+def clamps_after_the_pass(through_data):
+    """As CLIP's scale is kept in range."""
+
+    def compute_loss(model, inputs, **_):
+        loss, bias = model(**inputs).loss, model.lm_head.bias
+        with torch.no_grad():
+            (bias.data if through_data else bias).clamp_(-0.5, 0.5)
+        return loss
+
+    jobs.launch(1)
+    model, batch = toys.llama(use_cache=False), toys.lm_batch(4)
+    model.lm_head.bias = nn.Parameter(torch.linspace(-1, 1, toys.VOCAB))
+    alone, trainer = copy.deepcopy(model), jobs.trainer(model, batch, max_steps=2)
+    optimizer = torch.optim.AdamW(alone.parameters(), **reference.ADAM)
+    for _ in range(2):
+        compute_loss(alone, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    trainer.compute_loss, trainer.model_accepts_loss_kwargs = compute_loss, False
+    trainer.train()
+    reference.expect_weights(trainer.model, alone)
+
+
+@pytest.mark.parametrize("through_data", [True, False])
+def test_a_loss_of_the_users_own_may_edit_a_weight(on_ranks, through_data):
+    on_ranks(clamps_after_the_pass, through_data)
+
+
 def penalty_on_embeddings(model, rows, number):
     embedded = model.get_input_embeddings()(rows["input_ids"])
     logits = model(inputs_embeds=embedded).logits
