@@ -9,7 +9,7 @@ from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.checkpoints.trainers import trains_with_fsdp
-from fsdp_compat.features.generate.shared_batches import each_row_once
+from fsdp_compat.features.generate.shared_batches import each_row_once, has_own_gather
 from fsdp_compat.features.training.token_counts import keeps_rows_whole, tensor_ranks
 from fsdp_compat.features.wrapping.trainer_sharding import has_yet_to_shard, shard, uses_fsdp
 from fsdp_compat.fsdp.distributed_config import is_loaded_sharded
@@ -138,7 +138,7 @@ FULL_EVAL_CAST = Patch(
 
 
 def loop_over_shared_batches(original: Original, trainer: Trainer, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    if tensor_ranks(trainer) == 1 or not keeps_rows_whole(trainer):
+    if tensor_ranks(trainer) == 1 or not keeps_rows_whole(trainer) or has_own_gather(trainer):
         return original(trainer, dataloader, *args, **kwargs)
     announce(SHARED_BATCHES.id, "an evaluation counts each row once, and not once for each tensor-parallel rank")
     with each_row_once(trainer, dataloader, tensor_ranks(trainer)):

@@ -6,6 +6,7 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Module, Trainer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.checkpoints.trainers import is_overridden
 from fsdp_compat.features.training.token_counts import keeps_rows_whole, tensor_ranks
 from fsdp_compat.fsdp.tensors import is_dtensor
 
@@ -14,7 +15,8 @@ def check_loader(original: Original, trainer: Trainer, args: Any, dataloader: An
     from accelerate.data_loader import DataLoaderDispatcher
 
     is_dispatched = isinstance(dataloader, DataLoaderDispatcher) and not dataloader.split_batches
-    if is_dispatched and 1 < tensor_ranks(trainer) < args.world_size and keeps_rows_whole(trainer):
+    is_shared = is_dispatched and 1 < tensor_ranks(trainer) < args.world_size and keeps_rows_whole(trainer)
+    if is_shared and not is_overridden(trainer, "get_batch_samples"):  # an override may take each rank's own rows
         note(DISPATCH.id, "a loader that gives all ranks the same batch is refused")
         raise FsdpCompatError(
             "With tensor parallelism, accelerate sends each batch of an iterable dataset to all the ranks, so a step "

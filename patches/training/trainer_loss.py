@@ -5,7 +5,7 @@ import functools
 import inspect
 from typing import Any
 
-from fsdp_compat.engine import marks, versions
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.dispatch import Demand
 from fsdp_compat.engine.library_types import Accelerator, Module, Tensor, Trainer
 from fsdp_compat.engine.messages import announce
@@ -174,7 +174,7 @@ TIMES_RANKS = Patch(
     id="loss-times-ranks",
     fixes="Trainer does not multiply a loss that is already a mean by the number of ranks",
     symptom="The loss and grad_norm of T5 or BERT under Trainer grow with the number of GPUs",
-    after=("label-smoothing",),
+    after=("label-smoothing", "tensor-parallel-loss"),
     cause="""
         Trainer takes `**kwargs` in `forward` to mean that the loss is divided by `num_items_in_batch`. That count
         covers all ranks, so Trainer multiplies the loss by their number. T5, BERT and many others ignore the count
@@ -233,7 +233,7 @@ ROUTER_LOSS = Patch(
     fixes="Trainer does not multiply a mixture of experts' router loss by the number of ranks",
     symptom="With output_router_logits=True, the loss under Trainer grows with the number of GPUs",
     needs=("recorded-outputs",),
-    after=("loss-times-ranks",),
+    after=("loss-times-ranks", "tensor-parallel-loss"),
     cause="""
         Trainer gives the model the token count of all ranks, and multiplies the loss by their number to make up for
         it. A mixture of experts adds its router loss after the division, so that term ends up too heavy by the number
@@ -282,6 +282,10 @@ TOKEN_COUNT = Patch(
 
 
 HAS_TENSOR_RANKS = Demand()
+NOT_MULTIPLIED = (
+    "the loss is not multiplied by the number of tensor-parallel ranks; if you have divided the learning rate or the "
+    "loss by that number, remove the division"
+)
 
 
 def make_accelerator(original: Original, accelerator: Accelerator, *args: Any, **kwargs: Any) -> None:
@@ -290,23 +294,33 @@ def make_accelerator(original: Original, accelerator: Accelerator, *args: Any, *
         HAS_TENSOR_RANKS.turn_on()
 
 
-def count_as_gathered(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
-    if tensor_ranks(trainer) == 1 or not keeps_rows_whole(trainer):
+def shares_batches(trainer: Trainer) -> bool:
+    """Does Trainer divide a loss by a count, and do tensor-parallel ranks share its batches?"""
+    uses_count = bool(trainer.model_accepts_loss_kwargs or trainer.compute_loss_func)
+    return uses_count and tensor_ranks(trainer) > 1 and keeps_rows_whole(trainer)
+
+
+def count_undivided(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    if multiplies_by_ranks(trainer) or not shares_batches(trainer):
         return original(trainer, *args, **kwargs)
-    if multiplies_by_ranks(trainer) and versions.matches(transformers=Range("5.10.0")):  # its factor fits its count
-        return original(trainer, *args, **kwargs)
+    announce(TENSOR_PARALLEL_LOSS.id, NOT_MULTIPLIED)
     with (
         overriding(trainer.accelerator.parallelism_config, {"tp_size": 1}),
         overriding(trainer, {"get_tp_size": lambda: 1}),
     ):
-        result = original(trainer, *args, **kwargs)
-    if trainer.model_accepts_loss_kwargs or trainer.compute_loss_func:
-        announce(
-            TENSOR_PARALLEL_LOSS.id,
-            "the loss is not multiplied by the number of tensor-parallel ranks; if you have divided the learning rate "
-            "or the loss by that number, remove the division",
-        )
-    return result
+        return original(trainer, *args, **kwargs)
+
+
+def loss_times_data_ranks(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    """The count is right here, and a loss of the user's own may rely on it."""
+    result = original(trainer, *args, **kwargs)
+    has_count = kwargs.get(COUNT, args[3] if len(args) > 3 else None) is not None
+    if not (has_count and multiplies_by_ranks(trainer) and shares_batches(trainer)):
+        return result
+    announce(TENSOR_PARALLEL_LOSS.id, NOT_MULTIPLIED)
+    loss, *rest = result if isinstance(result, tuple) else (result,)
+    loss = loss / tensor_ranks(trainer)
+    return (loss, *rest) if rest else loss
 
 
 TENSOR_PARALLEL_LOSS = Patch(
@@ -316,8 +330,8 @@ TENSOR_PARALLEL_LOSS = Patch(
     cause="""
         Trainer divides its token count by the number of tensor-parallel ranks, since they share a batch. That is
         right only if the count was summed over them and the loss's factor leaves them out too. Before transformers
-        5.10 the factor does not, and with `average_tokens_across_devices=False` nothing was summed. In those two cases
-        this patch leaves the count undivided. Delete it when Trainer divides only a count that it has summed.
+        5.10 the factor does not, so this patch takes them out of it. With `average_tokens_across_devices=False` nothing
+        was summed, so it leaves the count undivided. Delete it when Trainer divides only a count that it has summed.
     """,
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
@@ -327,15 +341,22 @@ TENSOR_PARALLEL_LOSS = Patch(
         Wrap("accelerate.accelerator", "Accelerator.__init__", make_accelerator),
         Wrap(
             "transformers.trainer",
+            "Trainer.compute_loss",
+            loss_times_data_ranks,
+            when={"transformers": Range(fixed="5.10.0")},
+            demand=HAS_TENSOR_RANKS,
+        ),
+        Wrap(
+            "transformers.trainer",
             "Trainer.get_batch_samples",
-            count_as_gathered,
+            count_undivided,
             when={"transformers": Range(fixed="4.57.0")},
             demand=HAS_TENSOR_RANKS,
         ),
         Wrap(
             "transformers.trainer",
             "Trainer._get_num_items_in_batch",
-            count_as_gathered,
+            count_undivided,
             when={"transformers": Range("4.57.0")},
             demand=HAS_TENSOR_RANKS,
         ),

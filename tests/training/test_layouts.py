@@ -11,6 +11,7 @@ import transformers as tf
 import fsdp_compat
 from fsdp_compat import rig
 from fsdp_compat.scenarios import jobs, layouts, reference, toys
+from fsdp_compat.scenarios.training.tensor_parallel_dispatch import StreamedRows
 from tests.matrix import tables
 
 pytestmark = pytest.mark.long
@@ -195,3 +196,69 @@ def generates_for_each_row():
 
 def test_generated_predictions_come_once_with_tensor_parallelism(on_ranks):
     assert on_ranks(generates_for_each_row, ranks=layouts.RANKS) == [True] * layouts.RANKS
+
+
+def saves_its_own_shards():
+    base, batch = toys.llama(), toys.lm_batch(8)
+    model = layouts.loaded("fsdp", base)
+    trainer = layouts.trainer_of("fsdp", model, batch, max_steps=1, save_only_model=True, **EACH_STEP)
+    trainer._save = lambda folder, **_: trainer.model.save_pretrained(folder, distributed_checkpoint=True)
+    trainer.train()
+    dist.barrier()
+    saved = type(base).from_pretrained(rig.scratch() / "out" / "checkpoint-1")
+    return reference.expect_weights(saved, reference.adam(base, batch, 1))
+
+
+def test_an_override_of_save_still_gets_the_shards(on_ranks):
+    on_ranks(saves_its_own_shards)
+
+
+def drops_the_copies_itself():
+    base, batch = toys.llama().eval(), toys.lm_batch(layouts.ROWS)
+    trainer = layouts.trainer_of("tensors", layouts.loaded("tensors", base), batch)
+    trainer.gather_function = lambda rows: torch.cat(trainer.accelerator.gather(rows).chunk(rig.world())[::2])
+    got = trainer.predict(toys.rows_of(batch)).predictions
+    torch.testing.assert_close(torch.as_tensor(got), base(**batch).logits, atol=1e-4, rtol=0)
+
+
+def test_a_gather_of_the_users_own_loses_no_rows(on_ranks):
+    on_ranks(drops_the_copies_itself, ranks=layouts.RANKS)
+
+
+def takes_its_part_of_each_batch():
+    base, batch = toys.llama(), toys.lm_batch(layouts.ROWS)
+    model = layouts.loaded("tensors", base)
+    trainer = layouts.trainer_of("tensors", model, batch, max_steps=1, per_device_train_batch_size=layouts.ROWS)
+    usual = trainer.get_batch_samples
+
+    def get_batch_samples(batches, *args):
+        parts = ({key: rows.chunk(2)[rig.rank() // 2] for key, rows in whole.items()} for whole in batches)
+        return usual(parts, *args)
+
+    trainer.train_dataset, trainer.get_batch_samples = StreamedRows(), get_batch_samples
+    trainer.train()
+    return reference.expect_weights(model, reference.adam(base, batch, 1))
+
+
+def test_a_trainer_that_splits_a_dispatched_batch_is_not_refused(on_ranks):
+    on_ranks(takes_its_part_of_each_batch, ranks=layouts.RANKS)
+
+
+def scales_its_own_loss():
+    base, batch = toys.llama(), toys.lm_batch(2)
+    model = layouts.loaded("launched-tensors", base)
+    trainer = layouts.trainer_of("launched-tensors", model, toys.lm_batch(layouts.ROWS), max_steps=1)
+    ranks = trainer.accelerator.parallelism_config.data_parallel_size
+    trainer.compute_loss = lambda model, inputs, **count: model(**inputs, **count).loss * ranks
+    trainer.data_collator = lambda rows: dict(batch)
+    assert trainer.train().training_loss == pytest.approx(base(**batch).loss.item(), abs=1e-4)
+
+
+@pytest.mark.stacks("v4.57")
+def test_a_loss_of_the_users_own_gets_the_true_count(on_ranks):
+    on_ranks(scales_its_own_loss, ranks=layouts.RANKS)
+
+
+@pytest.mark.stacks("v4.57")
+def test_an_older_trainer_does_not_multiply_a_mean_under_tensor_parallelism(on_ranks):
+    on_ranks(layouts.loss, "launched-tensors", ranks=layouts.RANKS)

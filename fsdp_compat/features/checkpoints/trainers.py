@@ -32,8 +32,9 @@ def must_gather_loaded(trainer: Trainer, is_checkpoint: bool) -> bool:
     """
     if not shards_without_accelerate(trainer):
         return False
-    needs_no_gather = hasattr(trainer.model, "peft_config")  # there, an adapter is whole on every rank
-    return is_checkpoint or (versions.matches(transformers=Range(fixed="5.18.0")) and not needs_no_gather)
+    if versions.matches(transformers=Range("5.18.0")):
+        return is_checkpoint and not is_overridden(trainer, "_save")  # each rank's override may write its own shards
+    return is_checkpoint or not hasattr(trainer.model, "peft_config")  # there, an adapter is whole on every rank
 
 
 def holds_fsdp_state(accelerator: Accelerator) -> bool:

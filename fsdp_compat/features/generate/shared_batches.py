@@ -9,6 +9,12 @@ from fsdp_compat.engine.library_types import Accelerator, Trainer
 from fsdp_compat.engine.overriding import overriding
 
 
+def has_own_gather(trainer: Trainer) -> bool:
+    """Has the script replaced accelerate's gather? It may then drop the copies itself."""
+    gather = getattr(trainer.gather_function, "func", trainer.gather_function)
+    return getattr(gather, "__self__", None) is not trainer.accelerator
+
+
 @contextlib.contextmanager
 def each_row_once(trainer: Trainer, dataloader: Any, tensor_ranks: int) -> Iterator[None]:
     """Enter it around one evaluation loop."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fsdp_compat.engine import versions
+from fsdp_compat.engine import this_process, versions
 from fsdp_compat.engine.library_types import Device, Trainer
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.fsdp.distributed_config import config_of, is_loaded_sharded
@@ -37,7 +37,9 @@ def tensor_ranks(trainer: Trainer) -> int:
 def loss_factor(trainer: Trainer) -> int:
     """What Trainer multiplies a loss by, where the count covers several ranks."""
     sharing = tensor_ranks(trainer)
-    if sharing > 1 and versions.matches(transformers=Range("5.10.0")):
+    if sharing == 1:
+        return trainer.args.world_size
+    if versions.matches(transformers=Range("5.10.0")) or this_process.registry.is_on("tensor-parallel-loss"):
         return trainer.args.world_size // sharing
     return trainer.args.world_size
 
