@@ -25,13 +25,18 @@ def give_shards(optimizer: Optimizer) -> None:
     held = optimizer.param_groups[-1]["params"]
     if shards.keys().isdisjoint(map(id, held)):
         return
+    # A shard that the optimizer has already would be stepped twice.
+    known = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    shards = {key: shard for key, shard in shards.items() if id(shard) not in known}
     users = {id(copy) for group in groups for copy, _ in copies_of(group)} - shards_behind_copies().keys()
     for at, parameter in enumerate(held):
+        if id(parameter) not in shards:
+            continue
         if id(parameter) in users:
             _undecided.setdefault(optimizer, {})[id(parameter)] = shards[id(parameter)]
             _steps.add(AFTER_EVAL, optimizer)
             marks.on_undo(AFTER_EVAL, optimizer, _forget)
-        elif id(parameter) in shards:
+        else:
             announce(AFTER_EVAL, _CHANGE)
             held[at] = shards[id(parameter)]
 
