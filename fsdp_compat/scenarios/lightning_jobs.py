@@ -10,7 +10,10 @@ from fsdp_compat.scenarios import jobs, reference, toys
 
 
 def job(fsdp: int, *flags: str) -> str:
-    """FSDP1 is FSDPStrategy, and FSDP2 ModelParallelStrategy. Flags: lora, sharded (files), compiled, all-used."""
+    """FSDP1 is FSDPStrategy, and FSDP2 ModelParallelStrategy.
+
+    Flags: lora, sharded (files), compiled, all-used, own-prefix (the module adds torch.compile's prefix as it loads).
+    """
     import lightning
     from lightning.pytorch import strategies
 
@@ -45,6 +48,11 @@ def job(fsdp: int, *flags: str) -> str:
         def configure_optimizers(self) -> Any:
             return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], **reference.ADAM)
 
+    class AddsPrefix(Module):
+        def load_state_dict(self, state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+            renamed = {key.replace("model.", "model._orig_mod.", 1): value for key, value in state.items()}
+            return super().load_state_dict(renamed, *args, **kwargs)
+
     class OnAnyDevice(strategies.FSDPStrategy):  # Lightning's own class insists on a GPU
         def _setup_model(self, model: Any) -> Any:
             return jobs.shard(1, model, use_orig_params=True)
@@ -58,7 +66,7 @@ def job(fsdp: int, *flags: str) -> str:
             accelerator=rig.device().type, devices=rig.world(), strategy=strategy, max_epochs=epochs, **quiet
         )
         loader = torch.utils.data.DataLoader(toys.rows_of(batch), batch_size=2)
-        trainer.fit(Module(), loader, loader, ckpt_path=checkpoint)
+        trainer.fit(AddsPrefix() if "own-prefix" in flags else Module(), loader, loader, ckpt_path=checkpoint)
         os.environ.update(launched)  # Lightning takes these away
         return trainer
 

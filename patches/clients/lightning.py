@@ -9,7 +9,6 @@ from typing import Any
 
 from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.units import compiled_module, is_sharded, plain_name
 
@@ -39,16 +38,18 @@ def load_single_file(original: Original, state_dict: Any, module: Module, *args:
 
 
 def load_checkpoint(original: Original, path: Any, state: dict[str, Any]) -> Any:
-    """A distributed checkpoint goes through the model's `load_state_dict`."""
+    """A distributed checkpoint goes through `load_state_dict`. A hook comes after the script's own renaming."""
     model = next(filter(is_compiled_and_sharded, state.values()), None)
     if model is None or not path.is_dir():
         return original(path, state)
-    load = model.load_state_dict
+    from fsdp_compat.fsdp.user_hooks import before_loading
 
-    def load_state_dict(state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        return load(with_models_keys(state_dict, model, keep_wrappers=False), *args, **kwargs)
+    def rename(state_dict: dict[str, Any], *_: Any) -> None:
+        renamed = with_models_keys(state_dict, model, keep_wrappers=False)
+        state_dict.clear()
+        state_dict.update(renamed)
 
-    with overriding(model, {"load_state_dict": load_state_dict}):
+    with before_loading(model, rename):
         return original(path, state)
 
 
