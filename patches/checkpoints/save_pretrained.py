@@ -199,9 +199,10 @@ def save_checkpoints_adapter(
     result = original(trainer, output_dir, _internal_call)
     if not _internal_call or output_dir is None or not trains_with_fsdp(trainer):
         return result
-    from fsdp_compat.features.checkpoints.adapters import is_peft, weights_peft_may_save
+    from fsdp_compat.features.checkpoints.adapters import is_peft, stores_embeddings, weights_peft_may_save
     from fsdp_compat.features.checkpoints.gather import hooked_on_any_rank, unsharded_model
     from fsdp_compat.features.checkpoints.pretrained import has_own_saver, state_to_save
+    from fsdp_compat.features.checkpoints.reading import as_rank_0_sees
     from fsdp_compat.fsdp.weights.index import Layout
 
     is_sharded_format = "SHARDED" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
@@ -211,11 +212,17 @@ def save_checkpoints_adapter(
     if layout.is_extended or layout.group is not None or hooked_on_any_rank(layout):
         return result
     note(ADAPTER_IN_CHECKPOINT.id, "a sharded checkpoint also gets the adapter in peft's format")
-    writes, weights = trainer.args.should_save, weights_peft_may_save(layout)
+    embeddings = as_rank_0_sees(lambda: stores_embeddings(layout))  # they may be a hundred times the adapter's size
+    writes, weights = trainer.args.should_save, weights_peft_may_save(layout, embeddings)
     with unsharded_model(layout, f"saving the adapter to {output_dir}", writes, weights, output_dir) as model:
         if writes:
             is_safe = getattr(trainer.args, "save_safetensors", True)
-            model.save_pretrained(output_dir, state_dict=state_to_save(layout, model), safe_serialization=is_safe)
+            model.save_pretrained(
+                output_dir,
+                state_dict=state_to_save(layout, model),
+                safe_serialization=is_safe,
+                save_embedding_layers="auto" if embeddings else False,
+            )
     return result
 
 

@@ -4,6 +4,7 @@ import sys
 import warnings
 
 from fsdp_compat.engine.library_types import Module
+from fsdp_compat.fsdp.units import bare
 from fsdp_compat.fsdp.weights.index import Layout, Weight, is_split
 from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 
@@ -30,18 +31,26 @@ def adapter_keys(layout: Layout, adapter: str | None = None, embeddings: bool | 
     return {key: weight for key, value in picked.items() if (weight := unsharded.weight_of(value))}
 
 
-def weights_peft_may_save(layout: Layout) -> list[Weight]:
+def weights_peft_may_save(layout: Layout, embeddings: bool = True) -> list[Weight]:
     """List everything but the frozen matrices that no adapter stores."""
     unsharded = UnshardedCopy(layout)
     if not is_peft(unsharded.model):
         return layout.weights
     adapters = set(unsharded.model.peft_config)
-    stored = _embedding_weights(unsharded).union(*(adapter_keys(layout, name).values() for name in adapters))
+    stored = {weight for name in adapters for weight in adapter_keys(layout, name).values()}
+    if embeddings:
+        stored |= _embedding_weights(unsharded)
     return [
         weight
         for weight in layout.weights
         if weight in stored or weight.trainable or len(weight.shape) < 2 or adapters & set(weight.name.split("."))
     ]
+
+
+def stores_embeddings(layout: Layout) -> bool:
+    """Does peft add them to some adapter by default? It may ask the Hub, so one rank should answer for all."""
+    adapters = bare(layout.model).peft_config
+    return any(adapter_keys(layout, name, "auto").keys() != adapter_keys(layout, name).keys() for name in adapters)
 
 
 def _embedding_weights(unsharded: UnshardedCopy) -> set[Weight]:
