@@ -1,8 +1,8 @@
 """`torch.save(model.state_dict(), path)` on rank 0 writes that rank's shards, and says nothing.
 
 One rank cannot gather, and each rank may rightly save its own shards. So the save goes ahead, and the rank that made it
-raises if its peers have not followed by the end of the next backward pass, or of the job. Delete this patch when torch
-reports such a save.
+raises if its peers have not followed by the end of the next backward pass, or of the job. A script that shards by
+hand may write copies in turns, so for those only the end counts. Delete this patch when torch reports such a save.
 """
 
 import atexit
@@ -24,6 +24,7 @@ from fsdp_compat.fsdp.owners import outermost_units
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel, live_models
 from fsdp_compat.fsdp.states import reduces_gradients
 from fsdp_compat.fsdp.tensors import is_in_backward, when_backward_ends
+from fsdp_compat.fsdp.units import is_fsdp1
 from fsdp_compat.fsdp.weights.local_shards import shards_by_peers
 from fsdp_compat.ranks.rendezvous import has_peers
 from fsdp_compat.ranks.store import has_store
@@ -50,6 +51,12 @@ def current_tally() -> SaveTally | None:
     return tally if tally and tally.process == os.getpid() else None
 
 
+def accelerate_shards() -> bool:
+    """Then the script is written as for one process, where a rank has no files of its own."""
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    return state is not None and state._shared_state.get("distributed_type") == "FSDP"
+
+
 def count_save(saved: object, file: Any) -> None:
     """Another thread's save may come at any time, and a buffer or a single tensor is no checkpoint."""
     tally = current_tally()
@@ -62,10 +69,14 @@ def count_save(saved: object, file: Any) -> None:
     tensors = SavedTensors(saved)
     name = str(file if isinstance(file, str | os.PathLike) else getattr(file, "name", "The file"))
     for model in outermost_units():
+        if tensors.is_plain and not is_fsdp1(model):
+            continue
         for peers, shards in shards_by_peers(model).items():
+            if not tensors.is_plain and tensors.has_part_of_peer(shards):
+                tally.note_save_for_peer()
             if tensors.holds_most_of(shards):
                 note(ID, "this rank has saved its shards, so the others must save theirs")
-                tally.count_save(peers, name)
+                tally.count_save(peers, name, may_wait=not accelerate_shards() and tensors.is_snapshot_of(shards))
             elif tensors.may_hold(shards):
                 tally.count_save(peers, None)
     for record in live_models():
@@ -84,7 +95,7 @@ class SaveCheck(Handler):
     def listen_if_needed(self) -> None:
         tally = current_tally()
         self._began_after_save = False
-        self.events = set(self.own_events() if tally and tally.unconfirmed else ())
+        self.events = set(self.own_events() if tally and tally.due else ())
         self.model.list_listeners()
 
     def backward_begun(self) -> None:

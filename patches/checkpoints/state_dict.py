@@ -6,10 +6,8 @@ from typing import Any
 
 from fsdp_compat.engine.library_types import Accelerator, Module
 from fsdp_compat.engine.messages import note
-from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp import events
-from fsdp_compat.fsdp.owners import unit_around
-from fsdp_compat.fsdp.units import inner, is_fsdp1, is_sharded, uncompiled
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.fsdp.units import is_fsdp1, is_sharded, uncompiled
 
 
 def from_wrapped_model(original: Original, accelerator: Accelerator, model: Module, unwrap: bool = True) -> Any:
@@ -97,59 +95,15 @@ WHOLE_STATE_DICT = Patch(
 )
 
 
-HAS_FSDP1 = Demand()
-
-
-def state_dict(original: Original, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-    wrapper = unit_around(module)
-    if not is_fsdp1(wrapper) or inner(wrapper) is not module:
-        return original(module, *args, **kwargs)
-    from fsdp_compat.fsdp.weights import state_dicts
-
-    if not state_dicts.gathers_all_but_root(wrapper):
-        return original(module, *args, **kwargs)
-    note(UNWRAPPED.id, "the state dict of the model inside FSDP1's wrapper gets the root's weights whole too")
-    with state_dicts.own_weights_gathered(wrapper):
-        state = original(module, *args, **kwargs)
-        state_dicts.copy_views(state, wrapper)
-    return state
-
-
-def expect_wrappers(unit: Module) -> None:
-    if is_fsdp1(unit):
-        HAS_FSDP1.turn_on()
-
-
-UNWRAPPED = Patch(
-    id="unwrapped-state-dict",
-    fixes="state_dict of the model inside FSDP1's wrapper holds the root's weights whole, as it does the blocks'",
-    symptom="After unwrap_model(model).state_dict(), the embedding and the head are flat, empty or missing",
-    needs=("load-whole-weights",),  # to load it back
-    cause="""
-        FSDP1 gathers for a state dict in hooks on each wrapper. Asked for the state dict of the model inside the
-        outermost one, it gathers every block and leaves the root's own weights as one rank's slices. Such a call is
-        already a collective, so here the root is gathered too. Delete this patch when FSDP1 is no longer supported.
-    """,
-    kind=Kind.REPAIR,
-    harm=Harm.SILENTLY_WRONG,
-    affects={"torch": Range()},
-    targets=(
-        *events.unit_made(expect_wrappers),
-        Wrap("torch.nn.modules.module", "Module.state_dict", state_dict, demand=HAS_FSDP1),
-    ),
-    collective="one gather of the root, in a state_dict call that gathers the other units",
-)
-
-
 def after_units_state_dict(
     original: Original, module: Module, fsdp_state: Any, state_dict: Any, prefix: str, param_hook: Any
 ) -> Any:
     from fsdp_compat.fsdp.weights import state_dicts
 
     left_out = state_dicts.keys_left_out(module, fsdp_state, state_dict, prefix)
-    if not left_out:
+    if not left_out or not state_dicts.is_safe_to_accept(state_dict, fsdp_state):
         return original(module, fsdp_state, state_dict, prefix, param_hook)
-    note(OWN_STATE_DICT.id, "FSDP1 accepts a state dict that leaves out or renames some of its weights")
+    note(OWN_STATE_DICT.id, "FSDP1 accepts a state dict that leaves out frozen weights or renames some")
     state_dicts.copy_views(state_dict, fsdp_state)  # FSDP1 copies only what has kept its name
     with state_dicts.standing_in(state_dict, left_out, param_hook) as hook:
         return original(module, fsdp_state, state_dict, prefix, hook)
@@ -157,12 +111,13 @@ def after_units_state_dict(
 
 OWN_STATE_DICT = Patch(
     id="own-state-dict",
-    fixes="under FSDP1, a module's own state_dict may leave out or rename weights",
+    fixes="under FSDP1, a module's own state_dict may leave out frozen weights, or rename weights",
     symptom="AssertionError: FSDP assumes model.weight is in the state_dict but the state_dict only has ...",
     cause="""
         FSDP1's hook demands the key of every weight of its unit, so a module that saves only what it trains cannot be
         saved. Here the hook passes over the keys that are not there, and weights under other keys are copied before
-        the unit is freed. Delete this patch when FSDP1 is no longer supported.
+        the unit is freed. The error stays if a trained weight is missing, since the wrappers' names may have misled
+        the module's filter. Delete this patch when FSDP1 is no longer supported.
     """,
     kind=Kind.RESCUE,
     harm=Harm.CRASH,

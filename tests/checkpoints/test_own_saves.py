@@ -6,18 +6,20 @@ import os
 import subprocess
 import sys
 import threading
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
-from torch.distributed.fsdp import FullStateDictConfig, ShardingStrategy, StateDictType
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+from torch.distributed.fsdp import ShardingStrategy, StateDictType
 
 from fsdp_compat import rig
-from fsdp_compat.scenarios import jobs, reference, saving, toys
-from fsdp_compat.scenarios.checkpoints.lone_save import copies_of_shards, expect_stop_on_rank_0
+from fsdp_compat.features.checkpoints.lone_saves import tallies
+from fsdp_compat.scenarios import jobs, lightning_jobs, reference, saving, toys
+from fsdp_compat.scenarios.checkpoints.lone_save import copies_of_shards, expect_stop_on_rank_0, live_shards
 
 long = functools.partial(pytest.param, marks=pytest.mark.long)
 EXITS_AFTER_A_SAVE = """
@@ -34,15 +36,23 @@ dist.barrier()
 
 class Training:
     def __init__(self, fsdp, flags=""):
+        if "accelerate" in flags:
+            saving.launch(fsdp, flags)
+            self.model = jobs.prepare(saving.build(flags))[1]
+        else:
+            self.model = self.sharded_by_hand(fsdp, flags)
+        self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad])
+        self.own, self.lone = rig.scratch() / f"part{rig.rank()}.pt", rig.scratch() / "model.pt"
+        self.step()
+
+    @staticmethod
+    def sharded_by_hand(fsdp, flags):
         rig.start()
         options = {"use_orig_params": "flat" not in flags} if fsdp == 1 else {}
         if "hybrid" in flags:
             by_mesh = {"device_mesh": rig.mesh(2, 2), "sharding_strategy": ShardingStrategy.HYBRID_SHARD}
             options |= by_mesh if fsdp == 1 else {"mesh": rig.mesh(2, 2)}
-        self.model = jobs.shard(fsdp, saving.build(flags), **options)
-        self.optimizer = torch.optim.AdamW([p for p in self.model.parameters() if p.requires_grad])
-        self.own, self.lone = rig.scratch() / f"part{rig.rank()}.pt", rig.scratch() / "model.pt"
-        self.step()
+        return jobs.shard(fsdp, saving.build(flags), **options)
 
     def step(self):
         self.optimizer.zero_grad()
@@ -89,8 +99,67 @@ def test_dumps_buffers_and_each_ranks_own_files_are_no_lone_saves(on_ranks, fsdp
     on_ranks(right_saves, fsdp, flags, ranks=ranks)
 
 
+def saves_for_peers_and_in_turns(fsdp):
+    job = Training(fsdp)
+    parts = [None] * rig.world()
+    dist.all_gather_object(parts, copies_of_shards(job.model))
+    if rig.rank() == 0:
+        torch.save({"shards": parts}, job.lone)
+    dist.barrier()
+    assert not any(tally.unconfirmed for tally in tallies.values())
+    for turn in range(rig.world()):
+        dist.barrier()
+        if turn == rig.rank():
+            torch.save(parts[turn], job.own)
+        job.step()
+    if rig.rank() == 0:
+        for turn in range(rig.world()):
+            file = rig.scratch() / f"part{turn}.pt"
+            torch.save(torch.load(file, weights_only=False), file)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("fsdp", [long(1), 2])
+def test_ranks_may_collect_shards_write_copies_between_steps_and_rewrite_files(on_ranks, fsdp):
+    on_ranks(saves_for_peers_and_in_turns, fsdp)
+
+
+def saves_all_that_is_trained():
+    model = toys.llama(use_cache=False).requires_grad_(False)
+    model.lm_head = torch.nn.Sequential(torch.nn.Linear(32, 2), torch.nn.Linear(2, model.config.vocab_size, bias=False))
+    model.lm_head[0].bias.requires_grad_(False)
+    model = jobs.shard(1, model, use_orig_params=True)
+    if mine := {name: p.detach() for name, p in model.named_parameters() if p.requires_grad and p.numel()}:
+        torch.save(mine, rig.scratch() / "head.pt")
+    model(**toys.mine(saving.batch(""))).loss.backward()
+    return len(mine)
+
+
+@pytest.mark.long
+def test_a_rank_may_save_a_head_that_lies_on_it_alone(on_ranks):
+    assert on_ranks(saves_all_that_is_trained) == [0, 2]
+
+
+def saves_beside_a_model_without_group(fsdp):
+    rig.start()
+    group = dist.new_group()
+    if fsdp == 1:
+        options = {"process_group": group}
+    else:
+        options = {"mesh": dist.device_mesh.DeviceMesh.from_group(group, rig.device().type)}
+    model = jobs.shard(fsdp, toys.llama(), **options)
+    dist.destroy_process_group(group)
+    torch.save({"layers": model.config.num_hidden_layers}, rig.scratch() / f"metrics{rig.rank()}.pt")
+
+
+@pytest.mark.parametrize("fsdp", [1, long(2)])
+def test_a_model_may_outlive_its_process_group(on_ranks, fsdp):
+    on_ranks(saves_beside_a_model_without_group, fsdp)
+
+
 def lone_saves(fsdp, flags):
-    job = Training(fsdp, flags)
+    job = Training(fsdp, f"{flags}+accelerate")
     saves = [
         lambda: torch.save({"optimizer": job.optimizer.state_dict(), "step": 1}, job.lone),
         lambda: torch.save(
@@ -117,10 +186,23 @@ def test_a_lone_save_of_any_form_is_reported(on_ranks, fsdp, flags, ranks):
     on_ranks(lone_saves, fsdp, flags, ranks=ranks)
 
 
+def lone_optimizer_by_hand(fsdp):
+    job = Training(fsdp)
+    if rig.rank() == 0:
+        torch.save(job.optimizer.state_dict(), job.lone)
+    expect_stop_on_rank_0(job.step)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_an_optimizers_own_state_is_no_copy_that_could_wait(on_ranks, fsdp):
+    on_ranks(lone_optimizer_by_hand, fsdp)
+
+
 def saves_by_replicas(fsdp, savers):
     job = Training(fsdp, "hybrid")
     if rig.rank() in savers:
-        torch.save(copies_of_shards(job.model), job.own)
+        torch.save(live_shards(job.model), job.own)
     try:
         job.step()
     except RuntimeError as error:
@@ -164,21 +246,62 @@ def test_a_lone_save_at_the_end_of_a_script_fails_the_job_and_keeps_the_weights(
     assert torch.cat([part.to_local() for part in parts]).equal(torch.nn.Linear(4, 4).weight)
 
 
-def unwrapped_on_rank_0():
+def edits_through_the_unwrapped_state_dict():
     job = Training(1)
-    config = FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
-    with FSDP.state_dict_type(job.model, StateDictType.FULL_STATE_DICT, config):
-        state = job.model.module.state_dict()
     want = reference.weights(job.model)
-    job.step()
-    assert rig.rank() or (not reference.max_diff(state, want) and all(value.is_cpu for value in state.values()))
-    if rig.rank() == 0:  # with no unit inside it the call is no collective, and stays so
-        job.model.module.model.layers[0].module.state_dict()
+    want["lm_head.weight"] /= 2
+    job.model.module.state_dict()["lm_head.weight"].div_(2)
+    reference.expect_weights(job.model, want)
 
 
-@pytest.mark.usefixtures("device")
-def test_the_unwrapped_state_dict_follows_the_wrappers_settings(on_ranks):
-    on_ranks(unwrapped_on_rank_0, needs_device=True)
+@pytest.mark.long
+def test_the_unwrapped_state_dict_holds_the_roots_own_slices(on_ranks):
+    on_ranks(edits_through_the_unwrapped_state_dict)
+
+
+def keeps_by_name(module, state, prefix, _):
+    """The blocks' names hold FSDP1's wrapper, and their keys do not."""
+    trained = {prefix + name for name, p in module.named_parameters() if p.requires_grad}
+    for key in set(state) - trained:
+        del state[key]
+
+
+def groups_the_head(_module, state, prefix, _):
+    state[f"{prefix}head"] = {"weight": state.pop(f"{prefix}lm_head.weight")}
+
+
+def damaged_state_dicts():
+    for hook in (keeps_by_name, groups_the_head):
+        model = toys.llama()
+        model.model.embed_tokens.requires_grad_(False)
+        model._register_state_dict_hook(hook)
+        with pytest.raises(AssertionError, match="FSDP assumes"):
+            jobs.shard(1, model, use_orig_params=True).state_dict()
+
+
+def test_fsdp1_still_refuses_a_state_dict_that_would_lose_trained_weights(on_ranks):
+    on_ranks(damaged_state_dicts)
+
+
+def embeddings_gathered_for_a_checkpoint(flags):
+    from fsdp_compat.features.checkpoints import gather
+
+    saving.launch(2, flags)
+    with mock.patch.object(gather, "parts_to_gather", wraps=gather.parts_to_gather) as watched:
+        checkpoint = saving.checkpointed(flags)
+    saving.expect_saved(checkpoint, reference.adam(saving.build(flags), saving.batch(flags), 2))
+    return any(weight.name.endswith("lm_head.weight") for call in watched.call_args_list for weight in call.args[0])
+
+
+@pytest.mark.parametrize(("flags", "is_stored"), [("lora+sharded", False), long("embedding+sharded", True)])
+def test_a_sharded_checkpoint_gathers_the_embeddings_only_if_peft_stores_them(on_ranks, flags, is_stored):
+    assert on_ranks(embeddings_gathered_for_a_checkpoint, flags) == [is_stored] * 2
+
+
+@pytest.mark.long
+@pytest.mark.stacks("clients")
+def test_a_lightning_module_may_add_the_compiled_prefix_itself(on_ranks):
+    on_ranks(lightning_jobs.job, 2, "compiled", "sharded", "own-prefix")
 
 
 def ignored_adapter(fsdp):

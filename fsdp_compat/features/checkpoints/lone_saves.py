@@ -34,6 +34,7 @@ class ShardSave(NamedTuple):
     file: str
     ranks: list[int]  # that share those shards
     number: int  # each of them should have saved so many times by now
+    may_wait: bool  # their turn to write may come after more steps, so only the job's end decides
 
 
 class SaveTally:
@@ -45,23 +46,39 @@ class SaveTally:
         self.rank, self.process, self.thread = dist.get_rank(), os.getpid(), threading.get_ident()
         self.unconfirmed: dict[str, ShardSave] = {}  # by the key of the next place's count
         self._numbers: collections.Counter[str] = collections.Counter()
+        self._saves_for_peers = False
         with _unless_store_is_gone():
             default_store().set(_left_key(self.rank), "")  # the store may be an earlier start's
 
-    def count_save(self, peers: Peers, file: str | None) -> None:
+    @property
+    def due(self) -> dict[str, ShardSave]:
+        """The saves that the other ranks must have followed by the next backward pass."""
+        return {key: save for key, save in self.unconfirmed.items() if not save.may_wait}
+
+    def count_save(self, peers: Peers, file: str | None, may_wait: bool = False) -> None:
         """`file` is given if it holds so much of the model that the other ranks must save theirs."""
         ranks = list(peers.shard_ranks())
+        key = _place_key(ranks, self.rank, 1)
         with _unless_store_is_gone():
             default_store().add(_place_key(ranks, self.rank), 1)
-            if file is not None and (key := _place_key(ranks, self.rank, 1)) not in self.unconfirmed:
+            if file is None or self._saves_for_peers or key in self.due:
+                return
+            if self._is_confirmed(key):
                 self._numbers[key] += 1
-                self.unconfirmed[key] = save = ShardSave(file, ranks, self._numbers[key])
-                default_store().set(_LAST_SAVE, json.dumps(save))
+            self.unconfirmed[key] = save = ShardSave(file, ranks, self._numbers[key], may_wait)
+            default_store().set(_LAST_SAVE, json.dumps(save))
+
+    def note_save_for_peer(self) -> None:
+        """A rank that writes other ranks' shards expects no saves of them."""
+        self._saves_for_peers = True
+        self.unconfirmed.clear()
+        with _unless_store_is_gone():
+            default_store().set(_LAST_SAVE, "")
 
     def check_after_reduction(self, reduced: list[Peers]) -> None:
         """Ranks that have reduced gradients with this one are past their own save."""
         with _unless_store_is_gone():
-            for key, save in list(self.unconfirmed.items()):
+            for key, save in self.due.items():
                 peers = next((peers for peers in reduced if list(peers.shard_ranks()) == save.ranks), None)
                 if not self._is_confirmed(key) and peers:
                     peers.wait_for_device()

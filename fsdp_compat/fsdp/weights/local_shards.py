@@ -15,6 +15,7 @@ class LocalShard(NamedTuple):
     whole_shapes: list[tuple[int, ...]]  # of the weights in it: a flat parameter has several
     is_partial: bool  # false while it is gathered, and for a vector that lies on this rank alone
     has_gradient: bool  # true too for an empty slice whose unit has one
+    is_outermost: bool = False  # it lies in FSDP1's outermost unit
 
 
 def shards_by_peers(model: Module) -> dict[Peers, list[LocalShard]]:
@@ -24,22 +25,31 @@ def shards_by_peers(model: Module) -> dict[Peers, list[LocalShard]]:
         for group in param_groups(state):
             if is_fsdp1(state):
                 peers = fsdp1_peers(state) if group.uses_sharded_strategy else None
-                shards = _of_fsdp1(group.flat_param)
+                shards = shards_of_flat(group.flat_param, is_outermost=state is model)
             else:
                 peers, shards = fsdp2_peers(group), _of_fsdp2(group)
             if peers and peers.within_replica().size > 1:
                 found.setdefault(peers, []).extend(shards)
-    return found
+    return {peers: shards for peers, shards in found.items() if _still_exist(peers)}
 
 
-def _of_fsdp1(flat: Any) -> Iterator[LocalShard]:
+def _still_exist(peers: Peers) -> bool:
+    """A model may outlive its process group."""
+    try:
+        peers.shard_ranks()
+    except (KeyError, ValueError):
+        return False
+    return True
+
+
+def shards_of_flat(flat: Any, is_outermost: bool = False) -> Iterator[LocalShard]:
     shapes = list(map(tuple, flat._shapes))
     has_gradient = flat.grad is not None
     if flat._params is None:
-        yield LocalShard(flat, shapes, flat.shape == flat._sharded_size, has_gradient)
+        yield LocalShard(flat, shapes, flat.shape == flat._sharded_size, has_gradient, is_outermost)
         return
     for parameter, shape in zip(flat._params, shapes, strict=True):
-        yield LocalShard(parameter, [shape], parameter.shape != shape, has_gradient)
+        yield LocalShard(parameter, [shape], parameter.shape != shape, has_gradient, is_outermost)
 
 
 def _of_fsdp2(group: Any) -> Iterator[LocalShard]:

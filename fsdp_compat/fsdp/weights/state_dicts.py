@@ -1,38 +1,34 @@
-"""Makes up for what FSDP1's state-dict hooks do not expect: a call inside the wrapper, and keys that are left out."""
+"""Lets FSDP1's state-dict hooks pass over the keys that a module has left out."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, _state_dict_utils
+from torch.distributed.fsdp import _state_dict_utils
 
-from fsdp_compat.fsdp.states import is_in_use, stage_of
-from fsdp_compat.fsdp.units import FLAT_PARAMETER, inner, is_fsdp1, units
+from fsdp_compat.fsdp.units import FLAT_PARAMETER, is_fsdp1, units
+from fsdp_compat.fsdp.weights.local_shards import shards_of_flat
 
 State = dict[str, Any]
 _WRAPPED = "_fsdp_wrapped_module."
 
 
-def gathers_all_but_root(wrapper: Any) -> bool:
-    """Will `state_dict` of the module inside gather other units among the same ranks, and leave this one's slices?"""
-    if not _gathers_for_state_dict(wrapper) or is_in_use(wrapper):
+def is_safe_to_accept(state: State, unit: Any) -> bool:
+    """Is there a tensor for each trained weight in the unit, and no container that might hide a view of one?"""
+    if _is_bystander(unit):
+        return True
+    if not all(isinstance(value, torch.Tensor | str | int | float | None) for value in state.values()):
         return False
-    others = [unit for unit in units(inner(wrapper)) if is_fsdp1(unit) and _gathers_for_state_dict(unit)]
-    return any(unit.process_group is wrapper.process_group for unit in others)
+    flats = [inside._handle.flat_param for inside in units(unit) if is_fsdp1(inside) and inside._handle]
+    trained = [shard for flat in flats for shard in shards_of_flat(flat) if shard.parameter.requires_grad]
+    saved = Counter(tuple(value.shape) for value in state.values() if isinstance(value, torch.Tensor))
+    return Counter(shape for shard in trained for shape in shard.whole_shapes) <= saved
 
 
-def _gathers_for_state_dict(unit: Any) -> bool:
-    has_shards = unit._handle is not None and unit._handle.uses_sharded_strategy
-    return has_shards and stage_of(unit._handle) == "IDLE" and unit._state_dict_type is StateDictType.FULL_STATE_DICT
-
-
-@contextlib.contextmanager
-def own_weights_gathered(unit: Any) -> Iterator[None]:
-    """Gather them on the ranks that the unit's settings for a full state dict name."""
-    rank0_only = unit._state_dict_config.rank0_only
-    with FullyShardedDataParallel.summon_full_params(unit, recurse=False, writeback=False, rank0_only=rank0_only):
-        yield
+def _is_bystander(unit: Any) -> bool:
+    return getattr(unit._state_dict_config, "rank0_only", False) and unit.rank != 0
 
 
 def copy_views(state: State, unit: Any) -> None:
@@ -49,8 +45,7 @@ def keys_left_out(module: Any, unit: Any, state: State, prefix: str) -> list[str
     """List the keys that the hook after the unit's `state_dict` is about to fail on."""
     if not state or unit._handle is None:
         return []
-    is_bystander = getattr(unit._state_dict_config, "rank0_only", False) and unit.rank != 0
-    if is_bystander and not unit._use_orig_params:
+    if _is_bystander(unit) and not unit._use_orig_params:
         names = [FLAT_PARAMETER]
     else:
         names = [name for name, _, _ in _state_dict_utils._param_name_infos(module, unit)]

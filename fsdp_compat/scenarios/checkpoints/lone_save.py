@@ -19,6 +19,10 @@ def copies_of_shards(model: Any) -> dict[str, Any]:
     return {name: parameter.detach().cpu().clone() for name, parameter in model.named_parameters()}
 
 
+def live_shards(model: Any) -> dict[str, Any]:
+    return {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+
 def expect_stop_on_rank_0(call: Any) -> str:
     message = ""
     try:
@@ -33,10 +37,20 @@ def expect_stop_on_rank_0(call: Any) -> str:
 def in_training(fsdp: int) -> str:
     model, batch = sharded_model(fsdp), toys.lm_batch(2 * rig.world())
     if rig.rank() == 0:
-        torch.save(model.state_dict() if fsdp == 2 else copies_of_shards(model), rig.scratch() / "model.pt")
+        torch.save(model.state_dict() if fsdp == 2 else live_shards(model), rig.scratch() / "model.pt")
     expect_stop_on_rank_0(model(**toys.mine(batch)).loss.backward)
     torch.optim.SGD(model.parameters(), lr=0.1).step()
     return reference.expect_weights(model, reference.sgd(toys.llama(), batch), "after the stop, the weights")
+
+
+def unwrapped(parameters: str) -> str:
+    """The blocks are gathered, and the embedding and the head are not."""
+    jobs.launch(1, use_orig_params=parameters == "original")
+    accelerator, model, _ = jobs.prepare(toys.llama(use_cache=False))
+    batch = toys.mine(toys.lm_batch(2 * rig.world()))
+    model(**batch).loss.backward()
+    accelerator.save(accelerator.unwrap_model(model).state_dict(), rig.scratch() / "model.pt")
+    return expect_stop_on_rank_0(model(**batch).loss.backward)
 
 
 def at_the_end(fsdp: int) -> str:
@@ -51,5 +65,7 @@ FAULT = "not reported"
 CASES = [
     Case(in_training, (2,), fails_with=FAULT, proven_on=("latest", "v4.57"), needs=FSDP2),
     Case(in_training, (1,), fails_with=FAULT, proven_on=("latest", "v4.44")),
+    Case(unwrapped, ("original",), fails_with=FAULT, proven_on=("latest",)),
+    Case(unwrapped, ("flat",), fails_with=FAULT, proven_on=("v4.57",)),
     Case(at_the_end, (1,), fails_with=FAULT, proven_on=("latest",)),
 ]

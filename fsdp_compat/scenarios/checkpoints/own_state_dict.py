@@ -1,4 +1,4 @@
-"""A model whose `state_dict` leaves out one weight and renames another must give what it gives on one process."""
+"""A model whose `state_dict` leaves out frozen weights and renames another must give what it gives on one process."""
 
 from typing import Any
 
@@ -23,7 +23,8 @@ class SavesLess(tf.LlamaForCausalLM):
 
 
 def state_dict(parameters: str, ranks: str) -> str:
-    alone = SavesLess(toys.llama().config)
+    alone = SavesLess(toys.llama().config).requires_grad_(False)
+    alone.model.layers[0].requires_grad_()
     want = {key: value.clone() for key, value in alone.state_dict().items()}
     model = jobs.shard(1, alone, use_orig_params=parameters == "original")
     with FSDP.state_dict_type(model, StateDictType.FULL_STATE_DICT, FullStateDictConfig(rank0_only=ranks == "first")):
