@@ -46,7 +46,8 @@ class SavedTensors:
         """Could this be the rank's share of a save that every rank makes? When in doubt, it is."""
         sizes = {local_part(shard.parameter).numel() for shard in shards if shard.is_partial}
         has_nothing_to_save = not any(local_part(shard.parameter).numel() for shard in _trained(shards))
-        is_like_a_shard = any(tensor.numel() in sizes for tensor in self._plain)
+        # A script may trim or pad FSDP1's slices, so any vector of floats may be one.
+        is_like_a_shard = any(t.numel() in sizes or (t.dim() == 1 and t.is_floating_point()) for t in self._plain)
         return not self.is_plain or is_like_a_shard or has_nothing_to_save
 
     def holds_most_of(self, shards: list[LocalShard]) -> bool:
