@@ -15,7 +15,7 @@ def overflow(*flags: str) -> str:
     want = reference.adam(model, batch, steps=2)
     model = jobs.shard(1, model, use_orig_params="flat" not in flags)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **reference.ADAM)
-    scaler = ShardedGradScaler(rig.device().type, init_scale=8)
+    scaler = ShardedGradScaler(device=rig.device().type, init_scale=8)
     for step in range(3):
         scaler.scale(model(**toys.mine(batch)).loss).backward()
         if step == 1 and rig.rank() < rig.world() - 1:
