@@ -150,7 +150,7 @@ def has_fp32_statistics(module: Module, name: str) -> bool:
 NORM_WEIGHTS = Patch(
     id="batch-norm-precision",
     fixes="BatchNorm runs under FSDP2's mixed precision",
-    symptom="RuntimeError: Expected running_mean to have type BFloat16 but got Float",
+    symptom="Under FSDP2 with bf16, BatchNorm refuses its running_mean",
     after=("mixed-dtype-units",),
     cause="""
         FSDP2 casts a norm's weights and not its running statistics, and the kernel refuses that mix. Here the weights

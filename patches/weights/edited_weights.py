@@ -1,7 +1,7 @@
 """A module that edits its own weights in `forward` edits FSDP's gathered copy, and the edit goes when the copy does.
 
 Clamping, masking, `nn.Embedding(max_norm=...)`, a codebook's moving average and initialisation in the first pass are
-all lost in this way. Under FSDP2 so is editing or freezing `parameters()` after a pass, since those are copies too, and
+all lost in this way. Under FSDP2 so is an edit of `parameters()` after a pass, since those are copies too, and
 a weight whose `.data` is assigned stops following its shard for good. With this patch each rank's shard takes its part
 of the edited copy. An edit that may be meant to pass is left alone: one that has a backup on the weight, a `.data` that
 is assigned under FSDP1, and several writes in lower precision. Delete this patch when FSDP writes edits back.

@@ -10,9 +10,8 @@ import torch.distributed as dist
 from accelerate.utils import ProjectConfiguration
 
 try:  # 04c864c
-    from fsdp_compat.selftest.rig.launcher import Job, Launcher
-
     from fsdp_compat.selftest import rig
+    from fsdp_compat.selftest.rig.launcher import Job, Launcher
     from fsdp_compat.selftest.scenarios import jobs, reference, saving, toys
 except ModuleNotFoundError:  # 11e4cb5
     from fsdp_compat.scenarios.launcher import Job, Launcher

@@ -75,7 +75,7 @@ def all_reduces_in_each_step(fsdp, kind):
 
 @pytest.mark.parametrize("fsdp", [1, 2])
 def test_a_language_model_adds_no_collective_after_its_first_step(on_ranks, fsdp):
-    first = 1 if fsdp == 1 else 4  # FSDP2's three units each compare ahead of their first reduction
+    first = 1 if fsdp == 1 else 5  # FSDP2 compares the ranks' ties, and each of three units before it reduces
     assert on_ranks(all_reduces_in_each_step, fsdp, "llama")[0] == [first, 0, 0, 0, 0]
 
 

@@ -23,8 +23,6 @@ class EditWatch:
         self._copies: list[WatchedCopy] = []
         self._until_freed: contextlib.ExitStack | None = None
         self._until_backward = contextlib.ExitStack()
-        self._trained: dict[Any, bool] = {}  # for each parameter that FSDP2 has left gathered, whether it did then
-        self._frozen: set[Any] = set()  # those whose shards were frozen because their copies were
 
     def parts(self) -> list[OwnPart]:
         return list(own_parts(self.state, self.group))
@@ -51,7 +49,6 @@ class EditWatch:
         """Watch what FSDP2 has left on the modules. An edit that is undone by then never reaches the shard."""
         if not self._until_freed:
             self._begin(self.parts())
-            self._trained = {param: param._unsharded_param.requires_grad for param in self.group.fsdp_params}
             free = functools.partial(self._finish_before, self.group._to_sharded)
             self._until_freed = contextlib.ExitStack()
             self._until_freed.enter_context(overriding(self.group, {"_to_sharded": free, KEEP_EDITS: self.keep}))
@@ -78,31 +75,12 @@ class EditWatch:
         if [copy for copy in copies if copy.keep_undoing()]:
             self._gather_after_writes()
 
-    def _keep_freezing(self) -> None:
-        """FSDP2 sets a copy's `requires_grad` from the shard at each gather."""
-        for param, trained in self._trained.items():
-            trains = param._unsharded_param.requires_grad
-            if trains != trained and trains != param.sharded_param.requires_grad:
-                param.sharded_param.requires_grad_(trains)
-                if not trains:
-                    self._frozen.add(param)
-                self._on_edit(self, param._module_info.module)
-        self._trained = {}
-
-    def _keep_thawing(self) -> None:
-        """Whoever froze a copy may still hold it, and thaw it after it has been freed."""
-        for param in self._frozen:
-            if param._unsharded_param.requires_grad:
-                param.sharded_param.requires_grad_()
-        self._frozen = {param for param in self._frozen if not param.sharded_param.requires_grad}
-
     def finish(self) -> None:
         self._until_backward.close()
         self._end_call()
 
     def _end_call(self) -> None:
         self.keep()
-        self._keep_freezing()
         for copy in self._copies:
             copy.writes.close()
         stack, self._until_freed, self._copies = self._until_freed, None, []
@@ -114,7 +92,6 @@ class EditWatch:
         self._copies = start_watching(parts)
 
     def _begin_after(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._keep_thawing()
         result = original(*args, **kwargs)
         self._begin(self.parts())
         return result

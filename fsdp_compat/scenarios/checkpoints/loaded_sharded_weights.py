@@ -7,7 +7,7 @@ CASES = [
     Case(
         layouts.best_model,
         ("fsdp", "mixture"),
-        fails_with="in loading state_dict",
+        fails_with="in loading state_dict|While copying the parameter",
         proven_on=("latest", "v5.17"),
         needs=layouts.LOADED_SHARDED,
         also_without=("load-whole-weights",),

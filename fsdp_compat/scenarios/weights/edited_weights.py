@@ -77,21 +77,6 @@ def after_evaluation() -> str:
     return reference.expect_weights(model, alone)
 
 
-def frozen_after_evaluation() -> str:
-    """The parameters that are listed to be frozen are thawed again later."""
-    model, alone, batch = start("none")
-    for one, rows in ((alone, toys.on_device(batch)), (jobs.shard(2, model, EditingBlock), toys.mine(batch))):
-        train(one, rows)
-        with torch.no_grad():
-            one(**rows)
-        head = list(one.head.parameters())
-        for trains in (False, True):
-            for parameter in head:
-                parameter.requires_grad_(trains)
-            train(one, rows)
-    return reference.expect_weights(model, alone)
-
-
 WRONG = "wrong: .*weights differ"
 CASES = [
     Case(in_forward, (1, "clamp"), fails_with=WRONG, proven_on=("latest", "v4.57", "v4.44")),
@@ -101,5 +86,4 @@ CASES = [
     Case(in_forward, (2, "assign"), fails_with=WRONG, proven_on=("latest", "v4.57"), needs=FSDP2),
     Case(in_forward, (2, "max-norm"), fails_with=WRONG, proven_on=("latest",), needs=FSDP2),
     Case(after_evaluation, fails_with=WRONG, proven_on=("latest", "v4.57"), needs=FSDP2),
-    Case(frozen_after_evaluation, fails_with=WRONG, proven_on=("latest", "v4.57"), needs=FSDP2),
 ]

@@ -63,7 +63,7 @@ class StockError:
         return len(words) >= 4 and " ".join(words) in self.message.replace("`", "") and self._is_told_by(paste)
 
     def _is_told_by(self, words: str) -> bool:
-        is_fsdps_own = self.is_raised and _FSDP_CODE.search(self.frames[-1])
+        is_fsdps_own = self.is_raised and any(map(_FSDP_CODE.search, self.frames[-1:]))
         return bool(is_fsdps_own or (_TELLING.search(words) and not _EDIT.match(self.message)))
 
 
