@@ -5,7 +5,7 @@ is watched, `torch.Tensor` has a property that notes the aliases of those tensor
 """
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ class DataWrites:
         self._held = {id(tensor): tensor for tensor in tensors}
         self.aliases: list[Any] = []
         self.was_assigned = False
+        self.is_users_assignment: Callable[[Tensor], bool] = lambda _: True  # FSDP1 makes them too
         self._earlier = 0  # writes through aliases that have been let go
         _watches.update(dict.fromkeys([*self._held, *self._weak], self))
         if "data" not in vars(torch.Tensor):
@@ -67,7 +68,7 @@ def _data_of(tensor: Tensor) -> Any:
 def _assign_data(tensor: Tensor, value: Any) -> None:
     _DATA.__set__(tensor, value)
     if (watch := _watches.get(id(tensor))) and watch.covers(tensor) and value is not tensor:  # as an idle `to` gives
-        watch.was_assigned = True
+        watch.was_assigned |= watch.is_users_assignment(tensor)
         watch.let_go_of_aliases()  # they would keep the old memory alive
 
 

@@ -10,7 +10,7 @@ from torch.distributed import fsdp as torch_fsdp
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fsdp_compat import rig
-from fsdp_compat.scenarios import jobs, reference, sampling
+from fsdp_compat.scenarios import jobs, reference, sampling, toys
 
 
 class Layer(nn.Linear):
@@ -148,3 +148,24 @@ def run(job):
 @pytest.mark.parametrize("job", RIGHT_JOBS)
 def test_it_stays_right(on_ranks, job, disabled):
     on_ranks(run, job, env={"FSDP_COMPAT_DISABLE": disabled}, collective_timeout=20)
+
+
+def gathers_after_a_summon(use_orig_params):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    model = jobs.shard(1, toys.llama(use_cache=False), use_orig_params=use_orig_params)
+    rows, group, counts = toys.mine(toys.lm_batch(4)), torch.distributed.group.WORLD, []
+    with torch.no_grad():
+        for summons in (False, False, True):
+            if summons:
+                with FullyShardedDataParallel.summon_full_params(model, writeback=False):
+                    pass
+            before = group._get_sequence_number_for_group()
+            model.eval()(**rows)
+            counts.append(group._get_sequence_number_for_group() - before)
+    assert counts[2] == counts[1]
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdps_own_assignments_are_no_edit(on_ranks, use_orig_params):
+    on_ranks(gathers_after_a_summon, use_orig_params)

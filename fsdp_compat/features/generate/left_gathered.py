@@ -67,7 +67,9 @@ class LeftGathered(Handler):
 
         self._stop_watching_data()
         shards = [shard for group in groups for shard in shards_of(group)]
+        homes = {id(shard): group for group in groups for shard in shards_of(group)}
         self._data_writes = DataWrites(shards, [local_part(shard) for shard in shards if is_dtensor(shard)])
+        self._data_writes.is_users_assignment = lambda shard: id(shard) not in homes or is_resting(homes[id(shard)])
 
     def _stop_watching_data(self) -> None:
         if self._data_writes:
