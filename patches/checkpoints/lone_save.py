@@ -1,8 +1,9 @@
 """`torch.save(model.state_dict(), path)` on rank 0 writes that rank's shards, and says nothing.
 
 One rank cannot gather, and each rank may rightly save its own shards. So the save goes ahead, and the rank that made it
-raises if its peers have not followed by the end of the next backward pass, or of the job. A script that shards by
-hand may write copies in turns, so for those only the end counts. Delete this patch when torch reports such a save.
+raises if its peers have not followed by the end of the next backward pass. If none comes, the last rank to end raises.
+A script that shards by hand may write copies in turns, so for those only the end counts. Delete this patch when torch
+reports such a save.
 """
 
 import atexit
@@ -17,7 +18,7 @@ from fsdp_compat.engine import marks
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.checkpoints.lone_saves import ID, SaveTally, tallies
+from fsdp_compat.features.checkpoints.lone_saves import ID, JobEnd, SaveTally, tallies
 from fsdp_compat.features.optimizers.pairing import recording
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.owners import outermost_units
@@ -29,7 +30,9 @@ from fsdp_compat.fsdp.weights.local_shards import shards_by_peers
 from fsdp_compat.ranks.rendezvous import has_peers
 from fsdp_compat.ranks.store import has_store
 
+C10D = "torch.distributed.distributed_c10d"
 HAS_SHARDS = Demand()
+_undecided: list[JobEnd] = []
 
 
 def start_tally(_: object) -> None:
@@ -133,7 +136,14 @@ def save_file(original: Original, tensors: Any, filename: Any) -> None:
 def leave() -> None:
     if tally := current_tally():
         tallies.clear()
-        tally.leave()
+        if end := tally.leave():
+            _undecided.append(end)
+            marks.on_undo(ID, end, lambda _: _undecided.clear())
+
+
+def init_process_group(original: Original, *args: Any, **kwargs: Any) -> None:
+    _undecided.clear()  # the old store would keep its port, and hand the new group the old addresses
+    original(*args, **kwargs)
 
 
 def destroy_process_group(original: Original, group: Any = None) -> None:
@@ -150,6 +160,8 @@ def destroy_process_group(original: Original, group: Any = None) -> None:
 def leave_at_exit() -> None:
     try:
         leave()
+        if _undecided and not hasattr(sys, "last_value"):  # after an error, the others may be waiting for this rank
+            _undecided.pop().see_out()
     except FsdpCompatError as error:  # Python would print it, and end with status 0
         print(f"FsdpCompatError: {error}", file=sys.stderr, flush=True)
         logging.shutdown()
@@ -170,7 +182,8 @@ PATCH = Patch(
         recording(),
         Wrap("torch.serialization", "save", torch_save, demand=HAS_SHARDS),
         Wrap("safetensors.torch", "save_file", save_file, demand=HAS_SHARDS, optional=True),
-        Wrap("torch.distributed.distributed_c10d", "destroy_process_group", destroy_process_group, demand=HAS_SHARDS),
+        Wrap(C10D, "init_process_group", init_process_group, demand=HAS_SHARDS),
+        Wrap(C10D, "destroy_process_group", destroy_process_group, demand=HAS_SHARDS),
     ),
     collective="none; a rank notes in the store that it has saved shards, and that it has ended",
 )

@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -31,6 +32,22 @@ model = fully_shard(torch.nn.Linear(4, 4), mesh=dist.init_device_mesh("cpu", (2,
 if dist.get_rank() == 0:
     torch.save(model.state_dict(), "model.pt")
 dist.barrier()
+"""
+ENDS_AFTER_RANK_0 = """
+import os, sys, time, torch, torch.distributed as dist, fsdp_compat
+from torch.distributed.fsdp import fully_shard
+dist.init_process_group("gloo")
+model = fully_shard(torch.nn.Linear(4, 4), mesh=dist.init_device_mesh("cpu", (2,)))
+dist.barrier()
+if dist.get_rank() == 0:
+    torch.save(model.state_dict(), "model.pt")
+    dist.destroy_process_group()
+    open("ended", "w").close()
+else:
+    while not os.path.exists("ended"):
+        time.sleep(0.1)
+    if sys.argv[1] == "saves":
+        torch.save(model.state_dict(), "other.pt")
 """
 
 
@@ -232,16 +249,35 @@ def test_a_rank_may_save_after_another_has_ended(on_ranks):
     on_ranks(saves_after_rank_0_has_left)
 
 
+def run_two_ranks(folder, script, *args, launcher="torchrun"):
+    """Returns whether a rank failed, and what they printed. Without torchrun, rank 0 hosts the store."""
+    (folder / "train.py").write_text(script)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    start = functools.partial(subprocess.Popen, cwd=folder, stderr=subprocess.PIPE, text=True)
+    if launcher == "torchrun":
+        torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+        started = [start([sys.executable, *torchrun, "train.py", *args], env=env)]
+    else:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+        started = [start([sys.executable, "train.py", *args], env=env | {"RANK": rank}) for rank in "01"]
+    errors = "".join(job.communicate()[1] for job in started)
+    return any(job.returncode for job in started), errors
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("launcher", ["torchrun", "none"])
+@pytest.mark.parametrize("peer", ["saves", "ends"])
+def test_a_last_save_is_judged_by_what_a_late_peer_does(tmp_path, launcher, peer):
+    failed, errors = run_two_ranks(tmp_path, ENDS_AFTER_RANK_0, peer, launcher=launcher)
+    assert failed == ("model.pt holds only rank 0's shards" in errors) == (peer == "ends"), errors
+
+
 @pytest.mark.long
 def test_a_lone_save_at_the_end_of_a_script_fails_the_job_and_keeps_the_weights(tmp_path):
-    (tmp_path / "train.py").write_text(EXITS_AFTER_A_SAVE)
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
-    job = subprocess.run(
-        [*command, "--nproc-per-node=2", "train.py"], cwd=tmp_path, env=env, capture_output=True, text=True
-    )
-    assert job.returncode and "FsdpCompatError: model.pt holds only rank 0's shards" in job.stderr, job.stderr
-    parts = [torch.load(tmp_path / f"model.pt.rank{rank}", weights_only=False)["weight"] for rank in range(2)]
+    failed, errors = run_two_ranks(tmp_path, EXITS_AFTER_A_SAVE)
+    assert failed and "FsdpCompatError: model.pt holds only rank 0's shards" in errors, errors
+    parts = [torch.load(tmp_path / file, weights_only=False)["weight"] for file in ("model.pt", "model.pt.rank1")]
     torch.manual_seed(0)
     assert torch.cat([part.to_local() for part in parts]).equal(torch.nn.Linear(4, 4).weight)
 

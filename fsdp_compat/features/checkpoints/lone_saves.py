@@ -19,22 +19,70 @@ from fsdp_compat.fsdp.owners import outermost_units
 from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.fsdp.tensors import default_store
 from fsdp_compat.fsdp.units import plain_name
-from fsdp_compat.ranks.rendezvous import wait_briefly
-from fsdp_compat.ranks.store import StoreLost, count, reaching_store, read, store_outlives_ranks
+from fsdp_compat.ranks.rendezvous import WAIT, patient_limit, wait_briefly
+from fsdp_compat.ranks.store import StoreLost, count, reaching_store, read, store_is_a_server, store_outlives_ranks
 
 ID = "lone-save"
 _LAST_SAVE = "fsdp_compat/shard-saves/last"
+_OWED_SAVE = "fsdp_compat/shard-saves/owed"  # one that the others had not followed when its rank ended
 _LEFT, _LEFT_ITS_SHARDS = "left", "left its shards"
-_SECONDS_FOR_PEERS_TO_LEAVE = 5.0
 
 
 class ShardSave(NamedTuple):
     """A save of one rank's shards."""
 
     file: str
+    rank: int
     ranks: list[int]  # that share those shards
     number: int  # each of them should have saved so many times by now
     may_wait: bool  # their turn to write may come after more steps, so only the job's end decides
+
+    def is_followed(self, store: Any) -> bool:
+        return count(store, _place_key(self.ranks, self.rank, 1)) >= self.number
+
+    def refusal(self, when: str, more: str = "") -> FsdpCompatError:
+        return FsdpCompatError(
+            f"{self.file} holds only rank {self.rank}'s shards of the weights or of the optimizer's state, one part in "
+            f"{len(self.ranks)}, and other ranks had not saved theirs {when}.{more} Gather on every rank, and save "
+            "rank 0's result: use accelerator.get_state_dict(model), or torch.distributed.checkpoint's get_state_dict "
+            "with full_state_dict=True. Or call save_pretrained or accelerator.save_state on every rank. If you mean "
+            f"to save one rank's part, set {settings.DISABLE}={ID}."
+        )
+
+
+class JobEnd:
+    """What a rank that has ended can learn of the others. It outlives the process group."""
+
+    def __init__(self) -> None:
+        import torch.distributed as dist
+
+        self._store, self._staying = default_store(), list(range(dist.get_world_size()))
+        self._seconds = patient_limit()
+
+    def is_decided(self) -> bool:
+        """Raise if all ranks have ended, and a save is still owed."""
+        save = _posted(self._store, _OWED_SAVE)
+        if not save or save.is_followed(self._store):
+            return True
+        while self._staying and read(self._store, _left_key(self._staying[-1])):
+            self._staying.pop()
+        if self._staying:
+            return False
+        if not save.is_followed(self._store):  # the last of them may have saved just now
+            raise save.refusal("before they ended", self._rescue(save))
+        return True
+
+    def see_out(self) -> None:
+        """Keep the store up, which this rank hosts, until the others have saved or ended."""
+        with _unless_store_is_gone():
+            wait_briefly(self.is_decided, self._seconds, len(self._staying))
+            if not self.is_decided() and (save := _posted(self._store, _OWED_SAVE)):
+                raise save.refusal(f"{self._seconds:.0f} s after rank 0 ended", f" If they are only slow, set {WAIT}.")
+
+    def _rescue(self, save: ShardSave) -> str:
+        if all(read(self._store, _left_key(rank)) == _LEFT_ITS_SHARDS for rank in save.ranks if rank != save.rank):
+            return f" So that the weights are not lost, those have written their last shards to {save.file}.rankN."
+        return ""
 
 
 class SaveTally:
@@ -48,7 +96,8 @@ class SaveTally:
         self._numbers: collections.Counter[str] = collections.Counter()
         self._saves_for_peers = False
         with _unless_store_is_gone():
-            default_store().set(_left_key(self.rank), "")  # the store may be an earlier start's
+            for key in (_left_key(self.rank), _OWED_SAVE):  # the store may be an earlier start's
+                default_store().set(key, "")
 
     @property
     def due(self) -> dict[str, ShardSave]:
@@ -65,7 +114,7 @@ class SaveTally:
                 return
             if self._is_confirmed(key):
                 self._numbers[key] += 1
-            self.unconfirmed[key] = save = ShardSave(file, ranks, self._numbers[key], may_wait)
+            self.unconfirmed[key] = save = ShardSave(file, self.rank, ranks, self._numbers[key], may_wait)
             default_store().set(_LAST_SAVE, json.dumps(save))
 
     def note_save_for_peer(self) -> None:
@@ -84,62 +133,46 @@ class SaveTally:
                     peers.wait_for_device()
                     if not self._is_confirmed(key):
                         default_store().set(_LAST_SAVE, "")
-                        raise self._refusal(key, "by the next backward pass")
+                        del self.unconfirmed[key]
+                        self._numbers[key] -= 1  # a script may catch the error, and go on to save rightly
+                        raise save.refusal("by the next backward pass")
 
-    def leave(self) -> None:
-        """Raise if all ranks have come to their end, and some without a save. No rank but the saver waits for that."""
-        import torch.distributed as dist
-
-        staying = list(range(dist.get_world_size()))
-
-        def is_decided() -> bool:
-            if all(map(self._is_confirmed, list(self.unconfirmed))):
-                return True
-            while staying and read(default_store(), _left_key(staying[-1])):
-                staying.pop()
-            return not staying
-
+    def leave(self) -> JobEnd | None:
+        """The last rank to end raises if a save is still owed. Returns what the store's host has yet to see out."""
         with _unless_store_is_gone():
+            for key, save in list(self.unconfirmed.items()):
+                if not self._is_confirmed(key):
+                    default_store().set(_OWED_SAVE, json.dumps(save))
             # `set` expects no answer, so it is quiet too if rank 0 has ended and taken the store with it.
             default_store().set(_left_key(self.rank), _LEFT_ITS_SHARDS if self._makes_up_for_save() else _LEFT)
-            wait_briefly(is_decided, _SECONDS_FOR_PEERS_TO_LEAVE, len(staying))
-            for key in list(self.unconfirmed):
-                if not staying and not self._is_confirmed(key):
-                    raise self._refusal(key, "before they ended", self._join_rescue(self.unconfirmed[key]))
+            ends_with_rank_0 = store_is_a_server() and not store_outlives_ranks()
+            if ends_with_rank_0 and self.rank and not self.unconfirmed:
+                return None
+            end = JobEnd()
+            if not end.is_decided() and ends_with_rank_0 and self.rank == 0:
+                return end
+        return None
 
     def _makes_up_for_save(self) -> bool:
         """The weights would end with this process, so it writes its shards if it sees that a peer has saved alone."""
-        if not store_outlives_ranks() or not (text := read(default_store(), _LAST_SAVE)):
+        if not store_outlives_ranks() or not (save := _posted(default_store(), _LAST_SAVE)):
             return False
-        save = ShardSave(*json.loads(text))
         if self.rank not in save.ranks or count(default_store(), _place_key(save.ranks, self.rank)) >= save.number:
             return False
         return _write_shards(f"{save.file}.rank{self.rank}")
 
-    def _join_rescue(self, save: ShardSave) -> str:
-        notes = (read(default_store(), _left_key(rank)) for rank in save.ranks if rank != self.rank)
-        if all(note == _LEFT_ITS_SHARDS for note in notes) and _write_shards(f"{save.file}.rank{self.rank}"):
-            return f" So that the weights are not lost, each rank has written its last shards to {save.file}.rankN."
-        return ""
-
     def _is_confirmed(self, key: str) -> bool:
-        if key in self.unconfirmed and count(default_store(), key) >= self.unconfirmed[key].number:
+        if key in self.unconfirmed and self.unconfirmed[key].is_followed(default_store()):
             del self.unconfirmed[key]
         return key not in self.unconfirmed
 
-    def _refusal(self, key: str, when: str, rescue: str = "") -> FsdpCompatError:
-        save = self.unconfirmed.pop(key)
-        self._numbers[key] -= 1  # a script may catch the error, and go on to save rightly
-        return FsdpCompatError(
-            f"{save.file} holds only rank {self.rank}'s shards of the weights or of the optimizer's state, one part in "
-            f"{len(save.ranks)}, and other ranks had not saved theirs {when}.{rescue} Gather on every rank, and save "
-            "rank 0's result: use accelerator.get_state_dict(model), or torch.distributed.checkpoint's get_state_dict "
-            "with full_state_dict=True. Or call save_pretrained or accelerator.save_state on every rank. If you mean "
-            f"to save one rank's part, set {settings.DISABLE}={ID}."
-        )
-
 
 tallies: "weakref.WeakKeyDictionary[Any, SaveTally]" = weakref.WeakKeyDictionary()  # by the default group
+
+
+def _posted(store: Any, key: str) -> ShardSave | None:
+    text = read(store, key)
+    return ShardSave(*json.loads(text)) if text else None
 
 
 def _write_shards(file: str) -> bool:

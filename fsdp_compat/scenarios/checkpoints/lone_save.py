@@ -57,8 +57,13 @@ def at_the_end(fsdp: int) -> str:
     model = sharded_model(fsdp)
     if rig.rank() == 0:
         torch.save(copies_of_shards(model), rig.scratch() / "model.pt")
-    dist.barrier()
-    return expect_stop_on_rank_0(dist.destroy_process_group)
+    ended = dist.FileStore(str(rig.scratch() / "ended"), rig.world())
+    if rig.rank() == 0:  # the last rank to end reports it
+        ended.wait([str(rank) for rank in range(1, rig.world())])
+    try:
+        return expect_stop_on_rank_0(dist.destroy_process_group)
+    finally:
+        ended.set(str(rig.rank()), "")
 
 
 FAULT = "not reported"
