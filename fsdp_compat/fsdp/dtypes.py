@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from fsdp_compat.fsdp.targets import FSDP2_COLLECTIVES
 from fsdp_compat.fsdp.tensors import local_part
 
 GRADIENTS_DIFFER = Demand()  # some group's gradients may have several dtypes
+trains = operator.attrgetter("sharded_param.requires_grad")
 _signature = functools.lru_cache(maxsize=1)(inspect.signature)
 
 
@@ -29,6 +31,27 @@ def gather_in_fp32(group: Any, is_chosen: Callable[[Module, str], bool]) -> list
             holders.append(holder)
             GRADIENTS_DIFFER.turn_on()
     return holders
+
+
+def stored_in_16_bits(groups: list[Any]) -> dict[Any, Any]:
+    """Map each parameter whose shard is that narrow to its group."""
+    return {
+        param: group
+        for group in groups
+        for param in group.fsdp_params
+        if param.sharded_param.is_floating_point() and param.sharded_param.element_size() == 2
+    }
+
+
+def store_in_fp32(group: Any, param: Any) -> Any:
+    """Widen a shard of a group that is not gathered. Returns it, as the same object, which an optimizer may hold."""
+    shard = param.sharded_param
+    shard.data = wide = shard.detach().float()
+    shard._local_tensor, shard._spec = wide._local_tensor, wide._spec
+    param.reset_sharded_param()
+    param.init_dtype_attrs(group.mp_policy)
+    GRADIENTS_DIFFER.turn_on()
+    return shard
 
 
 def reduce_like(group: Any, param: Any) -> None:

@@ -79,6 +79,11 @@ def scale_all(tensors: list[Tensor], factor: Any) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def base_of(tensor: Tensor) -> Any:
+    """The tensor that this one is a view of, or None."""
+    return tensor._base
+
+
 def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
     """Enters the containers that FSDP enters."""
     from torch.distributed.utils import _apply_to_tensors

@@ -14,6 +14,7 @@ from fsdp_compat.fsdp.param_groups import (
     gather,
     has_shards,
     holders_of,
+    is_frozen,
     keeps_original_parameters,
 )
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
@@ -279,24 +280,24 @@ class Reentry(Handler):
     def __init__(self, model: ShardedModel) -> None:
         super().__init__(model)
         self.checked_at: int | None = None
+        self.frozen: list[Any] = []  # FSDP1's groups that the check passed over
         self.replaced: dict[Any, tuple[Any, Any]] = {}  # each module's own function, and ours
 
     def forward_begun(self, module: Module, *_: Any) -> None:
-        if self.checked_at == _settings:
+        if self.checked_at == _settings and (not self.frozen or all(map(is_frozen, self.frozen))):
             return
         self.checked_at = _settings
         self.close()
         holders = [found for found in module.modules() if _reenters(found)]
         layers = [layer for holder in holders for layer in _layers(holder)]
         never_reenters = layers and self.model.fsdp == 1 and _uses_outer_unit(layers, self.root)
+        self.frozen = list(filter(is_frozen, self.model.groups)) if layers and self.model.fsdp == 1 else []
         if never_reenters:
             _say("checkpointed layers share an FSDP1 unit, so gradient checkpointing uses use_reentrant=False")
         for holder in holders:
             own = vars(holder)[_FUNCTION]
-            if never_reenters:
-                ours = functools.partial(own, use_reentrant=False)
-            else:
-                ours = functools.partial(checkpoint, own.func, *own.args, **own.keywords)
+            run = without_reentry if never_reenters else checkpoint
+            ours = functools.partial(run, own.func, *own.args, **own.keywords)
             vars(holder)[_FUNCTION], self.replaced[holder] = ours, (own, ours)
 
     def close(self) -> None:
@@ -311,8 +312,19 @@ def checkpoint(original: Original, function: Any, /, *args: Any, **kwargs: Any) 
     is_partial = isinstance(function, functools.partial)
     if is_partial and any(getattr(value, "grad_fn", None) for value in function.keywords.values()):
         _say("checkpointed layers get a trained tensor by keyword, so they use use_reentrant=False")
-        kwargs["use_reentrant"] = False
+        return without_reentry(original, function, *args, **kwargs)
     return original(function, *args, **kwargs)
+
+
+def without_reentry(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """The layer is recomputed to its end, as with reentry, so its hooks and effects run as often."""
+    from torch.utils.checkpoint import set_checkpoint_early_stop
+
+    kwargs["use_reentrant"] = False
+    if is_compiling():
+        return original(*args, **kwargs)
+    with set_checkpoint_early_stop(False):
+        return original(*args, **kwargs)
 
 
 def _say(change: str) -> None:
@@ -337,9 +349,11 @@ def _layers(holder: Any) -> list[Any]:
 
 
 def _uses_outer_unit(layers: list[Module], root: UnitState) -> bool:
+    """A frozen unit has no gradient, whose arrival would free it."""
     units: dict[Any, set[Any]] = {}  # of each module that holds parameters
     for state in states_under(root):
-        freed = [group for group in param_groups(state) if has_shards(group) or not keeps_original_parameters(group)]
+        trained = [group for group in param_groups(state) if not is_frozen(group)]
+        freed = [group for group in trained if has_shards(group) or not keeps_original_parameters(group)]
         for module, _ in (holder for group in freed for holder in holders_of(group)):
             units.setdefault(module, set()).add(inner(state))
     insides = (set(layer.modules()) for layer in layers)

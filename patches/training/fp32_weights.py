@@ -48,7 +48,11 @@ class DeclaredWeights(Handler):
 
     def keep(self, group: Any) -> None:
         for module, name in dtypes.gather_in_fp32(group, lambda *holder: holder in self.declared):
-            announce(DECLARED.id, f"mixed precision does not round {class_name(module)}.{name}, as the model asks")
+            announce(
+                DECLARED.id,
+                f"mixed precision does not round {class_name(module)}.{name}, as the model asks; if that module's "
+                "fp32 output meets a 16-bit layer outside the model's pass, cast it",
+            )
             _KEEPS.turn_on()
             for untried in self.untried.values():
                 untried.add(module)

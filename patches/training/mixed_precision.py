@@ -1,24 +1,28 @@
 """Buffers and inputs that FSDP's mixed precision rounds, and one process's does not."""
 
 import sys
+import weakref
 from typing import Any
 
 from fsdp_compat.engine import marks
 from fsdp_compat.engine.library_types import Accelerator, DType, FsdpPlugin, Module, Tensor
 from fsdp_compat.engine.messages import announce, note, warn_once
-from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.training.precision import passes
+from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.training.precision import casts, passes
 from fsdp_compat.features.training.precision.declared import declared_fp32
 from fsdp_compat.features.training.precision.norms import is_plain_norm
 from fsdp_compat.features.training.precision.passes import MendedPasses
 from fsdp_compat.fsdp import compiling, events
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
-from fsdp_compat.fsdp.states import precision_of, state_of
-from fsdp_compat.fsdp.targets import FSDP1_RUNTIME, FSDP2_STATE, HAS_FSDP2
+from fsdp_compat.fsdp.states import is_in_use, precision_of, state_of
+from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
 from fsdp_compat.fsdp.tensors import tensors_in
 from fsdp_compat.fsdp.units import is_fsdp2, modules_in, uncompiled
 
 _IMPLIED, _MIXES = "_fsdp_compat_implied", "_fsdp_compat_has_wide_buffers"
+_BLANK = "_fsdp_compat_blank_buffers"
+_SOME_MODEL_MIXES = Demand()
+_mixing: "weakref.WeakSet[WideBuffers]" = weakref.WeakSet()
 
 
 def mark_implied_policy(original: Original, plugin: FsdpPlugin, *args: Any, **kwargs: Any) -> None:
@@ -60,12 +64,16 @@ def buffers_and_dtypes(original: Original, state: Any, root_module: Module) -> A
         return buffers, dtypes
     announce(BUFFERS.id, f"mixed precision does not round the buffer {next(iter(kept))[1]}")
     marks.mark(BUFFERS.id, state, _MIXES, not all(holder in declared or is_constant(*holder) for holder in kept))
+    if _BLANK not in vars(state):
+        blank = [buffer for holder, buffer in kept.items() if holder not in declared and is_blank(buffer)]
+        marks.mark(BUFFERS.id, state, _BLANK, blank)
     cast_to.update({id(buffer): buffer.dtype for buffer in kept.values()})
     return buffers, [cast_to[id(buffer)] for buffer in buffers]
 
 
 class WideBuffers(Handler):
     fsdp = 1
+    mode: Any = None
 
     @classmethod
     def start(cls, model: ShardedModel) -> "WideBuffers | None":
@@ -73,7 +81,18 @@ class WideBuffers(Handler):
 
     def forward_begun(self, *_: Any) -> None:
         if vars(self.root).get(_MIXES) and not compiling.has_been_asked():
-            self.model.handlers[MendedPasses].mend()
+            self.mode, _ = self.model.handlers[MendedPasses].mend()
+            self.mode.blank_buffers = {id(buffer) for buffer in vars(self.root)[_BLANK]}
+            _mixing.add(self)
+            _SOME_MODEL_MIXES.turn_on()
+
+
+def own_backward(original: Original, context: Any, /, *gradients: Any) -> Any:
+    """An autograd function may meet the buffer again in its backward pass."""
+    mode = next((buffers.mode for buffers in _mixing if is_in_use(buffers.root)), None)
+    if mode is None:
+        return original(context, *gradients)
+    return passes.run_under(mode, original, context, *gradients)
 
 
 def is_constant(module: Module, name: str) -> bool:
@@ -91,7 +110,7 @@ def needs_its_dtype(module: Module, name: str, dtype: DType) -> bool:
     is_of_library = type(module).__module__.startswith(("torch.", "torchvision.", "transformers.", "timm."))
     if is_of_library and len(module._buffers) > 1 and not module._modules:  # a frozen norm would widen the activations
         return is_plain_norm(module)
-    return is_rounded(buffer, dtype) or is_blank(buffer, is_saved=name not in module._non_persistent_buffers_set)
+    return is_rounded(buffer, dtype) or is_blank(buffer)
 
 
 def is_narrowed(buffer: Tensor, dtype: DType) -> bool:
@@ -106,18 +125,12 @@ def is_rounded(buffer: Tensor, dtype: DType) -> bool:
     return buffer.dim() <= 1 and not buffer.equal(buffer.to(dtype).to(buffer.dtype))
 
 
-def is_blank(buffer: Tensor, is_saved: bool) -> bool:
-    """Does it hold nothing yet, as a counter or a running average at its start?
-
-    A table of ones is a mask, and one that is not saved is a cache.
-    """
-    if not buffer.numel():
+def is_blank(buffer: Tensor) -> bool:
+    """Does it hold nothing yet, as a counter or a running average at its start? A table is a mask or a cache."""
+    if not buffer.numel() or buffer.numel() not in (1, *buffer.shape):  # a vector may be shaped for broadcasting
         return False
     low, high = (bound.item() for bound in buffer.aminmax())
-    if buffer.numel() == 1:
-        return low in (0, 1)
-    is_vector = buffer.numel() in buffer.shape  # also one that is shaped for broadcasting
-    return low == high and (is_vector or (low == 0 and is_saved))
+    return low in (0, 1) if buffer.numel() == 1 else low == high
 
 
 BUFFERS = Patch(
@@ -127,10 +140,10 @@ BUFFERS = Patch(
     cause="""
         accelerate turns `mixed_precision="bf16"` into an FSDP1 policy that casts every buffer as well. One process
         leaves buffers alone. Rounded rotary frequencies put far positions off by whole radians, and a running average
-        stops moving. Here a buffer keeps its dtype if it is a vector whose values the cast would change, if it holds
-        just a starting value, or if the model declares it fp32. An operation that then refuses it beside 16-bit
-        tensors gets one dtype. A filled table, which in fp32 would widen the activations, is still cast. A
-        `buffer_dtype` that the user wrote stands. Delete this patch when accelerate's default leaves buffers alone.
+        stops moving. Here a buffer keeps its dtype if it is a vector whose values the cast would change, or that
+        holds just a starting value, or if the model declares it fp32. An operation that then refuses it beside 16-bit
+        tensors gets one dtype. A table, which in fp32 would widen the activations, is still cast. A `buffer_dtype`
+        that the user wrote stands. Delete this patch when accelerate's default leaves buffers alone.
     """,
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
@@ -139,6 +152,7 @@ BUFFERS = Patch(
     targets=(
         Wrap("accelerate.utils.dataclasses", "FullyShardedDataParallelPlugin.set_mixed_precision", mark_implied_policy),
         Wrap(FSDP1_RUNTIME, "_get_buffers_and_dtypes_for_computation", buffers_and_dtypes),
+        Wrap("torch.autograd.function", "BackwardCFunction.apply", own_backward, demand=_SOME_MODEL_MIXES),
         *events.each_model(WideBuffers),
         *passes.targets(),
     ),
@@ -146,7 +160,6 @@ BUFFERS = Patch(
 
 
 BY_ACCELERATE = "_fsdp_compat_by_accelerate"
-_given: set[int] = set()  # the ids of the inputs of the FSDP2 pass that is running
 
 
 def mark_accelerates_policy(
@@ -167,20 +180,8 @@ def cast_root_input(original: Original, state: Any, module: Module, args: Any, k
     if any(cast is not given for cast, given in pairs):  # autocast leaves out some operations, such as norms on a CPU
         inputs.help_own_tensors()
     for cast, given in pairs:
-        with_values(cast, given)
+        casts.with_values(cast, given)
     return result
-
-
-def with_values(cast: Any, given: Any) -> Any:
-    import torch
-
-    from fsdp_compat.features.training.precision.inputs import is_narrow, remembering
-
-    if cast is given or given.dtype is not torch.float32 or not is_narrow(cast):
-        return cast
-    if compiling.has_been_asked():  # a tensor subclass would break its graphs
-        return cast
-    return remembering(cast, given)
 
 
 def prepare_fsdp2(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
@@ -190,12 +191,6 @@ def prepare_fsdp2(original: Original, accelerator: Accelerator, model: Module, *
         for root in filter(is_fsdp2, (model, uncompiled(model))):
             marks.mark(INPUTS.id, state_of(root), BY_ACCELERATE)
     return model
-
-
-def cast_tensor(original: Original, dtype: DType, x: Any) -> Any:
-    """FSDP2 casts the inputs of every unit, the root's first."""
-    cast = original(dtype, x)
-    return with_values(cast, x) if id(x) in _given else cast
 
 
 class FloatInputs(Handler):
@@ -212,11 +207,11 @@ class FloatInputs(Handler):
         if self.model.fsdp == 2:
             self.model.handlers[MendedPasses].after_forward()  # the last pass may have been interrupted
             self.help_own_tensors()
-            _given.clear()
-            _given.update(map(id, tensors_in((args, kwargs))))
+            casts.given.clear()
+            casts.given.update(map(id, tensors_in((args, kwargs))))
 
     def after_forward(self) -> None:
-        _given.clear()
+        casts.given.clear()
 
     def help_own_tensors(self) -> None:
         """It helps in the first pass of training and of evaluation, and in later ones if that needed it."""
@@ -269,7 +264,7 @@ INPUTS = Patch(
         ),
         Wrap(FSDP1_RUNTIME, "_root_cast_forward_input", cast_root_input),
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_fsdp2, when={"accelerate": Range("1.6")}),
-        Wrap(FSDP2_STATE, "_cast_fp_tensor", cast_tensor, when=HAS_FSDP2, only_here=True),
+        casts.FSDP2_CAST,
         *events.each_model(FloatInputs),
         *passes.targets(),
     ),

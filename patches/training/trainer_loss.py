@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 from typing import Any
 
 from fsdp_compat.engine import marks
@@ -11,6 +12,7 @@ from fsdp_compat.engine.library_types import Accelerator, Module, Tensor, Traine
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.features.training.precision import casts
 from fsdp_compat.features.training.token_counts import (
     has_sharded_model,
     input_dtype,
@@ -20,6 +22,10 @@ from fsdp_compat.features.training.token_counts import (
     tensor_ranks,
     watched,
 )
+from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
+from fsdp_compat.fsdp.states import precision_of
+from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
 from fsdp_compat.fsdp.tensors import is_a_sum
 from fsdp_compat.fsdp.units import is_fsdp2, uncompiled
 from fsdp_compat.ranks.agreement import from_every_rank
@@ -248,20 +254,51 @@ ROUTER_LOSS = Patch(
 )
 
 
-def count_as_integer(original: Original, trainer: Trainer, batch_samples: Any, *args: Any, **kwargs: Any) -> Any:
+PASSES_FLOAT_COUNTS = Demand()
+
+
+def notice_count(original: Original, trainer: Trainer, batch_samples: Any, *args: Any, **kwargs: Any) -> Any:
     import torch
 
     count = original(trainer, batch_samples, *args, **kwargs)
-    if not (torch.is_tensor(count) and count.is_floating_point()):
-        return count
     dtype = input_dtype(trainer)
-    if dtype in (None, torch.float32) or not keeps_rows_whole(trainer):  # ranks that share a row may count a fraction
+    if dtype in (None, torch.float32) or not is_fp32(count):
         return count
+    PASSES_FLOAT_COUNTS.turn_on()
     # Reading the count would wait for the device. The labels' sizes say whether it can be too large for the dtype.
     most = sum(batch["labels"].numel() for batch in batch_samples if "labels" in batch) * trainer.args.world_size
-    if most > 2 / torch.finfo(dtype).eps:
+    if most > 2 / torch.finfo(dtype).eps or not keeps_rows_whole(trainer):  # parts of a row count as fractions
         announce(TOKEN_COUNT.id, "mixed precision does not round the token count that divides the loss")
-    return count.round().long()
+    return count
+
+
+def is_fp32(count: Any) -> bool:
+    import torch
+
+    return torch.is_tensor(count) and count.dtype is torch.float32
+
+
+def cast_fsdp1_inputs(original: Original, dtype: Any, /, *args: Any, **kwargs: Any) -> Any:
+    cast_args, cast_kwargs = original(dtype, *args, **kwargs)
+    if is_fp32(kwargs.get(COUNT)):
+        cast_kwargs[COUNT] = kwargs[COUNT].clone()  # as after the cast, an edit in the model does not reach Trainer
+    return cast_args, cast_kwargs
+
+
+class SparedCount(Handler):
+    fsdp = 2
+
+    @classmethod
+    def start(cls, model: ShardedModel) -> "SparedCount | None":
+        return cls(model) if "transformers.trainer" in sys.modules and precision_of(model.root).param_dtype else None
+
+    def inputs_ready(self, args: Any, kwargs: Any) -> None:
+        if PASSES_FLOAT_COUNTS.is_on and is_fp32(kwargs.get(COUNT)):
+            kwargs[COUNT] = count = kwargs[COUNT].clone()
+            casts.spared = {id(count): count}
+
+    def close(self) -> None:
+        casts.spared = {}
 
 
 TOKEN_COUNT = Patch(
@@ -271,13 +308,17 @@ TOKEN_COUNT = Patch(
     cause="""
         Since transformers 5.23, Trainer hands the model `num_items_in_batch` as a float. FSDP's mixed precision casts
         every float input, so the loss's divisor is rounded to bf16, and in fp16 it is infinite above 65,504 tokens,
-        which makes the loss zero. The patch turns the count back into an integer. Delete it when Trainer keeps the
-        count out of that cast.
+        which makes the loss zero. The patch keeps the count out of that cast. Delete it when Trainer does.
     """,
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("5.23.0")},
-    targets=(Wrap("transformers.trainer", "Trainer._get_num_items_in_batch", count_as_integer),),
+    targets=(
+        Wrap("transformers.trainer", "Trainer._get_num_items_in_batch", notice_count),
+        Wrap(FSDP1_RUNTIME, "_cast_forward_inputs", cast_fsdp1_inputs, only_here=True, demand=PASSES_FLOAT_COUNTS),
+        casts.FSDP2_CAST,
+        *events.each_model(SparedCount),
+    ),
 )
 
 

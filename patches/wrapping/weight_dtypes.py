@@ -2,26 +2,30 @@
 
 from typing import Any
 
-from fsdp_compat.engine import versions
+from fsdp_compat.engine import marks, versions
 from fsdp_compat.engine.library_types import Accelerator, Module, Tensor
 from fsdp_compat.engine.messages import announce, note
-from fsdp_compat.engine.overriding import overriding
+from fsdp_compat.engine.overriding import ordinary_tensors, overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp import dtypes
-from fsdp_compat.fsdp.param_groups import holds_packed
+from fsdp_compat.features.optimizers.table import live_optimizers
+from fsdp_compat.fsdp import dtypes, events
+from fsdp_compat.fsdp.param_groups import holds_packed, reshard
 from fsdp_compat.fsdp.quantized import is_4bit
+from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
+from fsdp_compat.fsdp.states import param_groups, precision_of, state_of
 from fsdp_compat.fsdp.targets import FSDP2_GROUP
 from fsdp_compat.fsdp.tensors import is_dtensor
-from fsdp_compat.fsdp.units import is_fsdp2, modules_in, uncompiled
+from fsdp_compat.fsdp.units import is_fsdp2, modules_in, uncompiled, units
+
+_LEFT_NARROW = "_fsdp_compat_left_narrow"  # on the state of a root whose base stock would have cast
 
 
 def prepare_model(original: Original, accelerator: Accelerator, model: Module) -> Any:
     import torch
 
-    # Another model's frozen weights may be unfrozen later, and must then be fp32 like the rest of their unit.
-    stays_frozen = hasattr(model, "peft_config") or not any(param.requires_grad for param in model.parameters())
+    is_base = hasattr(model, "peft_config")  # another frozen model may be a moving average, which needs fp32
     narrow = any(param.element_size() < 4 and not param.requires_grad for param in model.parameters())
-    if accelerator.mixed_precision == "no" or not (stays_frozen and narrow):
+    if accelerator.mixed_precision == "no" or not (is_base and narrow):
         return original(accelerator, model)
     move = model.to
 
@@ -29,11 +33,56 @@ def prepare_model(original: Original, accelerator: Accelerator, model: Module) -
         if args != (torch.float32,) or kwargs:
             return move(*args, **kwargs)
         announce(FROZEN_BASE.id, "frozen weights keep their dtype, and only those that train are cast to fp32")
-        dtypes.GRADIENTS_DIFFER.turn_on()  # if some of the others are unfrozen
+        if is_fsdp2(root := uncompiled(model)):
+            marks.mark(FROZEN_BASE.id, state_of(root), _LEFT_NARROW)
         return model._apply(lambda tensor: tensor.float() if tensor.requires_grad else tensor)
 
     with overriding(model, {"to": to}):
         return original(accelerator, model)
+
+
+class FrozenBase(Handler):
+    """A weight that is unfrozen later gets the fp32 shard that it has on stock."""
+
+    fsdp = 2
+
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model)
+        self.narrow = dtypes.stored_in_16_bits(model.groups)
+
+    @classmethod
+    def start(cls, model: ShardedModel) -> "FrozenBase | None":
+        return cls(model) if _LEFT_NARROW in vars(model.root) else None
+
+    def forward_begun(self, *_: Any) -> None:
+        if any(map(dtypes.trains, self.narrow)):
+            widen_unfrozen(self.model.groups)
+            self.narrow = dtypes.stored_in_16_bits(self.model.groups)
+
+
+def widen_unfrozen(groups: list[Any]) -> None:
+    import torch
+
+    for param, group in dtypes.stored_in_16_bits(groups).items():
+        if not dtypes.trains(param):
+            continue
+        with ordinary_tensors():
+            reshard(group)
+            shard = dtypes.store_in_fp32(group, param)
+            for state in (optimizer.state.get(shard, {}) for optimizer in live_optimizers()):
+                for name, value in state.items():
+                    if torch.is_tensor(value) and value.is_floating_point() and value.element_size() == 2:
+                        state[name] = value.float()
+
+
+def load_model(
+    original: Original, fsdp_plugin: Any, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any
+) -> Any:
+    """A 16-bit shard would round what is loaded into it."""
+    root = uncompiled(model)
+    if is_fsdp2(root) and _LEFT_NARROW in vars(state_of(root)):
+        widen_unfrozen([group for unit in units(root) for group in param_groups(state_of(unit))])
+    return original(fsdp_plugin, accelerator, model, *args, **kwargs)
 
 
 FROZEN_BASE = Patch(
@@ -41,16 +90,22 @@ FROZEN_BASE = Patch(
     fixes="under FSDP2 with mixed precision, a frozen bf16 base stays in bf16",
     symptom="LoRA needs more memory under FSDP2 than under FSDP1, and the base model comes out in fp32",
     needs=("mixed-dtype-units",),
+    after=("resume-weights",),
     cause="""
         Under FSDP2 with mixed precision, accelerate 1.6 to 1.12 casts the whole model to fp32. Only the weights that
-        train need fp32. A frozen bf16 base doubles in memory and in every checkpoint. Delete this patch when those
-        releases are no longer supported.
+        train need fp32. A frozen bf16 base doubles in memory and in every checkpoint. A weight that is unfrozen
+        later is cast before its next pass. Delete this patch when those releases are no longer supported.
     """,
     kind=Kind.REPAIR,
     harm=Harm.MEMORY,
     affects={"accelerate": Range("1.6.0", "1.13.0")},
     upstream="https://github.com/huggingface/accelerate/issues/3844",
-    targets=(Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_model), dtypes.REDUCTION),
+    targets=(
+        Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", prepare_model),
+        Wrap("accelerate.utils.fsdp_utils", "load_fsdp_model", load_model),
+        dtypes.REDUCTION,
+        *events.each_model(FrozenBase),
+    ),
 )
 
 
@@ -62,7 +117,11 @@ def make_master_weights(original: Original, accelerator: Accelerator, model: Mod
     if is_left_out or accelerator.mixed_precision == "no" or getattr(policy, "param_dtype", None) is None:
         return model
     if any(map(lacks_master, model.parameters())):
-        announce(MASTER_WEIGHTS.id, "16-bit weights that train are kept in fp32, which doubles their memory")
+        announce(
+            MASTER_WEIGHTS.id,
+            "16-bit weights that train are kept in fp32, which doubles their memory and their optimizer's; if they "
+            "must stay in 16 bits, turn mixed precision off, or freeze a model that only evaluates",
+        )
         model._apply(lambda tensor: tensor.float() if lacks_master(tensor) else tensor)
         if any(param.element_size() < 4 for param in model.parameters()):
             dtypes.GRADIENTS_DIFFER.turn_on()  # if some of those are unfrozen
@@ -137,13 +196,26 @@ MIXED_UNITS = Patch(
 )
 
 
-def init_frozen_dtypes(original: Original, group: Any) -> None:
-    original(group)
-    floats = [param for param in group.fsdp_params if param.orig_dtype.is_floating_point]
-    is_frozen = not any(param.sharded_param.requires_grad for param in group.fsdp_params)
-    if is_frozen and floats and not differ_in_dtype(floats):
-        note(UNFREEZING.id, "a frozen unit gets the dtypes that its gradients would need")
-        dtypes.reduce_like(group, floats[0])
+class FrozenUnits(Handler):
+    fsdp = 2
+
+    def __init__(self, model: ShardedModel, frozen: dict[Any, Any]) -> None:
+        super().__init__(model)
+        self.frozen = frozen  # each parameter of a frozen group, with that group
+
+    @classmethod
+    def start(cls, model: ShardedModel) -> "FrozenUnits | None":
+        casting = [
+            state for state in model.states if precision_of(state).param_dtype or precision_of(state).reduce_dtype
+        ]
+        groups: list[Any] = [group for state in casting for group in param_groups(state)]
+        frozen = [group for group in groups if not any(map(dtypes.trains, group.fsdp_params))]
+        return cls(model, {param: group for group in frozen for param in group.fsdp_params}) if frozen else None
+
+    def backward_begun(self) -> None:
+        for param in list(filter(dtypes.trains, self.frozen)):
+            note(UNFREEZING.id, "a unit that has been unfrozen gets the dtypes that its gradients need")
+            dtypes.reduce_like(self.frozen.pop(param), param)
 
 
 UNFREEZING = Patch(
@@ -159,5 +231,5 @@ UNFREEZING = Patch(
     harm=Harm.CRASH,
     affects={"torch": Range("2.8.0", "2.14.0")},
     upstream="https://github.com/pytorch/pytorch/issues/186998",
-    targets=(Wrap(FSDP2_GROUP, "FSDPParamGroup._init_mp_dtypes", init_frozen_dtypes),),
+    targets=events.each_model(FrozenUnits),
 )

@@ -22,6 +22,7 @@ class Fractions(torch.nn.Module):
         super().__init__()
         self.head = torch.nn.Linear({width}, 16, bias=False)
         self.register_buffer("phases", 900 + 64 * torch.rand(4, {width}))
+        self.register_buffer("sums", torch.zeros(4, {width}))
 
     def forward(self, times):
         return self.head({angles}.float() % 1).sub(0.01).square().mean()
@@ -39,6 +40,7 @@ NARROW_INPUT = {"width": 8, "angles": "times", "model": "model"}
 ROUNDED = {
     "a wide input": {"width": 64},
     "a table": {"angles": "self.phases"},
+    "a table that adds up": {"angles": "self.sums.add_(900.75)"},
     "a compiled model's input": {"model": "torch.compile(model)"},
 }
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fsdp_compat import FsdpCompatError, rig
 from fsdp_compat.engine.messages import is_announced
-from fsdp_compat.scenarios import jobs, toys
+from fsdp_compat.scenarios import jobs, reference, toys
 
 BOTH = pytest.mark.stacks("latest", "v4.57")
 
@@ -54,6 +54,10 @@ class Net(nn.Module):
     def shifted(self, a, b):
         return self.linear(a) + (b.float() - b.amin()) % 1
 
+    def own_elements(self, a, b):
+        is_largest = b.float() == b.max(1, keepdim=True).values
+        return self.linear(a) + 8 * is_largest + (b.float() - b.median()) % 1 + b.chunk(2, -1)[0].float().mean() % 1
+
     def into_activation(self, a, b):
         return self.linear(a).index_add(0, torch.arange(2, device=a.device), b % 1).lerp(a, 0.5)
 
@@ -71,7 +75,7 @@ def batch():
 
 def exact_inputs(fsdp):
     jobs.launch(fsdp)
-    for body in ("target", "shifted", "into_activation", "recomputed", "reentered"):
+    for body in ("target", "shifted", "own_elements", "into_activation", "recomputed", "reentered"):
         net = Net(body).to(rig.device())
         want = copy.deepcopy(net)(*batch()).item()
         model = jobs.prepare(net, mixed_precision="bf16")[1]
@@ -175,6 +179,108 @@ def test_a_constant_table_does_not_widen_the_activations(on_ranks):
     on_ranks(constant_tables)
 
 
+class Projection(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, direction):
+        ctx.save_for_backward(direction)
+        return x @ direction
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient[..., None] @ ctx.saved_tensors[0][None], None
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.register_buffer("gain", torch.ones(8))
+        self.register_buffer("direction", torch.linspace(0, 1, 8))
+
+    def forward(self, x):
+        hidden = super().forward(x)
+        self.seen = [(hidden * gain).dtype for gain in (self.gain, self.gain[None], self.gain.float())]
+        return Projection.apply(hidden, self.direction).sum()
+
+
+def constant_vectors():
+    jobs.launch(1, auto_wrap_policy="NO_WRAP")
+    jobs.prepare(net := Scaled(), mixed_precision="bf16")[1](batch()[0]).backward()
+    assert net.seen == [torch.bfloat16, torch.bfloat16, torch.float32]
+
+
+@BOTH
+def test_a_vector_of_ones_widens_nothing_and_an_autograd_function_may_use_a_buffer(on_ranks):
+    on_ranks(constant_vectors)
+
+
+def halved_count(fsdp):
+    jobs.launch(fsdp)
+    model, seen = toys.llama(layers=1), []
+    model.model.register_forward_pre_hook(lambda *call: seen.append(call[2]["num_items_in_batch"]), with_kwargs=True)
+    labels = toys.tokens(2, length=131)
+    labels[0, 1] = -100
+    batch = {"input_ids": toys.tokens(2, length=131), "labels": labels}
+    trainer = jobs.trainer(model, batch, max_steps=1, bf16=True, average_tokens_across_devices=True)
+    get_samples = trainer.get_batch_samples
+
+    def halving(*args):
+        samples, count = get_samples(*args)
+        count /= 2
+        return samples, count
+
+    trainer.get_batch_samples = halving
+    trainer.train()
+    assert float(seen[0]) == 259 / 2
+
+
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_the_token_count_may_be_divided_in_place(on_ranks, fsdp):
+    on_ranks(halved_count, fsdp)
+
+
+def runs_of_a_layer():
+    jobs.launch(1, auto_wrap_policy="NO_WRAP")
+    net, runs = toys.llama(use_cache=False).train(), []
+    net.gradient_checkpointing_enable({"use_reentrant": True})
+    net.model.layers[0].mlp.register_forward_hook(lambda *_: runs.append(None))
+    jobs.prepare(net)[1](**toys.mine(toys.lm_batch(2))).loss.backward()
+    assert len(runs) == 2
+
+
+@BOTH
+def test_a_layer_runs_as_often_as_with_reentry(on_ranks):
+    on_ranks(runs_of_a_layer)
+
+
+def frozen_outer_unit(is_root):
+    rig.start()
+    net, batch, has_graph = toys.llama(use_cache=False).requires_grad_(False), toys.lm_batch(4), []
+    for layer in net.model.layers:
+        layer.mlp.requires_grad_(True)
+    want = reference.sgd(net, batch, steps=2)
+    net.enable_input_require_grads()
+    net.gradient_checkpointing_enable({"use_reentrant": True})
+    net.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: has_graph.append(torch.is_grad_enabled()))
+    blocks = [type(net.model.layers[0].mlp)] + ([] if is_root else [type(net.model)])
+    model = jobs.shard(1, net.train(), *blocks)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        model(**toys.mine(batch)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert has_graph[:2] == [False, True]
+    reference.expect_weights(model, want)
+    model.requires_grad_(True)
+    model(**toys.mine(batch)).loss.backward()
+    assert has_graph[-2:] == [True, True]
+
+
+@BOTH
+@pytest.mark.parametrize("is_root", [True, False])
+def test_layers_in_a_frozen_unit_still_reenter(on_ranks, is_root):
+    on_ranks(frozen_outer_unit, is_root)
+
+
 class Headed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -218,7 +324,7 @@ def test_a_module_that_its_model_keeps_in_fp32_computes_in_it(on_ranks):
 def empty_cache():
     jobs.launch(1, auto_wrap_policy="NO_WRAP")
     net = nn.Linear(8, 8)
-    net.register_buffer("cache", torch.zeros(4, 16, 8), persistent=False)
+    net.register_buffer("cache", torch.zeros(4, 16, 8))
     jobs.prepare(net, mixed_precision="bf16")[1](torch.ones(2, 8, device=rig.device()))
     assert net.cache.dtype == torch.bfloat16
 

@@ -1,6 +1,7 @@
 """Jobs whose FSDP2 units hold, gather or reduce several dtypes."""
 
 import copy
+import logging
 
 import pytest
 import torch
@@ -251,6 +252,56 @@ def thaws(adapter):
 )
 def test_frozen_weights_stay_in_bf16_and_may_be_unfrozen(on_ranks, adapter):
     on_ranks(thaws, adapter)
+
+
+def unfrozen_base(resumes):
+    jobs.launch(2, state_dict_type="FULL_STATE_DICT")
+    net, batch = toys.lora(toys.llama().bfloat16()), toys.mine(toys.lm_batch(4))
+    accelerator, model, _ = jobs.prepare(net, mixed_precision="bf16")
+    weights = [net.get_base_model().model.norm.weight, net.get_base_model().model.layers[0].input_layernorm.weight]
+    optimizer = torch.optim.Adagrad(weights, lr=1e-4)  # it has state at once
+    model(**batch).loss.backward()
+    if resumes:
+        accelerator.save_state(folder := str(rig.scratch() / "state"))
+    for weight in weights:
+        weight.requires_grad_(True)
+    if resumes:
+        accelerator.load_state(folder)
+        assert {weight.dtype for weight in weights} == {torch.float32}
+    with torch.no_grad():
+        model(**batch)
+    for _ in range(2):
+        model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for weight in weights:
+        assert 0 < (weight.full_tensor() - 1).abs().max() < 1e-3, "bf16 cannot hold such a step"
+        assert optimizer.state[weight]["sum"].dtype is torch.float32
+
+
+@pytest.mark.stacks("v4.57")
+@pytest.mark.parametrize("resumes", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_base_weight_that_is_unfrozen_after_prepare_trains_in_fp32(on_ranks, resumes):
+    on_ranks(unfrozen_base, resumes)
+
+
+def stays_frozen():
+    records, logger = [], logging.getLogger("fsdp_compat")
+    logger.setLevel(logging.INFO)
+    logger.addFilter(records.append)
+    net = dtype_jobs.gated(torch.float32)
+    net[0].requires_grad_(False)
+    model = jobs.shard(2, net, dtype_jobs.Gated, mp_policy=dtype_jobs.bf16_policy())
+    for is_frozen in (True, False):
+        net[0].requires_grad_(not is_frozen)
+        model(dtype_jobs.rows(2, 7)).sum().backward()
+        assert any("unfrozen-units" in record.getMessage() for record in records) != is_frozen
+
+
+@pytest.mark.long
+@pytest.mark.stacks("v5.6")
+def test_a_frozen_unit_is_left_alone_until_it_trains(on_ranks):
+    on_ranks(stays_frozen)
 
 
 def without_mixed_precision():

@@ -44,13 +44,13 @@ class Counting(nn.Sequential):
         super().__init__(nn.Linear(4, 4), nn.BatchNorm1d(4, momentum=1e-3))
         self.register_buffer("scale", torch.ones(4))
         self.register_buffer("rows", torch.zeros(()), persistent=False)
-        self.register_buffer("moments", torch.zeros(4, 4))
+        self.register_buffer("moments", torch.zeros(1, 4))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         hidden = super().forward(x)
         self.scale.data.mul_(0.999)
         self.rows += 257
-        self.moments.lerp_(torch.full_like(hidden, 3.0), 0.3)
+        self.moments.lerp_(torch.full_like(hidden[:1], 3.0), 0.3)
         return (hidden / self.scale.clone()).sum()
 
 

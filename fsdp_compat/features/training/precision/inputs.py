@@ -14,16 +14,19 @@ from fsdp_compat.fsdp.tensors import as_plain_tensors, is_compiling, map_tensors
 
 ID = "float-inputs"
 _WIDEST_ROW = 32  # timesteps and targets are that narrow; images and features, which lose little, are not
+# These hand out the input's own elements, which a model may subtract from its widened self or compare with it.
 _MOVES = operations(
     "__getitem__ view view_as reshape flatten squeeze unsqueeze expand expand_as broadcast_to permute transpose "
-    "contiguous detach clone repeat repeat_interleave"
+    "contiguous detach clone repeat repeat_interleave t narrow select chunk split unbind flip roll gather "
+    "index_select min max amin amax aminmax median nanmedian kthvalue topk sort cummin cummax"
 )
+_COMPARISONS = operations("eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ searchsorted bucketize")
 _CASTS = operations("to type type_as float double long int")
 _ARITHMETIC = operations(
     "add sub mul div pow neg remainder __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ "
     "__mod__ __pow__ __neg__ log exp sqrt sin cos clamp outer einsum matmul __matmul__ where cat stack mse_loss "
     "l1_loss smooth_l1_loss huber_loss cross_entropy binary_cross_entropy_with_logits kl_div "
-    "abs min max amin amax mean sum std"
+    "abs min max minimum maximum mean sum std var cumsum diff floor ceil round"
 )
 
 
@@ -37,17 +40,34 @@ class Rounded(torch.Tensor):
             if function in (torch.Tensor.__reduce_ex__, torch.Tensor.__deepcopy__, torch.Tensor.__format__):
                 return function(args[0].as_subclass(torch.Tensor), *args[1:])
             result = function(*args, **kwargs)
-            if is_compiling() or type(result) is not torch.Tensor or "out" in kwargs:
+            if is_compiling() or "out" in kwargs:
                 return result
-            if function in _ARITHMETIC:
+            if function in _MOVES and _is_rearranged(args, kwargs, result):
+                return _moved(result, function(args[0].exact, *args[1:], **kwargs))
+            if type(result) is not torch.Tensor:
+                return result
+            if function in _ARITHMETIC or function in _COMPARISONS:
                 return _computed(function, args, kwargs, result)
-            if not args or type(args[0]) is not Rounded:
-                return result
-            if function in _CASTS:
+            if function in _CASTS and args and type(args[0]) is Rounded:
                 return remembering(result, args[0].exact) if result.dtype in HALVES else _widened(args[0]).to(result)
-            if function in _MOVES and is_narrow(result) and not tensors_in(args[1:]):  # a mask would stall the host
-                return remembering(result, function(args[0].exact, *args[1:], **kwargs))
             return result
+
+
+def _is_rearranged(args: Any, kwargs: Any, result: Any) -> bool:
+    """Does the result hold elements of the first argument alone? A mask would stall the host a second time."""
+    if not args or type(args[0]) is not Rounded or args[0].shape != args[0].exact.shape:
+        return False
+    has_only_indices = all(tensor.dtype is torch.long for tensor in tensors_in((args[1:], kwargs)))
+    parts = result if isinstance(result, tuple) else [result]
+    return has_only_indices and any(part.dtype == args[0].dtype and is_narrow(part) for part in parts)
+
+
+def _moved(result: Any, exact: Any) -> Any:
+    if not isinstance(result, tuple):
+        return remembering(result, exact)
+    for part, exact_part in zip(result, exact, strict=True):
+        remembering(part, exact_part)
+    return result
 
 
 def is_narrow(tensor: Tensor) -> bool:
@@ -73,10 +93,11 @@ def _widened(tensor: Tensor) -> Any:
 
 
 def _computed(function: Any, args: Any, kwargs: Any, result: Any) -> Any:
-    """In fp32 if the result is, or if it is narrow and comes from such inputs alone."""
+    """In fp32 if the result or a compared tensor is, or if the result is narrow and comes from such inputs alone."""
     floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
     is_carried = is_narrow(result) and all(type(tensor) is Rounded for tensor in floats)
-    if not is_carried and result.dtype is not torch.float32:
+    deciding = floats if function in _COMPARISONS else [result]
+    if not is_carried and all(tensor.dtype is not torch.float32 for tensor in deciding):
         return result
     args, kwargs = map_tensors(_widened, (args, kwargs))
     exact = function(*args, **kwargs)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from fsdp_compat.engine.library_types import DType, Module
-from fsdp_compat.fsdp.tensors import is_compiling
+from fsdp_compat.fsdp.tensors import base_of, is_compiling
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -32,6 +32,11 @@ PRODUCTS = operations("linear matmul __matmul__ mm bmm conv1d conv2d conv3d")
 WITH_STATISTICS = operations("batch_norm instance_norm")
 # These accept two dtypes, and on some releases their backward pass does not.
 REFUSE_LATER = operations("mse_loss smooth_l1_loss huber_loss soft_margin_loss")
+# With these an fp32 vector widens the activation that it is broadcast to.
+BROADCASTS = operations("add sub mul div addcmul __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__")
+WIDENINGS = operations("float to type")
+# A collective or custom kernel may fill any argument, and a backward pass must not run twice.
+_OPAQUE = ("torch.distributed", "torch._ops", "torch.autograd")
 
 
 class Mending(torch.overrides.TorchFunctionMode):
@@ -41,6 +46,7 @@ class Mending(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.recurrent = recurrent  # the model's RNN modules, which check their input's dtype in Python
         self.has_mended = False
+        self.blank_buffers: set[int] = set()  # the ids of those that are fp32 only in case they are written to
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
@@ -55,13 +61,17 @@ class Mending(torch.overrides.TorchFunctionMode):
         if is_compiling():  # a traced operation cannot be tried, and these never take two dtypes
             args, kwargs = (function in PRODUCTS and _in_one_dtype(function, args, kwargs)) or (args, kwargs)
             return function(*args, **kwargs)
+        if self.blank_buffers and function in BROADCASTS:
+            args = self._with_narrow_buffers(args)
+        elif function in WIDENINGS and args and self._is_blank_buffer(args[0]):
+            args = args[0].detach(), *args[1:]  # the model asks for fp32, so the result must not count as the buffer
         mended = _in_one_dtype(function, args, kwargs) if function in REFUSE_LATER else None
         if not mended:
             try:
                 result = function(*args, **kwargs)
             except RuntimeError as error:
-                # Subclasses mean no memory or a lost rank. A collective or custom kernel may fill any argument.
-                is_opaque = str(getattr(function, "__module__", "")).startswith(("torch.distributed", "torch._ops"))
+                # Subclasses mean no memory or a lost rank.
+                is_opaque = str(getattr(function, "__module__", "")).startswith(_OPAQUE)
                 if type(error) is RuntimeError and not is_opaque:
                     mended = _in_one_dtype(function, args, kwargs)
                 if not mended:
@@ -70,6 +80,20 @@ class Mending(torch.overrides.TorchFunctionMode):
             self.has_mended = True
             result = function(*mended[0], **mended[1])
         return result
+
+    def _is_blank_buffer(self, value: Any) -> bool:
+        return type(value) is torch.Tensor and not self.blank_buffers.isdisjoint((id(value), id(base_of(value))))
+
+    def _with_narrow_buffers(self, args: Any) -> Any:
+        """An activation gets the 16-bit buffer that it gets on stock. What has the buffer's size may be its update."""
+        floats = floats_in(args)
+        largest: Any = max(floats, key=torch.numel, default=None)
+        if type(largest) is not torch.Tensor or largest.dtype not in HALVES:
+            return args
+        return [
+            arg.to(largest.dtype) if self._is_blank_buffer(arg) and arg.dim() and arg.numel() < largest.numel() else arg
+            for arg in args
+        ]
 
     def _cast_sequence(self, module: Module, args: Any) -> Any:
         dtype, floats = module.weight_ih_l0.dtype, floats_in(args[:1])
