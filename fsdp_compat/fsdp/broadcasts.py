@@ -15,6 +15,11 @@ def sync_groups(state: UnitState) -> list[Any]:
     return [group for group in map(vars(state).get, ("_inter_node_pg", "process_group")) if group]
 
 
+def is_ignored(state: UnitState, tensor: Tensor) -> bool:
+    """Such a parameter is not sent, and each rank may have its own."""
+    return tensor in state._ignored_params
+
+
 def is_sent(buffer: Tensor) -> bool:
     return getattr(buffer, _SENT, False)
 

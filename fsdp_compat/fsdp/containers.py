@@ -21,6 +21,7 @@ class Loan:
     def __init__(self, is_root: bool, may_be_recomputed: bool = False) -> None:
         self.is_root, self.may_be_recomputed = is_root, may_be_recomputed
         self._lent: list[tuple[Any, Any, dict[Any, Any]]] = []  # the caller's, the unit's, and what the unit's held
+        self._uncopied: set[int] = set()  # the ids of the caller's own that stand in for FSDP's copies
         self._origins: dict[int, tuple[Any, Any]] = {}  # by id: what the unit got, and what the caller gave
 
     def lend(self, given: Any, got: Any) -> Any:
@@ -35,6 +36,8 @@ class Loan:
             lent = {key: self.lend(before[key], value) for key, value in entries.items()}
             is_same = all(value is before[key] for key, value in lent.items())
             needs_copy = type(got) is type(given) and self._may_hold_back(given)
+            if is_same and not needs_copy and got is not given:
+                self._uncopied.add(id(given))
             got = given if is_same and not needs_copy else _holding(lent, given, got)
             self._origins[id(got)] = got, given
         if not isinstance(got, tuple):
@@ -70,6 +73,8 @@ class Loan:
             if got is not given and (written or removed):
                 is_passed_on = True
                 self._edit(given, got, written, removed, len(before))
+            elif id(given) in self._uncopied and (written or removed):
+                is_passed_on = True
         return added, is_passed_on
 
     def _edit(self, given: Any, got: Any, written: dict[Any, Any], removed: set[Any], length: int) -> None:

@@ -5,9 +5,9 @@ import inspect
 from typing import Any
 
 from fsdp_compat.engine.library_types import Accelerator, Module
-from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.fsdp.units import is_fsdp1, is_sharded, uncompiled
+from fsdp_compat.fsdp.units import is_fsdp1, is_sharded, plain_name, uncompiled
 
 
 def from_wrapped_model(original: Original, accelerator: Accelerator, model: Module, unwrap: bool = True) -> Any:
@@ -54,12 +54,30 @@ def get_state_dict(original: Original, accelerator: Accelerator, model: Module, 
         )
     if hooked_on_any_rank(layout):
         return original(accelerator, model, *args, **kwargs)
-    note(WHOLE_STATE_DICT.id, "the state dict is gathered one tensor at a time, with its ties and plain names")
-    each_node = accelerator.project_configuration.save_on_each_node
-    is_local = not layout.needs_gather and not _saving_to.get()  # then stock gives every rank its own
-    keep = layout.is_leader or is_local or (each_node and accelerator.is_local_main_process)
+    note(WHOLE_STATE_DICT.id, "the state dict is gathered one tensor at a time, with its ties")
+    is_saving, each_node = bool(_saving_to.get()), accelerator.project_configuration.save_on_each_node
+    root = uncompiled(model)
+    gets_it_on_stock = not layout.needs_gather or (is_fsdp1(root) and root.rank == 0)  # of each replica
+    keep = layout.is_leader or (each_node and accelerator.is_local_main_process) or (gets_it_on_stock and not is_saving)
+    if layout.needs_gather and any(len(weight.names) > 1 for weight in layout.weights):
+        announce(
+            WHOLE_STATE_DICT.id,
+            "accelerator.get_state_dict gives tied weights as one tensor, as on one process. Clone them before you "
+            "edit them in place or pass them to safetensors yourself",
+        )
     with unsharded_model(layout, "accelerator.get_state_dict", keep, layout.weights, *_saving_to.get()) as unsharded:
-        return unsharded.state_dict() if keep else {}
+        state = unsharded.state_dict() if keep else {}
+    if layout.fsdp1_units and not is_saving:
+        restore_compiled_names(model, state)
+    return state
+
+
+def restore_compiled_names(model: Module, state: dict[str, Any]) -> None:
+    """FSDP1 leaves torch.compile's prefix in the keys, and the compiled model loads no others."""
+    paths = {plain_name(path): path for path, _ in model.named_modules(remove_duplicate=False)}  # the innermost wins
+    for key in list(state):
+        path, _, leaf = key.rpartition(".")
+        state[plain_name(f"{paths.get(path, path)}.{leaf}".lstrip("."), keep_compiled=True)] = state.pop(key)
 
 
 def save_model(original: Original, accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
@@ -75,13 +93,13 @@ def save_model(original: Original, accelerator: Accelerator, *args: Any, **kwarg
 
 WHOLE_STATE_DICT = Patch(
     id="whole-state-dict",
-    fixes="accelerator.get_state_dict and save_model give one process's keys and ties, on rank 0 only",
+    fixes="accelerator.get_state_dict and save_model give whole weights with their ties",
     symptom="The saved model holds its tied embedding twice, or has keys that start with _orig_mod.",
     cause="""
         Gathering copies each name of a tied tensor separately, so savers store it twice or cannot tell that it is
-        tied. FSDP1 also leaves torch.compile's prefix in the keys, misses the root's tensors on an unwrapped model,
-        refuses an unsharded strategy, and under hybrid sharding builds the whole model once for each replica. Delete
-        this patch when `get_state_dict` returns one process's state dict.
+        tied. FSDP1 also misses the root's tensors on an unwrapped model, and refuses an unsharded strategy. In
+        `save_model` it leaves torch.compile's prefix in the file, and builds the whole model once for each replica.
+        Delete this patch when `get_state_dict` returns one process's state dict.
     """,
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,

@@ -41,7 +41,7 @@ def distribute_region(original: Original, tracker: Any, /, spec: Any, *args: Any
         try:
             yield
             if not is_announced(PATCH.id) and not host.get_state().equal(seeded):
-                announce(PATCH.id, "each shard on the host draws random numbers of its own")
+                announce(PATCH.id, "shards on the host draw as those on the device do, so seed all ranks alike, once")
         finally:
             host.set_state(before)
 

@@ -1,7 +1,7 @@
 """accelerate's RAM-efficient loading under FSDP2."""
 
+import os
 import sys
-import weakref
 from typing import Any
 
 from fsdp_compat.engine.library_types import Accelerator, Module, Tensor
@@ -10,26 +10,22 @@ from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping.policies import offloads
 from fsdp_compat.fsdp.process_groups import Peers
-from fsdp_compat.fsdp.tensors import version_of
-from fsdp_compat.fsdp.units import is_fsdp2, is_sharded, uncompiled
+from fsdp_compat.fsdp.units import Holder, is_fsdp2, is_sharded, uncompiled
 from fsdp_compat.fsdp.weights.module_tree import ModuleTree, restore_tie
 from fsdp_compat.ranks.agreement import from_every_rank
 from fsdp_compat.ranks.votes import largest
 
-_emptied: "weakref.WeakKeyDictionary[Module, set[int]]" = weakref.WeakKeyDictionary()  # the ids of their buffers
 
-
-def to_empty(original: Original, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-    """It leaves junk in the buffers, which no value tells from a rank's own."""
+def zero_the_junk(original: Original, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """No value tells uninitialized memory from a rank's own values, so the ranks that load nothing get zeros."""
     result = original(module, *args, **kwargs)
-    for inner in module.modules() if kwargs.get("recurse", True) else [module]:
-        if inner._non_persistent_buffers_set:
-            _emptied[inner] = set(map(id, inner._buffers.values()))
+    is_efficient = os.environ.get("FSDP_CPU_RAM_EFFICIENT_LOADING", "").lower() in ("true", "yes", "1")
+    if is_efficient and os.environ.get("RANK") != "0":
+        for inner in module.modules() if kwargs.get("recurse", True) else [module]:
+            for name in inner._non_persistent_buffers_set:
+                if inner._buffers.get(name) is not None:
+                    inner._buffers[name].detach().zero_()
     return result
-
-
-def holds_junk(module: Module, buffer: Tensor) -> bool:
-    return id(buffer) in _emptied.get(module, ()) and not version_of(buffer)
 
 
 def from_rank_0(accelerator: Accelerator, tensor: Tensor, like: Any) -> Any:
@@ -79,17 +75,18 @@ def load_full_state_dict(
     return model
 
 
-def perhaps_blank(accelerator: Accelerator, model: Module, slots: list[tuple[Any, str]]) -> list[tuple[Any, str]]:
-    """In a collective, leave out a cache that has grown on some ranks, and values that each rank has set itself."""
-    library = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    loaded = {inner for outer in model.modules() if isinstance(outer, library) for inner in outer.modules()}
+def is_blank(buffer: Tensor) -> bool:
+    return buffer.is_meta or not buffer.any() or bool(buffer.isnan().any())
+
+
+def blank_somewhere(accelerator: Accelerator, slots: list[Holder]) -> list[Holder]:
+    """This is a collective. It leaves out a cache that has grown on some ranks."""
     facts: list[int] = []
     for module, name in slots:
         if (buffer := module._buffers.get(name)) is None or buffer.is_sparse:
             facts += [False, -1, 1]
-            continue
-        is_set = not buffer.is_meta and (accelerator.is_main_process or bool(buffer.any() & ~buffer.isnan().any()))
-        facts += [module in loaded or holds_junk(module, buffer) or not is_set, buffer.numel(), -buffer.numel()]
+        else:
+            facts += [not accelerator.is_main_process and is_blank(buffer), buffer.numel(), -buffer.numel()]
     most = largest(Peers((None,), accelerator.device), facts)
     return [slot for at, slot in enumerate(slots) if most[3 * at] and most[3 * at + 1] == -most[3 * at + 2]]
 
@@ -99,19 +96,21 @@ def send_buffers(original: Original, accelerator: Accelerator, model: Module, *a
         slots = [(module, name) for module in model.modules() for name in sorted(module._non_persistent_buffers_set)]
         differs = False
         if slots:
-            slots = perhaps_blank(accelerator, model, slots)
+            slots = blank_somewhere(accelerator, slots)
         for module, name in slots:
             buffer = module._buffers[name]
-            module._buffers[name] = sent = from_rank_0(accelerator, buffer, buffer)
-            differs = differs or buffer.is_meta or not buffer.equal(sent.to(buffer.device))
+            sent = from_rank_0(accelerator, buffer, buffer)
+            if is_blank(buffer):
+                module._buffers[name] = sent
+                differs = differs or buffer.is_meta or not buffer.equal(sent.to(buffer.device))
         if any(from_every_rank(differs)):
-            announce(BUFFERS.id, "RAM-efficient loading gives rank 0's unsaved buffers to the other ranks too")
+            announce(BUFFERS.id, "RAM-efficient loading gives rank 0's unsaved buffers to the ranks that hold zeros")
     return original(accelerator, model, *args, **kwargs)
 
 
 BUFFERS = Patch(
     id="ram-efficient-buffers",
-    fixes="RAM-efficient loading under FSDP2 gives every rank rank 0's buffers",
+    fixes="RAM-efficient loading under FSDP2 gives rank 0's buffers to the ranks that have none",
     symptom=(
         "AttributeError: 'Tensor' object has no attribute 'device_mesh'\n"
         "With RAM-efficient loading, the loss is wrong on every rank but the first"
@@ -129,7 +128,14 @@ BUFFERS = Patch(
     upstream="https://github.com/huggingface/accelerate/issues/3898",
     targets=(
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", send_buffers),
-        Wrap("torch.nn.modules.module", "Module.to_empty", to_empty),
+        Wrap("torch.nn.modules.module", "Module.to_empty", zero_the_junk),
+        Wrap(
+            "transformers.modeling_utils",
+            "PreTrainedModel._move_missing_keys_from_meta_to_device",
+            zero_the_junk,
+            when={"transformers": Range("5.0.0", "5.6.0")},  # later ones make zeros themselves
+            optional=True,
+        ),
         Wrap(
             "accelerate.utils.fsdp_utils",
             "fsdp2_load_full_state_dict",

@@ -9,7 +9,7 @@ from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce, is_announced, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp import broadcasts
-from fsdp_compat.fsdp.broadcasts import is_sent, sync_groups
+from fsdp_compat.fsdp.broadcasts import is_ignored, is_sent, sync_groups
 from fsdp_compat.fsdp.targets import FSDP1, FSDP1_INIT
 from fsdp_compat.fsdp.tensor_table import SWAPS, TensorTable
 from fsdp_compat.fsdp.weights.module_tree import ModuleTree, Tie, put_tensor, restore_tie, tensor_at
@@ -156,7 +156,7 @@ def init_process_groups(original: Original, state: Any, *args: Any, **kwargs: An
         paths = [list(map(tree.name, tie)) for tie in ties]
         for group in sync_groups(state):
             paths = from_first_rank(paths, group, compute_device(tree.root, call.get("device_id")))
-        adopt(tree, ties, paths)
+        adopt(state, tree, ties, paths)
     return result
 
 
@@ -169,16 +169,17 @@ def compute_device(model: Module, device_id: Any) -> Any:
     return next((p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")), None)
 
 
-def adopt(tree: ModuleTree, own_ties: list[Tie], paths: list[list[str]]) -> None:
+def adopt(state: Any, tree: ModuleTree, own_ties: list[Tie], paths: list[list[str]]) -> None:
     tie_of = {path: names[0] for names in paths for path in names}
     for tie in own_ties:  # `to` on rank 0 alone takes shared buffers apart there
         first, *others = (tie_of.get(path, path) for path in map(tree.name, tie))
         for holder, other in zip(tie[1:], others, strict=True):
-            if other != first:
+            if other != first and not is_ignored(state, tensor_at(holder)):
                 put_tensor(holder, copy.deepcopy(tensor_at(holder)))
     for names in paths:
         tie = [holder for holder in map(tree.holder, names) if holder]
-        if is_apart(tie):
+        is_synced = any(tensor is not None and not is_ignored(state, tensor) for tensor in map(tensor_at, tie))
+        if is_synced and is_apart(tie):
             note(TIES_FROM_RANK_ZERO.id, "every rank takes rank 0's ties")
             restore_tie(tie)
 

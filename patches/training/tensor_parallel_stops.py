@@ -2,29 +2,44 @@
 
 from typing import Any
 
+from fsdp_compat.engine import marks
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Module, Trainer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.checkpoints.trainers import is_overridden
+from fsdp_compat.features.loading.checksums import checksum
 from fsdp_compat.features.training.token_counts import keeps_rows_whole, tensor_ranks
-from fsdp_compat.fsdp.tensors import is_dtensor
+from fsdp_compat.fsdp.tensors import is_dtensor, tensors_in
+from fsdp_compat.ranks.agreement import from_every_rank
 
 
 def check_loader(original: Original, trainer: Trainer, args: Any, dataloader: Any, *others: Any, **kwargs: Any) -> Any:
     from accelerate.data_loader import DataLoaderDispatcher
 
     is_dispatched = isinstance(dataloader, DataLoaderDispatcher) and not dataloader.split_batches
-    is_shared = is_dispatched and 1 < tensor_ranks(trainer) < args.world_size and keeps_rows_whole(trainer)
-    if is_shared and not is_overridden(trainer, "get_batch_samples"):  # an override may take each rank's own rows
-        note(DISPATCH.id, "a loader that gives all ranks the same batch is refused")
-        raise FsdpCompatError(
-            "With tensor parallelism, accelerate sends each batch of an iterable dataset to all the ranks, so a step "
-            f"would see {args.world_size // tensor_ranks(trainer)} times fewer rows than Trainer reports. Pass "
-            "accelerator_config={'dispatch_batches': False}, and let the dataset yield the same rows on every rank. "
-            f"If the smaller batch is what you mean, set FSDP_COMPAT_DISABLE={DISPATCH.id}."
-        )
+    if is_dispatched and 1 < tensor_ranks(trainer) < args.world_size and keeps_rows_whole(trainer):
+        check_first_batch(trainer.model, args.world_size // tensor_ranks(trainer))
     return original(trainer, args, dataloader, *others, **kwargs)
+
+
+def check_first_batch(model: Module, data_ranks: int) -> None:
+    """The script may take each rank's own rows on the way, so only what reaches the model tells."""
+
+    def check(module: Module, args: Any, kwargs: Any) -> None:
+        if not module.training:
+            return
+        hook.remove()
+        if len(set(from_every_rank(checksum(tensors_in((args, kwargs)))))) == 1:
+            note(DISPATCH.id, "a loader that gives all ranks the same batch is refused")
+            raise FsdpCompatError(
+                "With tensor parallelism, accelerate sends each batch of an iterable dataset to all the ranks, so a "
+                f"step would see {data_ranks} times fewer rows than Trainer reports. Pass "
+                "accelerator_config={'dispatch_batches': False}, and let the dataset yield the same rows on every "
+                f"rank. If the smaller batch is what you mean, set FSDP_COMPAT_DISABLE={DISPATCH.id}."
+            )
+
+    hook = model.register_forward_pre_hook(check, prepend=True, with_kwargs=True)
+    marks.on_undo(DISPATCH.id, model, lambda _: hook.remove())
 
 
 DISPATCH = Patch(
@@ -40,6 +55,7 @@ DISPATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"transformers": Range("4.56.0")},
     targets=(Wrap("transformers.trainer", "Trainer.set_initial_training_values", check_loader),),
+    collective="with an iterable dataset and tensor parallelism, one small exchange in the first pass",
 )
 
 

@@ -36,6 +36,10 @@ def apply(arguments: Any, config: dict[str, Any], words: list[str], launched: bo
     reading = Reading(config, words, version)
     if reading.version == 2 and version != 2:
         reading.settings.setdefault("reshard_after_forward", True)  # the launcher exported an FSDP1 strategy
+    if arguments.save_only_model:
+        reading.keep_format_for_model_alone(fields or {}, version)
+    if arguments.gradient_checkpointing and not on_stock("activation_checkpointing", fields or {}, version):
+        reading.drop_second_checkpointing()
     stock = {name: on_stock(name, fields or {}, version) for name in reading.settings}
     if reading.version == 2 and not stock.get("cpu_offload", True):
         reading.drop_offload_without_host_backend()

@@ -101,7 +101,11 @@ def post_forward(original: Original, state: Any, /, *args: Any, **kwargs: Any) -
         if added:  # they are outputs too, and FSDP has not seen them
             late_hooks.hook_missed_outputs(state, added, PATCH.id)
         if is_passed_on:
-            announce(PATCH.id, "a unit has edited a list or dict that FSDP had copied, and its caller gets the edit")
+            announce(
+                PATCH.id,
+                "a unit's edits of a list or dict reach its caller, as on one process. To hide them, also from a "
+                "recomputation, let the unit edit a copy",
+            )
     return output
 
 

@@ -254,7 +254,7 @@ def own_values_in_an_emptied_buffer():
     jobs.launch(2, transformer_cls_to_wrap="Block", cpu_ram_efficient_loading=True)
     net = tricky.build("plain")
     net.register_buffer("expert", torch.tensor(0), persistent=False)
-    net.to_empty(device="cpu").expert.fill_(rig.rank() + 1)
+    net.to_empty(device="cpu").expert.data.fill_(rig.rank() + 1)
     jobs.prepare(net)
     assert net.expert == rig.rank() + 1
 
@@ -419,7 +419,8 @@ def emptied_buffer():
     net = tricky.build("buffers")
     table = net.layers[0].table.clone()
     if rig.rank():
-        net.to_empty(device="cpu").layers[0].table.data.fill_(3.0)  # it stands for junk, which no write made
+        torch.empty_like = lambda tensor, **options: torch.full_like(tensor, 3, **options)  # junk that is never zero
+        net.to_empty(device="cpu").double().float()
     jobs.prepare(net)
     assert net.layers[0].table.equal(table)
 

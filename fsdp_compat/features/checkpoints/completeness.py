@@ -41,13 +41,15 @@ def check_trainer_files(trainer: Trainer, folder: Path) -> None:
     _require([folder / STATE_FILE])
     if is_overridden(trainer, "_load_optimizer_and_scheduler"):
         return
-    if not as_rank_0_sees(lambda: any(any(folder.glob(f"{stem}*")) for stem in (OPTIMIZER, "scheduler"))):
-        warn_once(f"{folder} holds only a model, so the optimizer and the learning rate schedule start afresh")
-        return
-    if not is_overridden(trainer, "_save_optimizer_and_scheduler"):  # it may leave the optimizer out on purpose
+    if not on_any_rank(any(folder.glob(f"{OPTIMIZER}*"))):  # people delete it to save room, or to start afresh
+        warn_once(f"{folder} holds no optimizer, so the optimizer and the learning rate schedule start afresh")
+        if not on_any_rank(any(folder.glob("rng_state*"))):
+            return
+    elif not is_overridden(trainer, "_save_optimizer_and_scheduler"):
         if plugin is not None or not first_existing([folder / "optimizer.pt"]):  # Trainer reads that without a plugin
             _check_optimizer(plugin, folder, 0)
-        _require([folder / "scheduler.pt", *folder.glob("scaler.pt")])
+        afresh = " To start the optimizer and the schedule afresh, delete the optimizer's files too."
+        _require([folder / "scheduler.pt", *folder.glob("scaler.pt")], afresh)
     if not is_overridden(trainer, "_load_rng_state"):
         suffix = f"_{args.process_index}" if args.world_size > 1 else ""
         _check_random_state(folder / f"rng_state{suffix}.pth")
@@ -75,7 +77,7 @@ def _check_optimizer(plugin: FsdpPlugin | None, folder: Path, index: int) -> Non
         raise place.missing(
             "optimizer",
             " To go on with these weights and a new optimizer, load them with from_pretrained or accelerate's "
-            "load_fsdp_model. Trainer also resumes without one if scheduler.pt is deleted too.",
+            "load_fsdp_model.",
         )
     path, is_folder = found
     if is_folder:
@@ -84,9 +86,10 @@ def _check_optimizer(plugin: FsdpPlugin | None, folder: Path, index: int) -> Non
         raise FsdpCompatError(problem)
 
 
-def _require(files: list[Path]) -> None:
+def _require(files: list[Path], advice: str = "") -> None:
     kind = FsdpCompatError if all(file.is_file() for file in files) else FileNotFoundError
-    raise_together(next(filter(None, map(_problem, files)), None), kind=kind)
+    problem = next(filter(None, map(_problem, files)), None)
+    raise_together(problem and problem + advice, kind=kind)
 
 
 def _check_random_state(file: Path) -> None:

@@ -157,6 +157,19 @@ class Reading:
             way_out = 'call init_process_group("cuda:nccl,cpu:gloo") first'
             self._drop("cpu_offload", f"FSDP2's offload needs a CPU back end; {way_out}")
 
+    def keep_format_for_model_alone(self, fields: Mapping[str, Any], stock_version: int) -> None:
+        """Trainer refuses `save_only_model` with sharded checkpoints, which are also FSDP2's default."""
+        name = "state_dict_type"
+        stock, chosen = on_stock(name, fields, stock_version), self.settings.get(name)
+        if (chosen or on_stock(name, fields, self.version)) == "SHARDED_STATE_DICT" != stock:
+            self.settings[name] = stock
+            if chosen:
+                self.advice[name] = "Trainer does not take it with save_only_model; remove one of the two"
+
+    def drop_second_checkpointing(self) -> None:
+        if self.settings.get("activation_checkpointing"):
+            self._drop("activation_checkpointing", "Trainer does not take it with gradient_checkpointing; remove one")
+
     def _parse(self, written: str, value: Any) -> None:
         name = written.removeprefix("fsdp_")
         name = ALIASES.get(name, name)

@@ -16,18 +16,18 @@ class StreamedRows(torch.utils.data.IterableDataset):
 
 def train(layout: str) -> str:
     base, batch = toys.llama(), toys.lm_batch(layouts.ROWS)
-    model = layouts.loaded(layout, base)
 
-    def run(**options: object) -> None:
+    def run(**options: object) -> str:
+        model = layouts.loaded(layout, base)
         trainer = layouts.trainer_of(layout, model, batch, max_steps=1, **options)
         trainer.train_dataset = StreamedRows()
         trainer.train()
+        return reference.expect_weights(model, reference.adam(base, batch, 1))
 
     try:
-        run()
+        return run()
     except FsdpCompatError:
-        run(accelerator_config={"dispatch_batches": False})
-    return reference.expect_weights(model, reference.adam(base, batch, 1))
+        return run(accelerator_config={"dispatch_batches": False})
 
 
 CASES = [
