@@ -71,6 +71,15 @@ def has_replaced_shard(group: ParamGroup) -> bool:
     return any(shard.numel() and shard.untyped_storage().data_ptr() != home for shard in shards_of(group))
 
 
+def matches_copies(handle: ParamGroup) -> bool:
+    """Would this rank add to a new gather just what FSDP1's copies hold? The host waits for the device."""
+    if has_replaced_shard(handle):
+        handle._writeback_orig_params()
+    flat = handle.flat_param
+    copies = [getattr(flat, name) for name in _WHOLE if _is_allocated(handle, name)]
+    return all(copy.chunk(handle.world_size)[handle.rank].equal(flat._local_shard.to(copy)) for copy in copies)
+
+
 def is_for_inference_only(state: UnitState) -> bool:
     """Was this FSDP1 unit, or the first with parameters in it, sharded in inference mode?"""
     handle = state._handle or next((unit._handle for unit in units(state) if is_fsdp1(unit) and unit._handle), None)

@@ -1,9 +1,11 @@
 """Weights that a pass leaves gathered: they serve the next pass, as on stock, until a shard changes under them.
 
 A change shows as an optimizer's step, or in the version counter of a shard or of its `.data`. None takes a collective
-or a read of the device, so passes cost what they do on stock, and may be out of step wherever they may there.
+or a read of the device, so passes cost what they do on stock, and may be out of step wherever they may there. Only
+after a write that some ranks may have passed over are the values compared.
 """
 
+import math
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -12,14 +14,23 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Optimizer, Tensor
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.engine.overriding import ordinary_tensors
+from fsdp_compat.features.generate import edit_verdicts
 from fsdp_compat.features.optimizers.step_hooks import StepWatch
 from fsdp_compat.features.training.stray_gradients import StrayGradients
-from fsdp_compat.fsdp.param_groups import copies_of, is_resting, reshard, shards_of, versions_of
+from fsdp_compat.fsdp.param_groups import (
+    copies_of,
+    is_resting,
+    keeps_original_parameters,
+    matches_copies,
+    reshard,
+    shards_of,
+    versions_of,
+)
 from fsdp_compat.fsdp.process_groups import peers_of
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel, model_of
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, is_in_pass, is_root, runs_on_copy
 from fsdp_compat.fsdp.tensors import is_dtensor, local_part
-from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+from fsdp_compat.ranks.rendezvous import has_peers
 
 AFTER_EVAL, AFTER_STEP = "stale-after-eval", "stale-after-step"
 CHANGE = "weights that a pass left gathered are gathered again after their shards change"
@@ -36,6 +47,13 @@ class LeftGathered(Handler):
         self._data_writes: Any = None  # to the shards, after a pass without gradients
         self._others: set[ParamGroup] = set()  # what the user has gathered
         self.untouched: list[tuple[Any, Any]] = []  # FSDP2's copies that had no gradient, each with its shard
+        self._has_slices = model.fsdp == 1 and any(map(keeps_original_parameters, model.groups))
+        if self._has_slices and (ranks := self._shard_group()):
+            edit_verdicts.prepare(ranks)
+
+    def _shard_group(self) -> Any:
+        peers = peers_of(self.root)
+        return peers.groups[0] if peers and has_peers(peers.groups[0]) else None
 
     @property
     def groups(self) -> list[ParamGroup]:
@@ -52,7 +70,7 @@ class LeftGathered(Handler):
         if patch_id == AFTER_EVAL and left and (not self._data_writes or self._versions.keys() != set(left)):
             self._watch_data(left)
         elif self._data_writes:
-            self._data_writes.was_assigned = False  # FSDP1 assigns in every pass
+            self._data_writes.assigned.clear()  # FSDP1 assigns in every pass
         self._versions = {group: self._versions.get(group) or versions_of(group) for group in left}
         self.untouched = []
         if patch_id == AFTER_EVAL:
@@ -78,7 +96,7 @@ class LeftGathered(Handler):
 
     def is_stale(self) -> bool:
         groups = self.groups
-        if groups and self._data_writes and (self._data_writes.was_assigned or self._data_writes.count()):
+        if groups and self._data_writes and (self._data_writes.assigned or self._data_writes.count()):
             return True
         return any(self._versions[group] != versions_of(group) for group in groups)
 
@@ -87,12 +105,31 @@ class LeftGathered(Handler):
         if not self._versions:
             return
         self._versions = {group: self._versions[group] for group in self.groups}
-        if self.is_stale():
-            if peers := peers_of(self.root):  # a rank that gathered alone would hang
-                way_out = "Make the edit on every rank, also on one whose part of the weight is empty."
-                wait_for_all_ranks("A forward pass after an edit of the weights", way_out, peers.groups[0])
+        if not self.is_stale():
+            return
+        ranks = self._shard_group()  # one of them that gathered alone would hang
+        if not ranks or edit_verdicts.meet_to_gather(ranks, self._holders_of_written(), self._has_changed):
             announce(self.patch_id, CHANGE)
             self.free(self.groups)
+            return
+        self._versions = {group: versions_of(group) for group in self._versions}
+        if self._data_writes:
+            self._data_writes.restart()
+
+    def _holders_of_written(self) -> set[range]:
+        """Find the ranks that hold each of FSDP1's original parameters that was written."""
+        from fsdp_compat.fsdp.weights.flat_parameters import slots
+
+        if not self._has_slices:
+            return set()
+        written = {*self._data_writes.counts(), *self._data_writes.assigned} if self._data_writes else set()
+        for group, before in self._versions.items():
+            written.update(key for key, *_ in set(versions_of(group)).difference(before))
+        found = (slot for state in self.model.states for slot in slots(state))
+        return {slot.ranks for slot in found if id(slot.parameter) in written and math.prod(slot.shape)}
+
+    def _has_changed(self) -> bool:
+        return not all(map(matches_copies, self.groups))
 
     def free(self, groups: list[ParamGroup]) -> None:
         with ordinary_tensors():
