@@ -73,6 +73,14 @@ class ForwardEdits(Handler):
             watch.finish()
             self.gathered_by_user.add(watch)
 
+    def keep(self, state: UnitState) -> None:
+        for watch in self._watches_of(state):
+            watch.keep()
+
+    def discard(self, state: UnitState) -> None:
+        for watch in self._watches_of(state):
+            watch.discard()
+
     def for_own_copies(self, state: UnitState) -> Callable[[contextlib.ExitStack], None]:
         """Call it before FSDP is taken out of a unit, and its result whenever the unit gets a copy of our making."""
         parts = {watch: watch.parts() for watch in self._watches_of(state) if watch not in self.gathered_by_user}

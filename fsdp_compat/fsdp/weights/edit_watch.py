@@ -9,6 +9,7 @@ import torch
 
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.fsdp.param_groups import KEEP_EDITS, has_shards
+from fsdp_compat.fsdp.replicas import replicated_over
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, device_of, fsdp_version
 from fsdp_compat.fsdp.weights.edited_copies import OwnPart, WatchedCopy, own_parts, start_watching
 
@@ -25,7 +26,10 @@ class EditWatch:
         self._until_backward = contextlib.ExitStack()
 
     def parts(self) -> list[OwnPart]:
-        return list(own_parts(self.state, self.group))
+        """`max_norm` rescales the rows that this rank looks up, which would set replicas apart."""
+        parts = list(own_parts(self.state, self.group))
+        others = [part for part in parts if not any(_has_max_norm(module) for module, _ in part.holders)]
+        return others if len(others) < len(parts) and replicated_over(self.state, self.group) else parts
 
     def in_each_call(self, stack: contextlib.ExitStack) -> None:
         """Watch the unit's forward passes until the stack is closed."""
@@ -53,13 +57,18 @@ class EditWatch:
             self._until_freed = contextlib.ExitStack()
             self._until_freed.enter_context(overriding(self.group, {"_to_sharded": free, KEEP_EDITS: self.keep}))
 
+    def discard(self) -> None:
+        """Stop watching what FSDP2 has left on the modules, and keep no edit of it."""
+        if self._until_freed:
+            self._stop()
+
     def keep(self) -> None:
         self._keep(self._copies)
 
     def _keep(self, copies: list[WatchedCopy]) -> list[WatchedCopy]:
         if written := [copy for copy in copies if copy.keep_edit()]:
             self._gather_after_writes()
-            self._on_edit(self, written[0].part.holder[0])
+            self._on_edit(self, written[0].part.holders[0][0])
         return written
 
     def _watch_undoing(self, edited: list[WatchedCopy]) -> None:
@@ -81,6 +90,9 @@ class EditWatch:
 
     def _end_call(self) -> None:
         self.keep()
+        self._stop()
+
+    def _stop(self) -> None:
         for copy in self._copies:
             copy.writes.close()
         stack, self._until_freed, self._copies = self._until_freed, None, []
@@ -117,3 +129,7 @@ class EditWatch:
             streams = self.group.comm_ctx.all_gather_copy_in_stream, self.group.comm_ctx.all_gather_stream
         for stream in streams:
             stream.wait_stream(getattr(torch, device.type).current_stream())
+
+
+def _has_max_norm(module: Any) -> bool:
+    return isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.max_norm is not None

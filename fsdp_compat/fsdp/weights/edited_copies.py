@@ -17,7 +17,7 @@ from fsdp_compat.fsdp.weights import flat_parameters
 class OwnPart(NamedTuple):
     """This rank's elements of one weight."""
 
-    holder: Holder
+    holders: list[Holder]
     shape: tuple[int, ...]  # of the whole weight
     shard: Any
     cut: Callable[[Any], Any]  # finds them in the whole weight
@@ -30,7 +30,7 @@ def own_parts(state: UnitState, group: ParamGroup) -> Iterator[OwnPart]:
             for slot in flat_parameters.slots(state):
                 part = slot.in_own_shard()
                 cut = functools.partial(_run_of, part.start, part.local.numel())
-                yield OwnPart(slot.holders[0], slot.shape, part.local, cut)
+                yield OwnPart(slot.holders, slot.shape, part.local, cut)
         return
     for param in group.fsdp_params:
         shard, info = local_part(param.sharded_param), param._module_info
@@ -38,7 +38,8 @@ def own_parts(state: UnitState, group: ParamGroup) -> Iterator[OwnPart]:
             dim = getattr(getattr(param, "fsdp_placement", None), "dim", 0)
             ranks, rank = getattr(param.mesh_info, "shard_mesh_size", 1), getattr(param.mesh_info, "shard_mesh_rank", 0)
             cut = functools.partial(_chunk_of, dim, ranks, rank)
-            yield OwnPart((info.module, info.param_name), tuple(param._orig_size), shard, cut, param.sharded_param)
+            holders = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names, strict=True)]
+            yield OwnPart(holders, tuple(param._orig_size), shard, cut, param.sharded_param)
 
 
 def _run_of(start: int, count: int, whole: Tensor) -> Any:
@@ -112,7 +113,7 @@ def start_watching(parts: list[OwnPart]) -> list[WatchedCopy]:
     """Begin with the weights that the modules hold now."""
     copies = []
     for part in parts:
-        module, name = part.holder
+        module, name = part.holders[0]
         tensor = vars(module).get(name, module._parameters.get(name))
         local = local_part(tensor)
         if type(local) in (torch.Tensor, torch.nn.Parameter) and tuple(local.shape) == part.shape:

@@ -74,6 +74,7 @@ def after_evaluation() -> str:
                 one(**rows)
         for parameter in one.parameters():
             parameter.data.mul_(0.5)
+        train(one, rows, steps=1)
     return reference.expect_weights(model, alone)
 
 
