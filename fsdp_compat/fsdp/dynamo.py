@@ -15,6 +15,7 @@ from typing import Any
 import wrapt
 
 from fsdp_compat.engine.aliases import function_in
+from fsdp_compat.fsdp import events
 
 
 def install() -> None:
@@ -32,6 +33,13 @@ def _mark_package(eval_frame: ModuleType) -> None:
     if hasattr(eval_frame, "skip_code"):
         for name in _module_names(os.path.dirname(os.path.dirname(__file__)), "fsdp_compat"):
             wrapt.register_post_import_hook(functools.partial(_mark, eval_frame.skip_code), name)
+    if hasattr(eval_frame, "set_code_exec_strategy"):
+        from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+        # These never run the model. What their handlers import and call of the standard library is left alone too.
+        with_callees = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        for wrapper in (events._lazy_init, events._share_state, events._root_pre_forward, events._post_forward):
+            eval_frame.set_code_exec_strategy(wrapper.__code__, with_callees)
 
 
 def _module_names(folder: str, package: str) -> Iterator[str]:
