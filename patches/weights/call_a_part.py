@@ -1,12 +1,13 @@
 """Weights that are used outside a forward pass of the whole model."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 from fsdp_compat.engine import marks
 from fsdp_compat.engine.library_types import Trainer
-from fsdp_compat.engine.messages import note
+from fsdp_compat.engine.messages import announce, is_announced, note
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.weights.part_calls import (
     ID,
@@ -15,7 +16,7 @@ from fsdp_compat.features.weights.part_calls import (
 )
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.owners import own_modules, states_around
-from fsdp_compat.fsdp.param_groups import keeps_original_parameters
+from fsdp_compat.fsdp.param_groups import has_shards, keeps_original_parameters
 from fsdp_compat.fsdp.passes import unit_calls
 from fsdp_compat.fsdp.passes.unit_calls import INTERCEPTOR, Interceptor
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
@@ -78,6 +79,7 @@ PATCH = Patch(
 )
 
 
+READS_WHOLE = "compute_loss gets the root's weights whole, not this rank's slices, so do not sum them over the ranks"
 HAS_OWN_LOSS = Demand()
 _in_loss: dict[UnitState, contextlib.ExitStack] = {}  # for each root whose Trainer computes a loss, what ends with it
 
@@ -94,12 +96,16 @@ class RootWeights(Handler):
         if self.root in _in_loss and not runs_on_copy(self.root):
             from fsdp_compat.fsdp.weights.edit_watch import EditWatch
             from fsdp_compat.fsdp.weights.editable_views import editable
+            from fsdp_compat.fsdp.weights.noticed_reads import noticing_reads
 
-            note(READS_ROOT.id, "after the model's pass, compute_loss reads the root's weights whole")
             (handle,) = param_groups(self.root)
-            unit_calls.leave_views(handle, editable(unit_calls.views_of_last_pass(handle)))
+            views = editable(unit_calls.views_of_last_pass(handle))
+            unit_calls.leave_views(handle, views)
             watch = EditWatch(self.root, handle, lambda *_: None)  # on stock, an edit here is one of the shard
             watch.until_closed(watch.parts(), _in_loss[self.root])
+            if has_shards(handle) and not is_announced(READS_ROOT.id):
+                say = functools.partial(announce, READS_ROOT.id, READS_WHOLE)
+                _in_loss[self.root].enter_context(noticing_reads([view for *_, view in views], say))
 
     def close(self) -> None:
         unit_calls.drop_views(*param_groups(self.root))
