@@ -12,6 +12,13 @@ def is_dtensor(value: Any) -> bool:
     return hasattr(type(value), "device_mesh") and hasattr(type(value), "placements")
 
 
+def replicates_implicitly() -> bool:
+    """Is this inside DTensor's `implicit_replication`, where a plain tensor may meet a shard?"""
+    from torch.distributed._tensor import DTensor
+
+    return getattr(DTensor._op_dispatcher, "_allow_implicit_replication", False)
+
+
 def local_part(tensor: Tensor) -> Any:
     """Unlike `to_local`, it adds nothing to the autograd graph."""
     return getattr(tensor, "_local_tensor", tensor)

@@ -18,7 +18,7 @@ from fsdp_compat.fsdp.passes.unfinished import end_forward, is_in_forward
 from fsdp_compat.fsdp.sharded_model import Handler
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, is_root, param_groups, runs_on_copy, stage_of
 from fsdp_compat.fsdp.targets import FSDP1, FSDP1_RUNTIME, FSDP2_GROUP, FSDP2_STATE, HAS_FSDP2
-from fsdp_compat.fsdp.units import is_fsdp1, units
+from fsdp_compat.fsdp.units import inner, is_fsdp1, units
 
 WRITES_BACK = "_fsdp_compat_writes_back"
 SUMMONS, INFERENCE = Demand(), Demand()
@@ -44,7 +44,9 @@ def forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any:
     )
     mixed_precision = is_root(unit) or not _fed_full_precision(unit, [*args, *kwargs.values()])
     with Gathering(units(unit), apart=False, mixed_precision=mixed_precision).open():
-        return original(unit, *args, **kwargs)
+        if is_root(unit):
+            return original(unit, *args, **kwargs)
+        return inner(unit)(*args, **kwargs)  # FSDP's forward would only add its backward hooks
 
 
 def _trains_safely(unit: Any) -> bool:

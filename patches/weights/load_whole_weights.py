@@ -37,7 +37,8 @@ def wait_for_peers(layout: Any) -> None:
     wait_for_all_ranks("A load of whole tensors", "Load them on every rank.", layout.group, often_alone=True)
 
 
-def load_state_dict(original: Original, model: Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+def load_state_dict(original: Original, self: Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    model = self  # a caller may pass it under torch's name
     is_ours = isinstance(state_dict, Mapping) and is_sharded(model) and not is_fsdp1(uncompiled(model))
     if not is_ours or (layout := layout_to_load(model)) is None:  # FSDP1's own hooks serve the wrapper
         return original(model, state_dict, *args, **kwargs)

@@ -7,7 +7,7 @@ vote on which units come next, and a rank that has finished goes on voting, and 
 import collections
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ from fsdp_compat.fsdp.states import (
     is_root,
     param_groups,
     runs_on_copy,
+    stage_of,
     state_of,
 )
 from fsdp_compat.fsdp.tensors import map_tensors
@@ -166,8 +167,12 @@ class Gathering:
 
     def _after_forward(self, number: int, trains: bool, module: Module, args: Any, output: Any) -> None:
         self._leave(number)
-        if trains and torch.is_grad_enabled():  # stop a backward pass before it reaches FSDP's hooks
-            map_tensors(_without_backward, output)
+        if trains and torch.is_grad_enabled():
+            state = self.copies[number].state
+            # Stop a backward pass before it reaches FSDP's hooks, if there are any, or else weights that are freed.
+            has_hooks = fsdp_version(state) == 2 or stage_of(state) == "FORWARD_BACKWARD"
+            stop = refuse_backward if has_hooks else functools.partial(_refuse_once_freed, state)
+            map_tensors(functools.partial(_hook_backward, stop), output)
 
     def _gather_next(self, wanted: int | None) -> bool:
         """Free what this rank is not in, and gather the unit that comes next on all. False if none wants any."""
@@ -226,7 +231,13 @@ def _left_by_fsdp1(unit: Any) -> list[ParamGroup]:
     return left_gathered(unit).groups
 
 
-def _without_backward(tensor: torch.Tensor) -> torch.Tensor:
+def _refuse_once_freed(state: UnitState, _: torch.Tensor) -> None:
+    """Until then the inputs may get gradients. The weights refuse theirs."""
+    if not runs_on_copy(state) and stage_of(state) != "SUMMON_FULL_PARAMS":
+        refuse_backward()
+
+
+def _hook_backward(hook: Callable[..., None], tensor: torch.Tensor) -> torch.Tensor:
     if tensor.grad_fn is not None:
-        tensor.register_hook(refuse_backward)
+        tensor.register_hook(hook)
     return tensor

@@ -26,7 +26,7 @@ from fsdp_compat.fsdp.states import (
     stage_of,
     state_of,
 )
-from fsdp_compat.fsdp.tensors import is_dtensor, is_in_backward
+from fsdp_compat.fsdp.tensors import is_dtensor, is_in_backward, replicates_implicitly
 from fsdp_compat.fsdp.units import class_name, is_unit, units
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
@@ -95,7 +95,8 @@ def call_part(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     nested = [group for unit in units(module) for group in param_groups(state_of(unit))]
     trains = torch.is_grad_enabled() and any(s.requires_grad for group in groups + nested for s in shards_of(group))
     is_whole = all(map(unit_calls.has_whole_weights, groups))
-    if any(map(is_dtensor, args)) or not (groups or _needs_root(root, nested, trains)):
+    computes_on_shards = not is_whole and fsdp_version(root) == 2 and replicates_implicitly()
+    if computes_on_shards or any(map(is_dtensor, args)) or not (groups or _needs_root(root, nested, trains)):
         return call(*args, **kwargs)
     if any(unit_calls.holds_other_weights(group, inside, unit_calls.is_unused(root)) for group in groups):
         return call(*args, **kwargs)
