@@ -14,16 +14,14 @@ from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.loading.checksums import checksum
+from fsdp_compat.features.training.comparing import Comparing
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.process_groups import Peers, peers_of
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
-from fsdp_compat.fsdp.states import reduces_gradients
 from fsdp_compat.fsdp.tensors import is_shard
 from fsdp_compat.ranks.votes import largest
 
-# The reducing backward passes that compare, until the weight first moves. Accumulation and warm-up delay that.
-_COMPARING = [2**power for power in range(11)]
 _unchecked: "weakref.WeakKeyDictionary[Module, None]" = weakref.WeakKeyDictionary()  # a block knows no parent
 
 
@@ -32,14 +30,14 @@ def post_init(original: Original, model: Module, *args: Any, **kwargs: Any) -> A
     return original(model, *args, **kwargs)
 
 
-class OutsideEmbeddings(Handler):
+class OutsideEmbeddings(Comparing):
     """Each block is a root of its own, and the first to run watches for all."""
 
     def __init__(self, model: ShardedModel, parent: Module, table: Module, peers: Peers) -> None:
         super().__init__(model)
         self.name = next(name for name, module in parent.named_modules() if module is table)
         self.table, self.peers = weakref.ref(table), peers
-        self.passes = self.at_start = 0
+        self.at_start = 0
 
     @classmethod
     def start(cls, model: ShardedModel) -> Handler | None:
@@ -51,26 +49,21 @@ class OutsideEmbeddings(Handler):
         peers = peers_of(model.root)
         return cls(model, parents[-1], table, peers) if peers and peers.size > 1 and peers.can_talk() else None
 
-    def after_backward(self) -> None:
-        if all(reduces_gradients(self.root)):
-            self.passes += 1
-            if self.passes in _COMPARING:
-                self.compare()
-
     def compare(self) -> None:
         table = self.table()
         own = checksum([] if table is None else [table.weight])
         highest, lowest = map(abs, largest(self.peers, [own, -own]))
         if self.passes == 1:
             self.at_start = own
-        if highest != lowest or own != self.at_start or self.passes == _COMPARING[-1]:
+        if highest != lowest or own != self.at_start:
             self.stand_down()
         if highest != lowest and self.passes > 1:
             note(PATCH.id, "embeddings that lie in no unit have come apart")
             raise FsdpCompatError(
                 f"{self.name}.weight lies in no FSDP unit, so nothing averages its gradient, and the ranks' copies "
                 "have come apart. Shard the whole model too, after its blocks. If each rank is to train its own "
-                f"embeddings, set FSDP_COMPAT_DISABLE={PATCH.id}."
+                "embeddings, give them to that wrap as ignored_params or ignored_modules, or set "
+                f"FSDP_COMPAT_DISABLE={PATCH.id}."
             )
 
 
