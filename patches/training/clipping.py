@@ -3,14 +3,16 @@
 import contextvars
 import itertools
 import operator
+import weakref
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.engine.library_types import Accelerator, Module
+from fsdp_compat.engine.library_types import Accelerator, Module, Trainer
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import old_parameters
+from fsdp_compat.features.training.comparing import COMPARED
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.sharded_model import Handler, live_models
 from fsdp_compat.fsdp.states import device_of
@@ -24,6 +26,7 @@ _NEVER_CLIPS = 1e6  # a bound from here up only measures
 _partial_norms = itertools.count()
 _by_accelerate = contextvars.ContextVar("by_accelerate", default=False)
 _wants_whole_norm = contextvars.ContextVar("wants_whole_norm", default=False)
+_mixed_clips: "weakref.WeakKeyDictionary[Accelerator, int]" = weakref.WeakKeyDictionary()  # how many it has had
 
 
 def clip_in_torch(
@@ -82,9 +85,11 @@ def over_all_ranks(norm: Any) -> Any:
     return whole
 
 
-def clip_in_accelerate(original: Original, accelerator: Accelerator, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+def clip_in_accelerate(
+    original: Original, accelerator: Accelerator, parameters: Any, max_norm: float, *args: Any, **kwargs: Any
+) -> Any:
     if accelerator.distributed_type != "FSDP":
-        return original(accelerator, parameters, *args, **kwargs)
+        return original(accelerator, parameters, max_norm, *args, **kwargs)
     import torch
 
     from fsdp_compat.features.training import gradient_norms as norms
@@ -99,11 +104,37 @@ def clip_in_accelerate(original: Original, accelerator: Accelerator, parameters:
         accelerator.unscale_gradients()
         token = _by_accelerate.set(True)
         try:
-            return torch.nn.utils.clip_grad_norm_(params, *args, **kwargs)
+            return torch.nn.utils.clip_grad_norm_(params, max_norm, *args, **kwargs)
         finally:
             _by_accelerate.reset(token)
     with overriding(accelerator, {"_models": models}):
-        return original(accelerator, params, *args, **kwargs)
+        norm = original(accelerator, params, max_norm, *args, **kwargs)
+    if _mixed_clips.get(accelerator, 0) < COMPARED[-1]:
+        check_mixed_clip(accelerator, params, max_norm, norm)
+    return norm
+
+
+def clip_in_trainer(original: Original, trainer: Trainer, model: Module, max_norm: float) -> Any:
+    norm = original(trainer, model, max_norm)
+    check_mixed_clip(trainer.accelerator, model.parameters(), max_norm, norm)
+    return norm
+
+
+def check_mixed_clip(accelerator: Accelerator, parameters: Any, max_norm: float, norm: Any) -> None:
+    """Newer libraries add up a norm for each mesh themselves, and take whole gradients to be the same on all ranks."""
+    if accelerator.distributed_type != "FSDP" or is_compiling():
+        return
+    _mixed_clips[accelerator] = count = _mixed_clips.get(accelerator, 0) + 1
+    if count not in COMPARED:
+        return
+    from fsdp_compat.features.training.gradient_norms import compare_norms, widest_mesh
+
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    is_settled = len({parameter.device_mesh if is_dtensor(parameter) else None for parameter in trained}) < 2
+    if not is_settled and max_norm < _NEVER_CLIPS:
+        is_settled = compare_norms(local_part(norm).float().to(accelerator.device), widest_mesh(trained), max_norm)
+    if is_settled:
+        _mixed_clips[accelerator] = COMPARED[-1]
 
 
 def as_list(parameters: Any) -> list[Any]:
@@ -142,11 +173,21 @@ BY_NORM = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
-    collective="one all-reduce of a number in each call of torch's clip_grad_norm_ on sharded gradients",
+    collective=(
+        "one all-reduce of a number in each call of torch's clip_grad_norm_ on sharded gradients; under FSDP1 a "
+        "meeting in the first call; and a comparison of the ranks' norms if whole gradients lie beside the shards"
+    ),
     upstream="https://github.com/pytorch/pytorch/issues/72548",
     targets=(
         Wrap("torch.nn.utils.clip_grad", "clip_grad_norm_", clip_in_torch),
         Wrap("accelerate.accelerator", "Accelerator.clip_grad_norm_", clip_in_accelerate, when={"accelerate": Range()}),
+        Wrap(
+            "transformers.trainer",
+            "Trainer._mixed_mesh_grad_norm",
+            clip_in_trainer,
+            when={"transformers": Range("5.7")},
+            optional=True,
+        ),
         # Through its package, so that the public alias `get_total_norm` is made first and stays as it is.
         Wrap(
             "torch.nn.utils",

@@ -1,6 +1,7 @@
 """Clips any mix of FSDP1 shards, FSDP2 shards and whole parameters by the norm that one process would find."""
 
 import math
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,13 +11,21 @@ import torch.distributed as dist
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Device, Tensor
 from fsdp_compat.fsdp.devices import serves_host
-from fsdp_compat.fsdp.param_groups import flat_shards, has_shards, has_whole_gradient, shards_of
+from fsdp_compat.fsdp.param_groups import (
+    flat_shards,
+    has_shards,
+    has_whole_gradient,
+    keeps_original_parameters,
+    shards_of,
+)
 from fsdp_compat.fsdp.process_groups import fsdp1_peers
 from fsdp_compat.fsdp.states import UnitState, groups_under, param_groups, stage_of, states_under
-from fsdp_compat.fsdp.tensors import is_dtensor, norms_of, scale_all
+from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, norms_of, scale_all
+from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 from fsdp_compat.ranks.votes import maximize
 
 Groups = tuple[Any, ...]  # the process groups over which a gradient is split; none for a whole one
+_have_met: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def fsdp1_groups(roots: Iterable[UnitState]) -> dict[int, Groups]:
@@ -35,11 +44,13 @@ def is_out_of_reach(param: Any) -> bool:
 
 
 def may_have_picked_none(roots: Iterable[UnitState]) -> bool:
-    """Could an empty list be this rank's choice of the FSDP1 parameters that have a gradient?"""
-    shards = [shard for root in roots for group in groups_under(root) for shard in shards_of(group)]
-    held = [shard for shard in shards if shard.requires_grad and shard.numel()]
-    has_gradients = not held or any(shard.grad is not None for shard in held)
-    return has_gradients and any(shard.grad is None for shard in shards)
+    """Could an empty list be this rank's choice of the FSDP1 parameters that have a gradient?
+
+    A rank that has all the gradients says so too, since the others cannot know that it has.
+    """
+    groups = [group for root in roots for group in groups_under(root) if keeps_original_parameters(group)]
+    held = [shard for group in groups for shard in shards_of(group) if shard.requires_grad and shard.numel()]
+    return bool(groups) and (not held or any(shard.grad is not None for shard in held))
 
 
 @torch.no_grad()
@@ -54,10 +65,14 @@ def clip(
         if param.grad is not None:
             bucket.append(_local(param))
     ordered = sorted(buckets, key=lambda groups: [dist.get_process_group_ranks(group) for group in groups])
+    if fsdp1 and not is_compiling():
+        _meet_for_first_clip([group for groups in ordered for group in groups])
     parts = torch.stack([_part(buckets[groups], groups, order, device) for groups in ordered])
     norm = parts.max() if order == math.inf else parts.sum() ** (1 / order)
     if len(buckets) > 1:
-        _refuse_unequal(norm, params, ordered, max_norm)
+        mesh_groups = widest_mesh(params)
+        # torch accepts such a list under FSDP1, and is right for as long as nothing is clipped.
+        compare_norms(norm, mesh_groups or max(ordered, key=len), harmless_up_to=0 if mesh_groups else max_norm)
     if strict and not norm.isfinite():
         raise RuntimeError(f"The gradients' norm of order {order} is non-finite, and error_if_nonfinite is set")
     if max_norm != math.inf:
@@ -67,18 +82,36 @@ def clip(
     return norm
 
 
-def _refuse_unequal(norm: Any, params: list[Any], splits: list[Groups], max_norm: float) -> None:
-    """A gradient that lies on fewer ranks than the others is counted once, so it must be the same wherever it lies."""
+def widest_mesh(params: list[Any]) -> Groups:
+    """Return the process groups of the largest mesh that some of these parameters lie on."""
     mesh = max((param.device_mesh for param in params if is_dtensor(param)), key=lambda mesh: mesh.size(), default=None)
-    groups = map(mesh.get_group, range(mesh.ndim)) if mesh is not None else max(splits, key=len)
+    return () if mesh is None else tuple(map(mesh.get_group, range(mesh.ndim)))
+
+
+def compare_norms(norm: Any, groups: Groups, harmless_up_to: float) -> bool:
+    """Return whether all ranks have this norm, and raise if they would clip by different ones.
+
+    A gradient that lies on fewer ranks than the others is counted once, so it must be the same wherever it lies.
+    """
     highest, lowest = maximize(torch.stack([norm, -norm]), groups).abs().tolist()
-    # torch accepts such a list under FSDP1, and is right for as long as nothing is clipped.
-    if highest - lowest > 1e-5 * highest and (mesh is not None or highest > max_norm):
+    differ = highest - lowest > 1e-5 * highest
+    if differ and highest > harmless_up_to:
         raise FsdpCompatError(
             "clip_grad_norm_ got sharded gradients beside others that differ from rank to rank, so the ranks would "
             "clip by different norms. If those parameters are replicas, average their gradients first. If they are "
-            "each rank's own, as local experts are, all-reduce their squared norm and scale the gradients yourself."
+            "each rank's own, as local experts are, all-reduce their squared norm and scale the gradients yourself. "
+            "To clip as the libraries do, set FSDP_COMPAT_DISABLE=clip-grad-norm."
         )
+    return not differ
+
+
+def _meet_for_first_clip(groups: list[Any]) -> None:
+    """A script may leave out the call on a rank that holds no gradient. An all-reduce would then hang."""
+    for group in groups:
+        if group not in _have_met:
+            way_out = "Call it also where the list is empty, or set FSDP_COMPAT_DISABLE=clip-grad-norm."
+            wait_for_all_ranks("clip_grad_norm_", way_out, group)
+            _have_met.add(group)
 
 
 def _mesh_groups(param: Any) -> Groups:
