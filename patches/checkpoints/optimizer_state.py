@@ -8,6 +8,7 @@ from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.tensors import is_dtensor
+from fsdp_compat.fsdp.units import is_sharded
 from fsdp_compat.ranks.agreement import from_every_rank
 
 SAVE_ARGUMENTS = ("fsdp_plugin", "accelerator", "model", "optimizer", "output_dir")
@@ -97,6 +98,8 @@ RESUMING = Patch(
 
 
 def get_state(original: Original, model: Module, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_sharded(model):  # tensor parallelism has DTensors too
+        return original(model, optimizers, *args, **kwargs)
     from fsdp_compat.features.optimizers.first_state import state_before_first_step
 
     added = []

@@ -1,4 +1,4 @@
-"""Jobs that pass through `frozen-optimizer-state` and must stay as they are."""
+"""Jobs that pass through `frozen-optimizer-state` or `unused-optimizer-state` and must stay as they are."""
 
 import copy
 
@@ -50,3 +50,19 @@ def after_a_failed_load():
 
 def test_a_load_that_fails_leaves_the_weight_frozen_and_without_state(on_ranks):
     assert on_ranks(after_a_failed_load) == [[False, False]] * 2
+
+
+def unused_layer_without_fsdp():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    rig.start()
+    model = nn.ModuleList(parallelize_module(nn.Linear(8, 8), rig.mesh(), ColwiseParallel()) for _ in range(2))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model[0](torch.ones(2, 8)).sum().backward()
+    optimizer.step()
+    return list(get_optimizer_state_dict(model, optimizer)["state"])
+
+
+def test_tensor_parallelism_alone_gets_no_state_for_an_unused_layer(on_ranks):
+    assert on_ranks(unused_layer_without_fsdp)[0] == ["0.weight", "0.bias"]
