@@ -63,7 +63,7 @@ def check_groups(optimizer: Optimizer) -> None:
         raise FsdpCompatError(
             "Nothing would be decayed: every parameter group with weight decay is empty, since under FSDP1 all "
             "parameters are flat. Choose the groups before the model is sharded, or by name with "
-            "use_orig_params=True. If no decay is meant, leave out the empty group."
+            "use_orig_params=True. If no decay is meant, set the empty group's weight_decay to 0, or leave it out."
         )
     # A script's own group without decay may be empty on one process too, so only Trainer's word counts.
     if False in unused and (spared := [weight for held in sliced for weight in held if is_spared(*weight.holders[0])]):

@@ -83,7 +83,11 @@ def average_replicas(root: UnitState) -> None:
     if slots := [slot for slots in replicas.values() for slot in slots]:
         from fsdp_compat.features.training.unsharded_parameters import Replicated
 
-        announce(PATCH.id, "the gradients of ignored_modules that start equal on all ranks are averaged over them")
+        announce(
+            PATCH.id,
+            "the gradients of ignored_modules that start equal on all ranks are averaged over them. That is wrong if "
+            "each rank is to train its own, and needless if your script all-reduces them",
+        )
         average_with(root, PATCH.id, Replicated(slots, list(peers.groups), peers.device))
 
 

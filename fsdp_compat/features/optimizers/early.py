@@ -155,7 +155,8 @@ def _flat_problem(optimizer: Optimizer, found: dict[Any, Weight], weights: list[
 
 def _refuse(problem: str, way_out: str) -> None:
     raise FsdpCompatError(
-        f"This optimizer was made before the model was sharded, and cannot train it: {problem}. {way_out}."
+        f"This optimizer was made before the model was sharded, and cannot train it: {problem}. {way_out}. "
+        f"If the script sees to the shards itself, set FSDP_COMPAT_DISABLE={ID}."
     )
 
 
