@@ -14,7 +14,7 @@ from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.loading.checksums import checksum
-from fsdp_compat.features.training.comparing import Comparing
+from fsdp_compat.features.training.comparing import Passes
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.process_groups import Peers, peers_of
@@ -30,14 +30,14 @@ def post_init(original: Original, model: Module, *args: Any, **kwargs: Any) -> A
     return original(model, *args, **kwargs)
 
 
-class OutsideEmbeddings(Comparing):
+class OutsideEmbeddings(Handler):
     """Each block is a root of its own, and the first to run watches for all."""
 
     def __init__(self, model: ShardedModel, parent: Module, table: Module, peers: Peers) -> None:
         super().__init__(model)
         self.name = next(name for name, module in parent.named_modules() if module is table)
         self.table, self.peers = weakref.ref(table), peers
-        self.at_start = 0
+        self.passes, self.at_start = Passes(), 0
 
     @classmethod
     def start(cls, model: ShardedModel) -> Handler | None:
@@ -49,15 +49,17 @@ class OutsideEmbeddings(Comparing):
         peers = peers_of(model.root)
         return cls(model, parents[-1], table, peers) if peers and peers.size > 1 and peers.can_talk() else None
 
-    def compare(self) -> None:
+    def after_backward(self) -> None:
+        if not self.passes.is_compared(self):
+            return
         table = self.table()
         own = checksum([] if table is None else [table.weight])
         highest, lowest = map(abs, largest(self.peers, [own, -own]))
-        if self.passes == 1:
+        if self.passes.count == 1:
             self.at_start = own
         if highest != lowest or own != self.at_start:
             self.stand_down()
-        if highest != lowest and self.passes > 1:
+        if highest != lowest and self.passes.count > 1:
             note(PATCH.id, "embeddings that lie in no unit have come apart")
             raise FsdpCompatError(
                 f"{self.name}.weight lies in no FSDP unit, so nothing averages its gradient, and the ranks' copies "

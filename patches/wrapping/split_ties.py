@@ -6,7 +6,7 @@ from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.training.comparing import Comparing
+from fsdp_compat.features.training.comparing import Passes
 from fsdp_compat.fsdp import events, tensor_table
 from fsdp_compat.fsdp.param_groups import holders_of, is_gathered, shards_of
 from fsdp_compat.fsdp.process_groups import peers_of
@@ -45,18 +45,21 @@ def get_param_module_infos(original: Original, params: Any, *args: Any, **kwargs
     return infos
 
 
-class SplitTies(Comparing):
+class SplitTies(Handler):
     def __init__(self, model: ShardedModel) -> None:
         from fsdp_compat.features.wrapping import split_ties
 
         super().__init__(model)
+        self.passes = Passes()
         self.guards = split_ties.guard_second_holders(model)
         self.copies: list[split_ties.Copy] = []
 
-    def compare(self) -> None:
+    def after_backward(self) -> None:
+        if not self.passes.is_compared(self):
+            return
         from fsdp_compat.features.wrapping import split_ties
 
-        if self.passes == 1:
+        if self.passes.count == 1:
             self.close()
             self.copies = split_ties.copies_in(self.model)
         else:

@@ -7,19 +7,17 @@ from fsdp_compat.fsdp.states import reduces_gradients
 COMPARED = [2**power for power in range(11)]
 
 
-class Comparing(Handler):
-    """It counts the backward passes that reduce, since all ranks make equally many of those."""
+class Passes:
+    """Counts the backward passes that reduce, since all ranks make equally many of those."""
 
-    passes = 0
+    def __init__(self) -> None:
+        self.count = 0
 
-    def after_backward(self) -> None:
-        if all(reduces_gradients(self.root)):
-            self.passes += 1
-            if self.passes == COMPARED[-1]:
-                self.stand_down()
-            if self.passes in COMPARED:
-                self.compare()
-
-    def compare(self) -> None:
-        """It may run a collective, and stands down once it knows."""
-        raise NotImplementedError
+    def is_compared(self, handler: Handler) -> bool:
+        """Call it once after each backward pass. At the last that is compared, the handler stands down."""
+        if not all(reduces_gradients(handler.root)):
+            return False
+        self.count += 1
+        if self.count == COMPARED[-1]:
+            handler.stand_down()
+        return self.count in COMPARED
