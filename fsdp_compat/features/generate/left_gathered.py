@@ -5,7 +5,6 @@ or a read of the device, so passes cost what they do on stock, and may be out of
 after a write that some ranks may have passed over are the values compared.
 """
 
-import math
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -126,7 +125,7 @@ class LeftGathered(Handler):
         for group, before in self._versions.items():
             written.update(key for key, *_ in set(versions_of(group)).difference(before))
         found = (slot for state in self.model.states for slot in slots(state))
-        return {slot.ranks for slot in found if id(slot.parameter) in written and math.prod(slot.shape)}
+        return {slot.ranks for slot in found if id(slot.parameter) in written and 0 not in slot.shape}
 
     def _has_changed(self) -> bool:
         return not all(map(matches_copies, self.groups))
