@@ -38,6 +38,11 @@ def unit_made(handler: Callable[[Any], object]) -> Targets:
     return _targets(_WRAP, (_unit_made, handler))
 
 
+def before_first_pass(handler: Callable[[UnitState, Any], object]) -> Targets:
+    """The handler gets a unit that is called before any use, and so is about to become a root, with its module."""
+    return _targets(_FORWARD, (_before_first_pass, handler))
+
+
 def called_without_inputs(handler: Callable[[], object]) -> Targets:
     """The handler runs ahead of each pass in which a root gets no arguments."""
     return _targets(_FORWARD, (_called_without_inputs, handler))
@@ -128,7 +133,10 @@ def _root_pre_forward(original: Original, state: Any, module: Module, args: Any,
         for handler in _called_without_inputs.handlers:
             handler()
     model = vars(state).get(RECORD)
-    if state._is_root and (model := (model if model and model.is_up_to_date else _catch_up(state))):
+    if state._is_root is None:
+        for handler in reversed(_before_first_pass.handlers):
+            handler(state, module)
+    elif model := (model if model and model.is_up_to_date else _catch_up(state)):
         for listener in model.listeners["before_forward"]:
             listener(module, args, kwargs)
     inputs = original(state, module, args, kwargs)
@@ -236,7 +244,7 @@ def _in_both(fsdp1: str, fsdp2: str, wrapper: Callable[..., Any]) -> tuple[Any, 
 
 
 _before_sharding, _state_made, _unit_made = Event(), Event(), Event(_show_units)
-_before_first_use, _first_use, _before_summon = Event(), Event(_update_models), Event()
+_before_first_pass, _before_first_use, _first_use, _before_summon = Event(), Event(), Event(_update_models), Event()
 _called_without_inputs = Event()
 
 _WRAP = (

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from fsdp_compat.engine.library_types import Module
 from fsdp_compat.fsdp.quantized import is_4bit, is_packed
-from fsdp_compat.fsdp.states import ParamGroup, UnitState, stage_of
+from fsdp_compat.fsdp.states import ParamGroup, UnitState, param_groups, stage_of, state_of
 from fsdp_compat.fsdp.tensors import local_part, version_of
-from fsdp_compat.fsdp.units import is_fsdp1, units
+from fsdp_compat.fsdp.units import is_fsdp1, is_fsdp2, units
 
 KEEP_EDITS = "_fsdp_compat_keep_edits"  # on a group whose gathered copy the user may have edited
 _WHOLE = "_full_param_padded", "_full_prec_full_param_padded"  # where FSDP1 gathers to
@@ -143,6 +144,19 @@ def own_size(unit: Any) -> int:
     if handle is not None:
         return handle.flat_param._unpadded_unsharded_size.numel()
     return sum(param.numel() for param in unit.parameters())
+
+
+def shard_behind(root: Any, module: Module, name: str) -> Any:
+    """What the optimizer trains for this parameter of a module."""
+    for unit in units(root):
+        for group in param_groups(state_of(unit)):
+            if is_fsdp2(unit):
+                for param in group.fsdp_params:
+                    if not group.is_sharded and param.unsharded_param is getattr(module, name):
+                        return param.sharded_param
+            elif group.flat_param._params is None and (module, name) in holders_of(group):
+                return group.flat_param
+    return getattr(module, name)
 
 
 def gather(group: ParamGroup) -> None:

@@ -1,22 +1,28 @@
 """Ties that FSDP would undo: between two units, between two models, or on only some ranks."""
 
+import weakref
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.engine.library_types import Module
+from fsdp_compat.engine.library_types import Module, Optimizer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.training.comparing import Passes
+from fsdp_compat.features.optimizers import pairing, table
+from fsdp_compat.features.optimizers.step_hooks import TIDYING, StepWatch
 from fsdp_compat.fsdp import events, tensor_table
+from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.param_groups import holders_of, is_gathered, shards_of
 from fsdp_compat.fsdp.process_groups import peers_of
-from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
-from fsdp_compat.fsdp.states import NEEDS_NO_GATHER, param_groups, runs_on_copy
+from fsdp_compat.fsdp.sharded_model import Handler
+from fsdp_compat.fsdp.states import NEEDS_NO_GATHER, UnitState, fsdp_version, param_groups, runs_on_copy
 from fsdp_compat.fsdp.targets import FSDP1_INIT, FSDP2_GROUP, HAS_FSDP2
 from fsdp_compat.fsdp.tensors import is_compiling
+from fsdp_compat.fsdp.units import inner
 from fsdp_compat.fsdp.weights.module_tree import ModuleTree
 from fsdp_compat.ranks.agreement import from_every_rank
 from fsdp_compat.ranks.votes import largest
+
+WAYS_OUT = {1: "pass an auto_wrap_policy instead", 2: "pass their modules to one fully_shard call as a list"}
 
 
 def init_fsdp1_unit(original: Original, state: Any, fully_sharded_module: Module, *args: Any, **kwargs: Any) -> Any:
@@ -45,33 +51,55 @@ def get_param_module_infos(original: Original, params: Any, *args: Any, **kwargs
     return infos
 
 
-class SplitTies(Handler):
-    def __init__(self, model: ShardedModel) -> None:
+def check_ties(state: UnitState, module: Module) -> bool:
+    """Returns False if this pass cannot train, so that a later one must be checked."""
+    import torch
+
+    may_train = torch.is_grad_enabled() and bool(inner(module).training or table.live_optimizers())
+    if may_train:
         from fsdp_compat.features.wrapping import split_ties
 
-        super().__init__(model)
-        self.passes = Passes()
-        self.guards = split_ties.guard_second_holders(model)
-        self.copies: list[split_ties.Copy] = []
+        split_ties.refuse_splits(module, WAYS_OUT[fsdp_version(state)])
+    return may_train
 
-    def after_backward(self) -> None:
-        if not self.passes.is_compared(self):
-            return
-        from fsdp_compat.features.wrapping import split_ties
 
-        if self.passes.count == 1:
-            self.close()
-            self.copies = split_ties.copies_in(self.model)
-        else:
-            for copy in self.copies:
-                copy.compare()
-        if all(copy.is_settled for copy in self.copies):
+class LaterPasses(Handler):
+    def before_forward(self, module: Module, *_: Any) -> None:
+        if check_ties(self.root, module):
             self.stand_down()
 
-    def close(self) -> None:
-        while self.guards:
-            self.guards.pop().remove()
 
+class Trained(Handler):
+    """A model that shares a parameter with another may be a teacher, until it has had a backward pass and a step."""
+
+    def after_backward(self) -> None:
+        from fsdp_compat.features.wrapping import split_ties
+
+        self.stand_down()
+        _trained[self] = None
+        if split_ties.has_splits():
+            FIRST_STEPS.add(SPLIT_TIE.id, self)
+
+    def close(self) -> None:
+        _trained.pop(self, None)
+        FIRST_STEPS.remove(self)
+
+
+def before_step(optimizer: Optimizer, *_: Any) -> None:
+    if is_compiling():
+        return
+    from fsdp_compat.features.wrapping import split_ties
+
+    own = set(held_by(optimizer))
+    for waiting in FIRST_STEPS.owners():
+        if any(shard in own for group in waiting.model.groups for shard in shards_of(group)):
+            held = own.union(*map(held_by, table.live_optimizers()))
+            split_ties.refuse_shared([trained.model for trained in _trained], held)
+            FIRST_STEPS.finish(waiting)
+
+
+_trained: "weakref.WeakKeyDictionary[Trained, None]" = weakref.WeakKeyDictionary()
+FIRST_STEPS = StepWatch[Trained](before_step)
 
 SPLIT_TIE = Patch(
     id="split-tie-error",
@@ -83,19 +111,23 @@ SPLIT_TIE = Patch(
     ),
     cause="""
         Two hand-made units that hold one parameter each shard a copy of it, so the tie is lost and the copies train
-        apart. The units exist already and cannot be corrected, so the job stops once both copies have trained and
-        differ, whether they lie in one model or in two. With `use_orig_params` FSDP1 makes no copy, and the job stops
-        as the second holder is about to read a shard. Delete this patch when FSDP1 and FSDP2 refuse such wraps.
+        apart. The units exist already and cannot be corrected, so the first pass that may train stops with an error.
+        If the units lie in two models, it stops when both are about to be stepped. Delete this patch when FSDP1 and
+        FSDP2 refuse such a wrap and name both parameters.
     """,
     kind=Kind.STOP,
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     upstream="https://github.com/pytorch/pytorch/issues/83052",
-    collective="only with a split tie: small all-reduces in a few backward passes, up to the first update of both",
+    collective="only where two FSDP2 models train a parameter that they shared: one small all-reduce in the first step",
     targets=(
         Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_fsdp1_unit),
         Wrap(FSDP2_GROUP, "_get_param_module_infos", get_param_module_infos, when=HAS_FSDP2),
-        *events.each_model(SplitTies),
+        *events.before_first_pass(check_ties),
+        *events.each_model(LaterPasses),
+        *events.each_model(Trained),
+        *TIDYING,
+        pairing.recording(),
         tensor_table.SWAPS,
     ),
 )

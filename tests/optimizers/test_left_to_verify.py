@@ -113,18 +113,6 @@ def test_it_is_flagged_with_the_parameters_name(verify, script, fault):
     assert report.status == 1 and re.search(name, str(report))
 
 
-def test_a_split_tie_of_which_one_copy_trains_is_flagged(verify, script):
-    """tests/wrapping/test_split_ties.py has right jobs in which a copy rests."""
-    wrap = """model
-model.table = nn.Embedding(32, 8).cuda()
-model.table.weight = model.body.weight
-model.body = FSDP(model.body)
-model = FSDP(model)"""
-    optimizer = "torch.optim.SGD(model.body.parameters(), lr=0.1)"
-    report = verify(script(SCRIPT.format(**PLAIN | {"wrap": wrap, "optimizer": optimizer})))
-    assert report.status == 1 and re.search(r"(table|body)\.weight", str(report))
-
-
 def test_a_penalty_of_norms_is_flagged_in_the_first_loss(verify, script):
     report = verify(script(SCRIPT.format(**PLAIN | {"penalty": "0.1 * sum(p.norm() for p in model.parameters())"})))
     assert report.status == 1 and "step 1, in 2 of 2 losses" in str(report)

@@ -2,44 +2,28 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import math
 import weakref
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import nn
 
 from fsdp_compat.engine.errors import FsdpCompatError, error_like
 from fsdp_compat.engine.messages import note
 from fsdp_compat.fsdp.owners import own_modules
-from fsdp_compat.fsdp.process_groups import Peers, common_peers, peers_of
+from fsdp_compat.fsdp.param_groups import shard_behind, shards_of
+from fsdp_compat.fsdp.process_groups import Peers, peers_of
 from fsdp_compat.fsdp.sharded_model import ShardedModel
+from fsdp_compat.fsdp.states import UnitState, device_of, fsdp_version
 from fsdp_compat.fsdp.tensor_table import TensorTable
-from fsdp_compat.fsdp.tensors import is_flattened, local_part
+from fsdp_compat.fsdp.tensors import is_dtensor, local_part
 from fsdp_compat.fsdp.units import Holder, is_of_unit_class, plain_name
-from fsdp_compat.fsdp.weights.index import Layout, Weight
-from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
+from fsdp_compat.ranks.votes import largest
 
 _WeakHolder = tuple["weakref.ref[nn.Module]", str]
 
-ID = "split-tie-error"
-_WAYS_OUT = {1: "pass an auto_wrap_policy instead", 2: "pass their modules to one fully_shard call as a list"}
-_IF_MEANT = f"If they are meant to part, set FSDP_COMPAT_DISABLE={ID}."
-
-
-@dataclasses.dataclass(eq=False)
-class Split:
-    holders: tuple[_WeakHolder, _WeakHolder]  # in the order in which units came for them
-    has_copies: bool  # FSDP1 with `use_orig_params` makes none, and leaves the second holder the first one's shard
-    trained: weakref.WeakValueDictionary[int, Copy] = dataclasses.field(default_factory=weakref.WeakValueDictionary)
-    has_differed: bool = False
-
-
+_IF_MEANT = "If they are meant to part, set FSDP_COMPAT_DISABLE=split-tie-error."
 _taken = TensorTable()  # for each parameter, the holders from which a unit took it
-_splits: list[Split] = []
+_splits: list[tuple[_WeakHolder, _WeakHolder]] = []
 
 
 def own_parameters(unit: nn.Module) -> dict[Holder, nn.Parameter]:
@@ -63,106 +47,68 @@ def check(parameter: nn.Parameter, holder: Holder) -> None:
     if earlier := _taken.get(parameter):
         here = weakref.ref(holder[0]), holder[1]
         if here not in earlier:
-            _splits.append(Split((earlier[0], here), has_copies=not is_flattened(parameter)))
+            _splits.append((earlier[0], here))
 
 
-def guard_second_holders(model: ShardedModel) -> list[Any]:
-    """Hook the modules that hold another unit's shard, and return the handles. One that never runs does no harm."""
-    splits = [split for split in _live_splits() if not split.has_copies]
-    paths = {module: path for path, module in model.module.named_modules()} if splits else {}
-    handles = []
-    for split in [split for split in splits if all(holder() in paths for holder, _ in split.holders)]:
-        names = [plain_name(f"{paths[holder()]}.{name}".lstrip(".")) for holder, name in split.holders]
-        second: Any = split.holders[1][0]()
-        handles.append(second.register_forward_pre_hook(functools.partial(_before_reading_a_shard, names)))
-    return handles
+def refuse_splits(root: nn.Module, way_out: str) -> None:
+    """Call it as training begins. By then a script may have tied the two shards again, or frozen both."""
+    _splits[:] = [split for split in _splits if all(holder() is not None for holder, _ in split)]
+    paths = {module: path for path, module in root.named_modules()} if _splits else {}
+    for split in [split for split in _splits if all(held() in paths for held, _ in split)]:
+        first, second = (shard_behind(root, held(), name) for held, name in split)
+        if (first is second and hasattr(first, "placements")) or not (first.requires_grad or second.requires_grad):
+            _splits.remove(split)
+            continue
+        names = [plain_name(f"{paths[held()]}.{name}".lstrip(".")) for held, name in split]
+        note("split-tie-error", f"the tie of {names[0]} is split")
+        raise error_like(
+            ValueError,  # as newer torch raises
+            f"{names[0]} and {names[1]} are one trainable parameter, and this wrap puts them in different FSDP "
+            f"units, which would train them apart. Leave both to a unit that contains both, or {way_out}. {_IF_MEANT}",
+        )
 
 
-def _before_reading_a_shard(names: list[str], *_: Any) -> None:
-    if torch.is_grad_enabled():  # an evaluation may run inside `summon_full_params`
-        raise _split_in_one_model(names, fsdp=1)
+def has_splits() -> bool:
+    return bool(_splits)
 
 
-def copies_in(model: ShardedModel) -> list[Copy]:
-    """Call it after the model's first backward pass. By then a script may have frozen a copy."""
-    splits = [split for split in _live_splits() if split.has_copies]
-    modules = set(model.module.modules()) if splits else set()
-    sides = [(split, side) for split in splits for side in (0, 1) if split.holders[side][0]() in modules]
-    if not sides:
-        return []
-    trainable = [weight for weight in Layout(model.module).weights if weight.trainable]
-    weights = {(weakref.ref(module), name): weight for weight in trainable for module, name in weight.holders}
-    found = [(split, side, weights.get(split.holders[side])) for split, side in sides]
-    return [Copy(split, side, model, weight) for split, side, weight in found if weight]
+def refuse_shared(models: list[ShardedModel], held: set[Any]) -> None:
+    """Call it ahead of a step, with the models that have had a backward pass and all that the optimizers hold."""
+    trained = [model for model in models if any(shard in held for group in model.groups for shard in shards_of(group))]
+    roots = {model.module: model.root for model in trained}
+    places = {module: (model.module, path) for model in trained for path, module in model.module.named_modules()}
+    for split in [split for split in _splits if all(holder() in places for holder, _ in split)]:
+        sides = [(*places[holder()], holder(), name) for holder, name in split]
+        first, second = (shard_behind(root, holder, name) for root, _, holder, name in sides)
+        if sides[0][0] is sides[1][0] or not all(copy.requires_grad and copy in held for copy in (first, second)):
+            continue
+        if _step_alike(first, second, [roots[root] for root, *_ in sides]):
+            _splits.remove(split)
+            continue
+        names = [plain_name(f"{path}.{name}".lstrip(".")) for _, path, _, name in sides]
+        note("split-tie-error", f"two models train {names[0]}")
+        raise FsdpCompatError(
+            f"{names[0]} of one sharded model and {names[1]} of another were one trainable parameter, and FSDP would "
+            "train it as two. Put both models in one module, and shard that as the root that holds the parameter. "
+            f"{_IF_MEANT}"
+        )
 
 
-class Copy:
-    """One of the two weights that a tie has become. A script may keep them equal itself, or train only one."""
-
-    def __init__(self, split: Split, side: int, model: ShardedModel, weight: Weight) -> None:
-        self.split, self.side, self.model, self.weight = split, side, model, weight
-        self.at_start = self._magnitude()
-        split.trained[side] = self
-
-    @property
-    def is_settled(self) -> bool:
-        return self.split not in _splits
-
-    def compare(self) -> None:
-        """This is a collective. A script may even the copies out after both models' steps, so once is no fault."""
-        other = self.split.trained.get(1 - self.side)
-        if other is None or self.is_settled:
-            return
-        peers = common_peers([peers_of(copy.model.root) for copy in (self, other)])
-        if not peers or not peers.can_talk():
-            return
-        way_out = f"This wrap splits the tie of {self.weight.name}, which the others may lack. {_IF_MEANT}"
-        for group in peers.groups:
-            wait_for_all_ranks("The comparison of a split tie", way_out, group)
-        (start, now), (other_start, other_now) = self._mean_magnitudes(peers), other._mean_magnitudes(peers)
-        updates = abs(now - start), abs(other_now - other_start)
-        if min(updates) <= 1e-9 * start:  # one has yet to be trained
-            return
-        if math.isclose(now, other_now, abs_tol=1e-3 * max(updates)):  # two layouts may round an update differently
-            _splits.remove(self.split)
-            return
-        if self.split.has_differed:
-            raise _trained_apart(self.split.trained[0], self.split.trained[1])
-        self.split.has_differed = True
-
-    def _magnitude(self) -> tuple[float, int]:
-        own = local_part(self.weight.part().local).detach()
-        return own.abs().sum(dtype=torch.float64).item(), own.numel()
-
-    def _mean_magnitudes(self, peers: Peers) -> list[float]:
-        """They are those at the start and now, and do not depend on how the copy is sharded."""
-        totals = torch.tensor([self.at_start, self._magnitude()], dtype=torch.float64, device=peers.device)
-        for group in peers.groups:
-            dist.all_reduce(totals, group=group)
-        return (totals[:, 0] / totals[:, 1]).tolist()
+def _step_alike(first: Any, second: Any, roots: list[UnitState]) -> bool:
+    """A script may have tied FSDP2's shards again, or add up their gradients itself as pipeline stages do."""
+    if first is second:
+        return True
+    if (peers := _peers_of_both(first, second, roots)) is None:
+        return False
+    one, other = local_part(first.grad), local_part(second.grad)
+    differ = one is None or other is None or not one.equal(other)
+    holds_a_part = bool(first.numel() or second.numel())  # FSDP1 gives the other ranks no gradient
+    return not largest(peers, [differ and holds_a_part])[0]
 
 
-def _live_splits() -> list[Split]:
-    _splits[:] = [split for split in _splits if all(holder() is not None for holder, _ in split.holders)]
-    return _splits
-
-
-def _trained_apart(first: Copy, second: Copy) -> FsdpCompatError:
-    names = [first.weight.name, second.weight.name]
-    if first.model is second.model:
-        return _split_in_one_model(names, first.model.fsdp)
-    note(ID, f"two models train {names[0]}")
-    return FsdpCompatError(
-        f"{names[0]} of one sharded model and {names[1]} of another were one trainable parameter, and FSDP is "
-        "training it as two. Put both models in one module, and shard that as the root that holds the parameter. "
-        f"{_IF_MEANT}"
-    )
-
-
-def _split_in_one_model(names: list[str], fsdp: int) -> FsdpCompatError:
-    note(ID, f"the tie of {names[0]} is split")
-    return error_like(
-        ValueError,  # as newer torch raises
-        f"{names[0]} and {names[1]} are one trainable parameter, and this wrap puts them in different FSDP units, "
-        f"which cannot train them as one. Leave both to a unit that contains both, or {_WAYS_OUT[fsdp]}. {_IF_MEANT}",
-    )
+def _peers_of_both(first: Any, second: Any, roots: list[UnitState]) -> Peers | None:
+    if is_dtensor(first) and is_dtensor(second) and first.device_mesh == second.device_mesh:
+        return Peers(tuple(first.device_mesh.get_all_groups()), device_of(roots[0]))
+    if all(fsdp_version(root) == 1 for root in roots) and peers_of(roots[0]) == peers_of(roots[1]):
+        return peers_of(roots[0])
+    return None

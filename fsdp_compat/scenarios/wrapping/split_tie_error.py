@@ -8,7 +8,6 @@ from torch import nn
 
 from fsdp_compat import rig
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.engine.versions import Range
 from fsdp_compat.scenarios import jobs, reference, toys, tricky
 from fsdp_compat.scenarios.case import FSDP2, READS_SHARD, Case
 
@@ -39,7 +38,7 @@ def by_hand(fsdp: int, *flags: str) -> str:
 def two_models(fsdp: int, *flags: str) -> str:
     def train(models: Any, batch: toys.Batch) -> None:
         optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in models]
-        for model, optimizer in 2 * list(zip(models, optimizers, strict=True)):
+        for model, optimizer in zip(models, optimizers, strict=True):
             model(**batch)["loss"].backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -47,7 +46,6 @@ def two_models(fsdp: int, *flags: str) -> str:
     rig.start()
     pair = nn.ModuleList(tricky.build("plain") for _ in range(2))
     pair[1].embedding.weight = pair[0].embedding.weight
-    pair[1].head.weight.data.neg_()  # twins would give both copies the same update
     train(want := copy.deepcopy(pair).to(rig.device()), toys.on_device(tricky.batch()))
     models = [
         jobs.shard(fsdp, model, **{"use_orig_params": "flat" not in flags} if fsdp == 1 else {}) for model in pair
@@ -59,7 +57,6 @@ def two_models(fsdp: int, *flags: str) -> str:
     return reference.expect_weights(models[0], want[0])
 
 
-ACCEPTS_SPLITS = {"torch": Range("2.6", "2.12")}  # newer FSDP2 has an error of its own
 CASES = [
     Case(by_hand, (1, "flat"), fails_with="weights differ", proven_on=("latest", "oldest")),
     Case(
@@ -69,7 +66,7 @@ CASES = [
         proven_on=("latest",),
         not_with={"meta": "one weight is given twice"},
     ),
-    Case(by_hand, (2, "both"), fails_with="weights differ", proven_on=("v4.57",), needs=ACCEPTS_SPLITS),
+    Case(by_hand, (2, "both"), fails_with="weights differ|is shared with", proven_on=("latest", "v4.57"), needs=FSDP2),
     Case(two_models, (1, "flat"), fails_with="weights differ", proven_on=("latest",)),
     Case(two_models, (2,), fails_with="weights differ", proven_on=("latest", "v4.57"), needs=FSDP2),
 ]
