@@ -173,7 +173,7 @@ LIMITS = (
         signatures=(r"CUDA out of memory", r"OutOfMemoryError"),
         cause="The message does not tell whether the model is badly sharded or the job is too large.",
         way_out="Run the job with FSDP_COMPAT_EXPLAIN=1, which shows the units and what each rank holds. The import "
-        "saves memory where a wrap policy was ignored, and for LoRA. If the job fits only without gradient "
+        "saves memory where auto wrap made one unit, and for LoRA. If the job fits only without gradient "
         "accumulation, set FSDP_COMPAT_ENABLE=sharded-accumulation.",
     ),
     Limit(

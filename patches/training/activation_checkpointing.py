@@ -168,10 +168,8 @@ def checkpoint_blocks(original: Original, accelerator: Accelerator, model: Modul
         return original(accelerator, model)
     from fsdp_compat.features.wrapping.blocks import block_classes
 
-    if not (classes := block_classes(model)):
-        return original(accelerator, model)
-    note(NO_WRAP.id, "with no wrap policy, activation checkpointing takes the blocks that the model declares")
-    checkpoint_each(model, tuple(classes))
+    note(NO_WRAP.id, "with no wrap policy, activation checkpointing takes the model's blocks")
+    checkpoint_each(model, tuple(block_classes(model)))
     return model
 
 
@@ -181,7 +179,7 @@ NO_WRAP = Patch(
     symptom="In fsdp2_apply_ac: TypeError: 'NoneType' object is not callable",
     cause="""
         Under FSDP2 accelerate picks the layers to checkpoint with the wrap policy, and crashes if there is none. Here
-        it then checkpoints the blocks that the model declares. Delete this patch when accelerate does without a policy.
+        it then checkpoints the model's blocks. Delete this patch when accelerate does without a policy.
     """,
     kind=Kind.RESCUE,
     harm=Harm.CRASH,

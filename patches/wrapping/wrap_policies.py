@@ -11,11 +11,8 @@ from fsdp_compat.engine.library_types import FsdpPlugin, Module
 from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping import policies
-from fsdp_compat.features.wrapping.blocks import block_classes, classes_named, declared_names
 from fsdp_compat.fsdp import wrap_policies
 from fsdp_compat.fsdp.targets import CHECKPOINT_WRAPPER
-
-DECLARED = "declared_names"  # on a policy that holds no name of the user's: what the models so far have declared
 
 
 def prepare_policy(original: Original, fsdp2_plugin: FsdpPlugin, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +27,7 @@ def prepare_policy(original: Original, fsdp2_plugin: FsdpPlugin, *args: Any, **k
     except TypeError:
         warn_once("auto_wrap_policy is not called, since it does not take module, recurse and nonwrapped_numel")
         return original(fsdp2_plugin, *args, **kwargs)
-    say = note if is_imitated(fsdp2_plugin) or hasattr(policy, DECLARED) else announce
+    say = note if is_imitated(fsdp2_plugin) or hasattr(policy, "is_default") else announce
     say(CUSTOM_POLICY.id, "the plugin's own wrap policy picks the FSDP2 units; accelerate would ignore it")
     return lambda module: picks(
         module=bare(module), recurse=False, nonwrapped_numel=sum(p.numel() for p in module.parameters())
@@ -70,44 +67,45 @@ CUSTOM_POLICY = Patch(
 
 
 def set_auto_wrap_policy(original: Original, plugin: FsdpPlugin, model: Module) -> Any:
-    earlier = getattr(plugin.auto_wrap_policy, DECLARED, None)
-    is_by_class = policies.unresolved_policy(plugin) == "TRANSFORMER_BASED_WRAP"
-    if earlier is None and (not is_by_class or policies.named_classes(plugin)):
-        return original(plugin, model)
-    declared = declared_names(model) | (earlier or set())
-    classes = classes_named(model, declared)
-    names = [kind.__name__ for kind in classes]
-    plugin.auto_wrap_policy = wrap_policies.by_class(classes)
-    marks.mark(DEFAULT_BLOCKS.id, plugin.auto_wrap_policy, DECLARED, declared)
-    if hasattr(plugin, "transformer_cls_names_to_wrap"):
-        plugin.transformer_cls_names_to_wrap = names
-    if not classes:
-        inner = ", ".join(kind.__name__ for kind in block_classes(model))
-        warn_once(
-            f"{type(model).__name__} names none of its layers in _no_split_modules, so auto wrap makes it one unit, "
-            f"which is gathered whole. To shard it, name {inner or 'its layers'} in transformer_layer_cls_to_wrap, or "
-            "set min_num_params."
-        )
-    elif earlier is not None and not earlier.issuperset(names):
-        announce(DEFAULT_BLOCKS.id, f"auto wrap makes a unit of each {', '.join(names)} of a further model")
-    elif declared != set(names):
-        note(DEFAULT_BLOCKS.id, "a declared class that the model lacks is passed over")
+    if nothing_names_the_layers(plugin):
+        from fsdp_compat.features.wrapping.blocks import block_classes
+
+        classes = block_classes(model)
+        names = [cls.__name__ for cls in classes]
+        plugin.auto_wrap_policy = wrap_policies.by_class(classes)
+        marks.mark(DEFAULT_BLOCKS.id, plugin.auto_wrap_policy, "is_default")
+        if hasattr(plugin, "transformer_cls_names_to_wrap"):
+            plugin.transformer_cls_names_to_wrap = names
+        if not classes:
+            warn_once(
+                f"{type(model).__name__} has no repeated blocks, or uses their parameters() outside them, so "
+                "auto wrap makes it one unit, which is gathered whole. To shard it, name its layers in "
+                "transformer_layer_cls_to_wrap, or set min_num_params."
+            )
+        elif set(names) != (declared := set(getattr(model, "_no_split_modules", None) or ())):
+            say = announce if declared.isdisjoint(names) else note
+            say(DEFAULT_BLOCKS.id, f"auto wrap makes a unit of each {', '.join(names)}, although nothing names them")
     return original(plugin, model)
+
+
+def nothing_names_the_layers(plugin: FsdpPlugin) -> bool:
+    if getattr(plugin.auto_wrap_policy, "is_default", False):
+        return True
+    return policies.unresolved_policy(plugin) == "TRANSFORMER_BASED_WRAP" and not policies.named_classes(plugin)
 
 
 DEFAULT_BLOCKS = Patch(
     id="default-blocks",
-    fixes="auto wrap with no layer named makes a unit of each block that the model declares, or warns that it has none",
+    fixes="auto wrap with no layer named makes a unit of each of the model's blocks",
     symptom=(
         "ValueError: Could not find the transformer layer class ... in the model.\n"
-        "Auto wrap makes one unit of a second model, and FSDP saves no memory"
+        "Auto wrap makes one unit of a plain nn.Module, and FSDP saves no memory"
     ),
     needs=policies.MAKE_NEW_UNITS_SAFE,
     cause="""
-        When no layer class is named, accelerate wraps those in the model's `_no_split_modules`. A list that names a
-        class the model lacks is an error, and a second model gets only the classes of the first. A model without a
-        list stays one unit, since its script may rely on that, and here draws a warning. Delete this patch when
-        accelerate reads each model's list.
+        When no layer class is named, accelerate wraps those in the model's `_no_split_modules`. A model without that
+        list becomes one unit and saves no memory, a list that names a class the model lacks is an error, and a second
+        model gets the classes of the first. Delete this patch when accelerate finds the blocks by itself.
     """,
     kind=Kind.REPAIR,
     harm=Harm.MEMORY,
@@ -142,6 +140,7 @@ IMPLIED_POLICY = Patch(
     fixes="the FSDP plugin's min_num_params or layer names take effect when no policy is named",
     symptom="FullyShardedDataParallelPlugin(min_num_params=...) makes one unit, and FSDP saves no memory",
     needs=policies.MAKE_NEW_UNITS_SAFE,
+    after=("launched-strategy",),
     cause="""
         accelerate's FSDP plugin reads `min_num_params` and the layer names only if their policy is named as well.
         Otherwise the model becomes one unit and saves no memory. Delete this patch when each setting implies its
@@ -163,8 +162,11 @@ def auto_wrap_policy(original: Original, model: Module) -> Any:
     class NoLayers(nn.Module):
         _no_split_modules = ("NoLayers",)
 
-    note(PEFT_POLICY.id, "peft's wrap policy takes the layers from the FSDP settings or the model's own list")
-    adapters, blocks = original(NoLayers()), wrap_policies.by_class(block_classes(model))
+    from fsdp_compat.features.wrapping.blocks import block_classes
+
+    note(PEFT_POLICY.id, "peft's wrap policy takes the layers from the FSDP settings or the model's structure")
+    classes, declared = block_classes(model), getattr(model, "_no_split_modules", None) or ()
+    adapters, blocks = original(NoLayers()), wrap_policies.by_class(classes)
     for part in adapters.keywords["policies"]:
         part.keywords.get("transformer_layer_cls", set()).discard(NoLayers)  # the plugin keeps this policy
     chosen = users_policy(model)
@@ -177,6 +179,8 @@ def auto_wrap_policy(original: Original, model: Module) -> Any:
         announce(
             PEFT_POLICY.id, "the peft model is wrapped by the layers or the size that you set, which peft would ignore"
         )
+    elif classes and not any(kind.__name__ in declared for kind in classes):
+        announce(PEFT_POLICY.id, "the peft model's blocks are units, which peft would leave in one")
     marks.mark(PEFT_POLICY.id, policy, "is_pefts")
     return policy
 
@@ -185,9 +189,8 @@ def users_policy(model: Module) -> Any:
     state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
     if plugin := copy.copy(state and state._shared_state.get("fsdp_plugin")):
         plugin.set_auto_wrap_policy(model)
-        policy = plugin.auto_wrap_policy
-        if policy and not hasattr(policy, "is_pefts") and not hasattr(policy, DECLARED):
-            return wrap_policies.as_function(policy, model)
+        if plugin.auto_wrap_policy and not hasattr(plugin.auto_wrap_policy, "is_pefts"):
+            return wrap_policies.as_function(plugin.auto_wrap_policy, model)
     return None
 
 
@@ -200,7 +203,7 @@ def apply_checkpointing(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 PEFT_POLICY = Patch(
     id="peft-wrap-policy",
-    fixes="a peft model under Trainer is wrapped by the layers or the size that were named, or those it declares",
+    fixes="a peft model under Trainer is wrapped by the layers or the size that were named, or else by its blocks",
     symptom=(
         "Exception: Could not find the transformer layer class to wrap in the model.\n"
         "With LoRA, min_num_params does nothing and the frozen weights are gathered all at once"
@@ -208,9 +211,9 @@ PEFT_POLICY = Patch(
     needs=("default-blocks",),
     cause="""
         Under FSDP1, Trainer replaces the wrap policy of a peft model with peft's, which finds the layers by itself.
-        It knows only `_no_split_modules`: it fails on a class that the model lacks, and drops the size or the layers
-        that the user named. Here peft picks the adapters only, and the layers are those that the user names or else
-        the model declares. Delete this patch when peft's policy adds to the plugin's.
+        It knows only `_no_split_modules`: it fails on a class that the model lacks, leaves the blocks of a plain
+        nn.Module in one unit, and drops the size or the layers that the user named. Here peft picks the adapters
+        only, and the layers are found as for any model. Delete this patch when peft's policy adds to the plugin's.
     """,
     kind=Kind.REPAIR,
     harm=Harm.MEMORY,

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fsdp_compat import FsdpCompatWarning
+from fsdp_compat.features.wrapping.blocks import block_classes
 from fsdp_compat.features.wrapping.config_keys import Reading
 from fsdp_compat.features.wrapping.plan import WrapPlan
 from fsdp_compat.features.wrapping.syntax import statements
@@ -238,6 +239,29 @@ def holding(name, **children):
     return module
 
 
+def repeated(count, name, **children):
+    cls = type(holding(name))
+    members = nn.ModuleList(cls() for _ in range(count))
+    for member in members:
+        for key, make in children.items():
+            setattr(member, key, make())
+    return members
+
+
+def test_blocks_are_found_inside_stages_and_outside_experts():
+    experts = repeated(4, "Expert", up=lambda: nn.Linear(4, 64))
+    blocks = repeated(2, "Block", router=lambda: nn.Linear(4, 4), experts=lambda: experts)
+    stages = repeated(2, "Stage", blocks=lambda: blocks)
+    assert [cls.__name__ for cls in block_classes(holding("Net", stages=stages))] == ["Block"]
+
+
+def test_a_declared_list_gains_only_large_blocks():
+    sizes = {"Named": 64, "Tower": 64, "Gate": 1}
+    parts = {name: repeated(2, name, up=functools.partial(nn.Linear, size, size)) for name, size in sizes.items()}
+    model = holding("Net", **parts, _no_split_modules=["Named", "Absent"])
+    assert [cls.__name__ for cls in block_classes(model)] == ["Named", "Tower"]
+
+
 @pytest.mark.parametrize(
     ("config", "words", "version", "settings"),
     [
@@ -290,5 +314,6 @@ def test_a_scripted_module_is_no_obstacle():
             super().__init__(nn.Linear(4, 4), torch.jit.trace(nn.Linear(4, 4), torch.ones(4)))
 
     model = nn.Sequential(Layer(), Layer(), torch.jit.trace(nn.Tanh(), torch.ones(4)))
+    assert block_classes(model) == [Layer]
     plan = WrapPlan(model, wrappers=True)
     assert plan.offer(model[0]) and len(plan.units[model[0]]) == 4

@@ -22,7 +22,7 @@ def resume_midway(fsdp, model_name):
     from accelerate import Accelerator
     from torch.distributed.checkpoint.state_dict import set_state_dict
 
-    jobs.launch(fsdp, state_dict_type="SHARDED_STATE_DICT", transformer_cls_to_wrap="Block")
+    jobs.launch(fsdp, state_dict_type="SHARDED_STATE_DICT")
     accelerator = Accelerator()
     model, optimizer = start()
     tricky.train(model, optimizer)

@@ -24,8 +24,8 @@ from fsdp_compat.fsdp.units import bare
 from fsdp_compat.fsdp.weights.module_tree import ModuleTree, WholeWeight, forward_of
 
 _MAX_DEPTH = 16
-_SAME_WHEN_SHARDED = {"device", "is_cuda", "is_cpu", "get_device", "is_meta", "requires_grad"}
-_SAME_WHEN_SHARDED |= {"dtype", "is_floating_point", "is_complex", "element_size"}
+_PLACE = {"device", "is_cuda", "is_cpu", "get_device"}
+_SAME_WHEN_SHARDED = _PLACE | {"dtype", "requires_grad", "is_meta", "is_floating_point", "is_complex", "element_size"}
 _SAME_IN_A_DTENSOR = {"shape", "size", "numel", "ndim", "dim"}
 _LISTINGS = {"parameters": False, "named_parameters": True, "state_dict": False}  # does each item begin with a name?
 _ITERATING = {"enumerate", "zip", "reversed", "list", "tuple", "iter", "sorted", "islice", "chain", "zip_longest"}
@@ -43,12 +43,18 @@ class Uses:
     )  # in every training pass, and computed with
     looks: set[tuple[nn.Module, WholeWeight]] = field(default_factory=set)  # at its dtype, say
     calls: set[tuple[nn.Module, nn.Module]] = field(default_factory=set)
+    listed: set[WholeWeight] = field(
+        default_factory=set
+    )  # it may be computed with through `parameters()`, in any branch
+    listed_now: set[tuple[nn.Module, WholeWeight]] = field(default_factory=set)  # of those, outside dormant branches
     handled: set[nn.Module] = field(default_factory=set)  # its class is tested or an attribute is set on it
 
 
-def find_uses(tree: ModuleTree, *, forward_is_call: bool = False) -> Uses:
+def find_uses(tree: ModuleTree, *, forward_is_call: bool = False, offloaded: bool = False) -> Uses:
     """`forward_is_call` says that `child.forward(x)` gathers the child, as it does through FSDP1's wrapper."""
     reader = _Reader(tree, forward_is_call)
+    if offloaded:  # a shard is then on another device than the weight
+        reader.looks = reader.looks - _PLACE
     instances, plain_once = defaultdict(set), functools.cache(syntax.plain_function)
     for module in tree.bottom_up:
         if module._modules or not type(module).__module__.startswith("torch."):
@@ -201,9 +207,14 @@ class _Frame:
     def compute_with(self, value: _Value) -> _Value:
         """Listed parameters are read where they are used, not where they are listed. Returns the modules."""
         for runner, module, _, listing in value:
-            # Keeping a whole model or tower unsharded on this evidence would cost too much.
-            if listing and module is not runner and not _holds_blocks(module) and not self.reader.is_dormant:
-                self.reader.read((runner, weight) for weight in self.reader.tree.weights_in(module))
+            if listing:
+                weights = self.reader.tree.weights_in(module)
+                self.uses.listed.update(weights)
+                if not self.reader.is_dormant:
+                    self.uses.listed_now.update((runner, weight) for weight in weights)
+                # Keeping a whole model or tower unsharded on this evidence would cost too much.
+                if module is not runner and not _holds_blocks(module) and not self.reader.is_dormant:
+                    self.reader.read((runner, weight) for weight in weights)
         return frozenset(ref for ref in value if not ref.listing)
 
     def setting_of(self, test: ast.expr) -> bool | None:

@@ -20,7 +20,7 @@ def under_trainer(policy: str, *flags: str) -> str:
 
 
 def deberta(fsdp: int) -> str:
-    jobs.launch(fsdp, transformer_cls_to_wrap="DebertaV2Layer")
+    jobs.launch(fsdp)
     tf.set_seed(0)
     shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}

@@ -11,7 +11,8 @@ from fsdp_compat.scenarios.case import PEFT, Case
 def lora(situation: str) -> str:
     jobs.launch(1, **({"auto_wrap_policy": "SIZE_BASED_WRAP", "min_num_params": 1000} if situation == "size" else {}))
     base = tricky.build("tied-head")
-    base._no_split_modules = ["Block"] if situation == "size" else ["Block", "AudioLayer"]
+    if situation != "plain":
+        base._no_split_modules = ["Block"] if situation == "size" else ["Block", "AudioLayer"]
     model = toys.lora(base, task_type=None, target_modules=["up"])
     want = reference.adam(model, tricky.batch())
     trainer = jobs.trainer(model, tricky.batch(), remove_unused_columns=False)
@@ -23,6 +24,7 @@ def lora(situation: str) -> str:
 
 
 CASES = [
+    Case(lora, ("plain",), fails_with="not every Block|Could not find", proven_on=("latest", "oldest"), needs=PEFT),
     Case(lora, ("absent-class",), fails_with="Could not find", proven_on=("latest",), needs=PEFT),
     Case(lora, ("size",), fails_with="not every Linear", proven_on=("latest",), needs=PEFT),
 ]

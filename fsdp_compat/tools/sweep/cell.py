@@ -31,7 +31,7 @@ def run(name: str, scenario: str, fsdp: int) -> str:
     torch.use_deterministic_algorithms(True, warn_only=True)  # an empty tensor is then NaN, never right by luck
     trainer = trainer_for(fresh(architecture, scenario), architecture)
     trainer.train()
-    count = expect_blocks_sharded(trainer.model_wrapped, alone, by_size=scenario == "size")
+    count = expect_blocks_sharded(trainer.model_wrapped, alone)
 
     if wanted is not None:
         got = sample(trainer.model, architecture)
@@ -94,16 +94,14 @@ def sample(model: Any, architecture: zoo.Architecture) -> reference.Weights:
     return {"tokens": output["sequences"], "logits": torch.stack(list(output["logits"]))}
 
 
-def expect_blocks_sharded(model: Any, alone: Any, by_size: bool) -> str:
+def expect_blocks_sharded(model: Any, alone: Any) -> str:
     """Each block must be a unit or hold one. A block is a large member of a list whose class the model names."""
-    own = getattr(alone, "_no_split_modules", None) or ()  # auto wrap does not read the lists of the models inside
-    declared = tuple(kind for kind in toys.blocks(alone) if by_size or kind.__name__ in own)
+    declared = tuple(toys.blocks(alone))
     large = {name: m for name, m in alone.named_modules() if sum(p.numel() for p in m.parameters()) > MIN_NUM_PARAMS}
     blocks = [name for name, module in large.items() if isinstance(module, declared) and name[-1:].isdigit()]
     sharded = [units.plain_name(name) + "." for name, module in model.named_modules() if units.is_unit(module)]
     whole = [block for block in blocks if not any(name.startswith(f"{block}.") for name in sharded)]
-    is_cut = len(sharded) > 1 or not (by_size or declared)
-    rig.expect(not whole and is_cut, f"{len(sharded)} units, and none in {whole[:3] or 'any block'}")
+    rig.expect(not whole and len(sharded) > 1, f"{len(sharded)} units, and none in {whole[:3] or 'any block'}")
     return f"{len(sharded)} units"
 
 

@@ -24,8 +24,6 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    _no_split_modules = ["Block"]
-
     def __init__(self):
         super().__init__()
         self.embedding, self.blocks = nn.Embedding(VOCAB, 32), nn.ModuleList([Block(), Block()])
