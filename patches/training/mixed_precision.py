@@ -1,28 +1,25 @@
 """Buffers and inputs that FSDP's mixed precision rounds, and one process's does not."""
 
 import sys
-import weakref
 from typing import Any
 
 from fsdp_compat.engine import marks
 from fsdp_compat.engine.library_types import Accelerator, DType, FsdpPlugin, Module, Tensor
 from fsdp_compat.engine.messages import announce, note, warn_once
-from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
+from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.training.precision import casts, passes
 from fsdp_compat.features.training.precision.declared import declared_fp32
 from fsdp_compat.features.training.precision.norms import is_plain_norm
 from fsdp_compat.features.training.precision.passes import MendedPasses
 from fsdp_compat.fsdp import compiling, events
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
-from fsdp_compat.fsdp.states import is_in_use, precision_of, state_of
+from fsdp_compat.fsdp.states import precision_of, state_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
 from fsdp_compat.fsdp.tensors import tensors_in
 from fsdp_compat.fsdp.units import is_fsdp2, modules_in, uncompiled
 
 _IMPLIED, _MIXES = "_fsdp_compat_implied", "_fsdp_compat_has_wide_buffers"
 _BLANK = "_fsdp_compat_blank_buffers"
-_SOME_MODEL_MIXES = Demand()
-_mixing: "weakref.WeakSet[WideBuffers]" = weakref.WeakSet()
 
 
 def mark_implied_policy(original: Original, plugin: FsdpPlugin, *args: Any, **kwargs: Any) -> None:
@@ -73,7 +70,6 @@ def buffers_and_dtypes(original: Original, state: Any, root_module: Module) -> A
 
 class WideBuffers(Handler):
     fsdp = 1
-    mode: Any = None
 
     @classmethod
     def start(cls, model: ShardedModel) -> "WideBuffers | None":
@@ -81,18 +77,8 @@ class WideBuffers(Handler):
 
     def forward_begun(self, *_: Any) -> None:
         if vars(self.root).get(_MIXES) and not compiling.has_been_asked():
-            self.mode, _ = self.model.handlers[MendedPasses].mend()
-            self.mode.blank_buffers = {id(buffer) for buffer in vars(self.root)[_BLANK]}
-            _mixing.add(self)
-            _SOME_MODEL_MIXES.turn_on()
-
-
-def own_backward(original: Original, context: Any, /, *gradients: Any) -> Any:
-    """An autograd function may meet the buffer again in its backward pass."""
-    mode = next((buffers.mode for buffers in _mixing if is_in_use(buffers.root)), None)
-    if mode is None:
-        return original(context, *gradients)
-    return passes.run_under(mode, original, context, *gradients)
+            mode, _ = self.model.handlers[MendedPasses].mend()
+            mode.blank_buffers = {id(buffer) for buffer in vars(self.root)[_BLANK]}
 
 
 def is_constant(module: Module, name: str) -> bool:
@@ -152,7 +138,6 @@ BUFFERS = Patch(
     targets=(
         Wrap("accelerate.utils.dataclasses", "FullyShardedDataParallelPlugin.set_mixed_precision", mark_implied_policy),
         Wrap(FSDP1_RUNTIME, "_get_buffers_and_dtypes_for_computation", buffers_and_dtypes),
-        Wrap("torch.autograd.function", "BackwardCFunction.apply", own_backward, demand=_SOME_MODEL_MIXES),
         *events.each_model(WideBuffers),
         *passes.targets(),
     ),

@@ -179,27 +179,15 @@ def test_a_constant_table_does_not_widen_the_activations(on_ranks):
     on_ranks(constant_tables)
 
 
-class Projection(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, direction):
-        ctx.save_for_backward(direction)
-        return x @ direction
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient[..., None] @ ctx.saved_tensors[0][None], None
-
-
 class Scaled(nn.Linear):
     def __init__(self):
         super().__init__(8, 8)
         self.register_buffer("gain", torch.ones(8))
-        self.register_buffer("direction", torch.linspace(0, 1, 8))
 
     def forward(self, x):
         hidden = super().forward(x)
         self.seen = [(hidden * gain).dtype for gain in (self.gain, self.gain[None], self.gain.float())]
-        return Projection.apply(hidden, self.direction).sum()
+        return hidden.sum()
 
 
 def constant_vectors():
@@ -209,7 +197,7 @@ def constant_vectors():
 
 
 @BOTH
-def test_a_vector_of_ones_widens_nothing_and_an_autograd_function_may_use_a_buffer(on_ranks):
+def test_a_vector_of_ones_widens_nothing(on_ranks):
     on_ranks(constant_vectors)
 
 

@@ -81,9 +81,9 @@ def _forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any
 
 def _checkpoint(original: Original, record: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     mode = current()
-    return original(record, functools.partial(run_under, mode, function) if mode else function, *args, **kwargs)
+    return original(record, functools.partial(_run_under, mode, function) if mode else function, *args, **kwargs)
 
 
-def run_under(mode: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_under(mode: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     with contextlib.nullcontext() if current() is mode else mode.block():
         return function(*args, **kwargs)
