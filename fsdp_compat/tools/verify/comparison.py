@@ -1,6 +1,7 @@
 """Finds the first place where two runs are further apart than rounding explains."""
 
 import collections
+import itertools
 import math
 import statistics
 from dataclasses import dataclass
@@ -13,8 +14,10 @@ from fsdp_compat.tools.verify.saved_files import OPTIMIZER
 from fsdp_compat.tools.verify.sketches import NOT_FINITE, Sketch, size
 
 MISSING = "is missing"
+STALLED = "never changes, since 16 bits round each of its updates away"
 MARGIN = 6  # times what the perturbation did
 _OUTLIERS = 3  # Adam takes a whole step by the sign of a gradient, and near zero rounding decides that sign
+_STALLED_STEPS = 3  # one update may be too small by chance
 _HINTS = ("backward", "buffer")  # they explain a difference, and are none themselves
 _WEIGHTS = ("weight", "edited")
 _MUST_BE_THERE = ("gradient", "weight", "loss", "saved")
@@ -59,6 +62,8 @@ def gaps(got: Measures, want: Measures, perturbed: list[Measures], rounding: flo
             error = _distance(ours, wanted, spares_outliers=point.kind in (*_WEIGHTS, "saved") and point.step > 0)
             remark = _remark(ours, wanted, allowed, is_weight=point.kind in _WEIGHTS)
         unit = scale or size(wanted.numbers) or 1
+        if error <= allowed and _has_stalled(point, got, want):
+            error, allowed, remark = unit, 0, STALLED
         found.append(Gap(point, error / unit, allowed / unit, remark))
     return found
 
@@ -89,6 +94,19 @@ def _scale(point: Point, want: Measures, since: int) -> float:
     before = want.get(Point(since, "weight", point.name)) if point.kind in _WEIGHTS and point.step > since else None
     is_comparable = before is not None and before.shape == want[point].shape
     return _distance(want[point], before) if before and is_comparable else size(want[point].numbers)
+
+
+def _has_stalled(point: Point, got: Measures, want: Measures) -> bool:
+    """Is it held in fewer bits than unsharded, and has it lost every update? However small, those add up."""
+    if point.kind != "weight" or point.step < _STALLED_STEPS:
+        return False
+    history = [point._replace(step=step) for step in range(1, point.step + 1)]
+    if not all(at in got and at in want for at in history):
+        return False
+    pairs = list(itertools.pairwise(history))
+    moves = all(_distance(want[before], want[after]) for before, after in pairs)
+    stays = not any(_distance(got[before], got[after]) for before, after in pairs)
+    return got[point].spacing > want[point].spacing and moves and stays
 
 
 def _pool(point: Point) -> tuple[int, str]:

@@ -21,6 +21,8 @@ def gaps_in(sharded: Run, unsharded: Run) -> list[str]:
         gaps.append("a resume" + "".join(f", and so {name}" for name in saved.checkpoints[:1]))
     if "evaluation" in sharded.record.merged("ended early"):
         gaps.append("the end of a long evaluation")
+    if unsharded.plan.keeps_wrappers:
+        gaps.append("what the script's own wrappers change, since the model needs them")
     if rounding_in(sharded.record) > _COARSE:
         gaps.append("faults within the rounding of 16 bits (see --float32)")
     gaps += ["the real model's size"] * sharded.plan.shrink

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fsdp_compat.tools.explain.result import number
-from fsdp_compat.tools.verify.comparison import MISSING, Gap, first_faults, precision
+from fsdp_compat.tools.verify.comparison import MISSING, STALLED, Gap, first_faults, precision
 from fsdp_compat.tools.verify.plan import Seal
 from fsdp_compat.tools.verify.records import Point
 from fsdp_compat.tools.verify.report import Difference, VerifyReport, percent
@@ -36,6 +36,8 @@ def parting(found: list[Gap], run: Run, reference: Run, subject: str) -> VerifyR
     hints = _hints(found, faults[0], run.record.merged("lines"))
     if kind != "saved" and (edited := _edited(reference, step - (kind in ("loss", "gradient")))):
         hints.append(f"Between the steps the script edits {_some(edited)}.")
+    if kind != "saved" and (edited := _edited_in_pass(reference, step)):
+        hints.append(f"Before the backward pass the script edits {_some(edited)}, which may not reach the shards.")
     hints += [f"{name} cannot be read: {error}" for name, error in run.saved.damaged.items() if kind == "saved"]
     step = run.facts.get("steps", 0) if kind == "saved" else step
     return VerifyReport("different", reason, step, kind.replace("edited", "weight"), differences, hints)
@@ -46,6 +48,18 @@ def _edited(run: Run, step: int) -> list[str]:
     later = {point.name: one for point, one in run.measures.items() if point[:2] == (step, "edited")}
     before = {name: run.measures.get(Point(step, "weight", name), one) for name, one in later.items()}
     return [name for name, one in later.items() if not np.array_equal(one.numbers, before[name].numbers)]
+
+
+def _edited_in_pass(run: Run, step: int) -> list[str]:
+    """The weights that changed between the start of a forward pass and the backward pass, up to that step."""
+    edited = {}
+    for point, used in run.measures.items():
+        if point.kind == "used" and point.step <= step:
+            earlier = (Point(point.step - 1, kind, point.name) for kind in ("edited", "weight"))
+            before = next((run.measures[at] for at in earlier if at in run.measures), used)
+            if not np.array_equal(used.numbers, before.numbers):
+                edited[point.name] = None
+    return list(edited)
 
 
 def _some(names: list[str]) -> str:
@@ -64,7 +78,7 @@ def _hints(found: list[Gap], worst: Gap, lines: dict[Any, str]) -> list[str]:
         hints.append(f"They are right after the backward pass, and wrong at the step. {between}: at clipping, say.")
     elif kind == "gradient":
         hints.append(f"They are wrong already after the backward pass at {backward}.")
-    elif kind == "weight" and step:
+    elif kind == "weight" and step and worst.remark != STALLED:
         hints.append(f"The gradients were right. Look at the optimizer that steps at {at_step}, and at its groups.")
     elif kind == "edited":
         hints.append(f"They are right after the step at {at_step}, and wrong at {lines.get((step, kind))}.")
@@ -132,10 +146,20 @@ def describe_run(report: VerifyReport, run: Run) -> None:
         report.warnings += [finding.problem for finding in model.findings if finding.id not in _NOT_FAULTS]
     if still := _never_moved(run):
         report.warnings.insert(0, f"Trainable, and never moved: {_some(still)}")
+    if _share_batches(run):
+        report.warnings.append("All ranks train on the same batches.")
     if blank := list(run.record.merged("blank")):
         report.warnings.insert(0, f"Never initialised after to_empty, and zero here: {_some(blank)}")
     if run.plan.seal == Seal.NONE:
         report.warnings.insert(0, "The runs were not sealed: native code and other processes may have changed files.")
+
+
+def _share_batches(run: Run) -> bool:
+    inputs = []
+    for rank in range(run.ranks):
+        measures = run.record.of_rank(rank, "measures")
+        inputs.append([one.numbers.tolist() for point, one in measures.items() if point.kind == "batch"])
+    return run.ranks > 1 and bool(inputs[0]) and all(own == inputs[0] for own in inputs)
 
 
 def _never_moved(run: Run) -> list[str]:

@@ -25,6 +25,7 @@ class Plan:
     in_float32: bool = False  # whatever precision the script asks for
     follows: str = ""  # the folder of the sharded run whose random numbers this one takes
     is_sharded: bool = True
+    keeps_wrappers: bool = False  # where the unsharded model cannot do without those that the script made
     perturbed: int = 0  # the seed of the perturbation, if there is one
     stops_after: int = 0  # a step, for a run that is not to reach the script's end
     saves: bool = False  # a checkpoint, before the last step

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from fsdp_compat.tools.verify.sketches import Sketch, joined
 
 # In the order in which they happen in a step. Step 0 has the weights at the start, and "edited" has them as the
-# next step begins.
-KINDS = ("batch", "loss", "backward", "gradient", "weight", "edited", "buffer", "output", "scores", "saved")
+# next step begins. "used" has them after the forward pass, and only in the unsharded run.
+KINDS = ("batch", "used", "loss", "backward", "gradient", "weight", "edited", "buffer", "output", "scores", "saved")
 
 
 class Point(NamedTuple):

@@ -73,13 +73,16 @@ def read(plan: Plan, record: Record, ranks: int) -> Saved:
         written += own
     calls = [dict(record.of_ranks("saves", call)) for call in record.merged("saves")]
     of_one_rank = {mark for files in calls if len(files) == ranks for mark in files.values()}
-    for path in sorted(filter(_holds_tensors, written), key=lambda path: (path.stat().st_mtime_ns, path)):
+    twins = record.merged("twins")
+    for path in sorted(written, key=lambda path: (path.stat().st_mtime_ns, path)):
+        if not _holds_tensors(readable := twins.get(identity(path), path)):
+            continue
         name = _shown(path.parent if path.name == ".metadata" or _OF_A_MODEL.fullmatch(path.name) else path, plan)
         if identity(path) in of_one_rank:
             saved.of_one_rank.append(name)
             continue
         try:
-            if tensors := dict(_sketches(path)):
+            if tensors := dict(_sketches(readable)):
                 saved.files.setdefault(name, {}).update(tensors)
         except Fault as fault:
             (saved.unreadable if fault.kind is Flaw.UNKNOWN else saved.damaged)[name] = fault.detail

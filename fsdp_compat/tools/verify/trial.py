@@ -73,7 +73,11 @@ class Trial:
     def _run_unsharded(self, label: str, plan: Plan) -> Run:
         assert self._leader
         plan = replace(plan, follows=self._leader.plan.folder, is_sharded=False)
-        return self._runner.run(label, plan, self._env | STOCK | {"FSDP_COMPAT_GUARD": "0"})
+        run = self._runner.run(label, plan, self._env | STOCK | {"FSDP_COMPAT_GUARD": "0"})
+        if run.failure == "crash" and "hid wrappers" in run.facts and not self._references and not self._leader.failure:
+            self._plan = replace(self._plan, keeps_wrappers=True)
+            return self._run_unsharded(f"{label}, with the script's wrappers", replace(plan, keeps_wrappers=True))
+        return run
 
     def _reference(self, perturbed: int) -> Run:
         if perturbed == len(self._references):

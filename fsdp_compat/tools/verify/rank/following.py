@@ -6,10 +6,12 @@ import torch
 import torch.distributed as dist
 
 from fsdp_compat import rig
+from fsdp_compat.fsdp import units
 from fsdp_compat.tools.verify.plan import Plan
-from fsdp_compat.tools.verify.rank.leading import start_file
+from fsdp_compat.tools.verify.rank.leading import buffers_file, start_file
 from fsdp_compat.tools.verify.rank.replicas import FsdpAsReplicas
 from fsdp_compat.tools.verify.rank.watcher import Watcher
+from fsdp_compat.tools.verify.rank.wrappers import HiddenWrappers
 from fsdp_compat.tools.verify.records import Point, Writer
 from fsdp_compat.tools.verify.rounding import rounding_in
 
@@ -20,6 +22,8 @@ class Follower(Watcher):
     def __init__(self, plan: Plan, writer: Writer) -> None:
         super().__init__(plan, writer)
         self._replicas = FsdpAsReplicas(self.wrapped, writer)
+        if not plan.keeps_wrappers:
+            HiddenWrappers(writer)
         self.rounding = rounding_in(self.leader)
 
     def begin_call(self, number: int, module: Any) -> None:
@@ -34,7 +38,14 @@ class Follower(Watcher):
         seeds = self.leader.of_ranks("seeds", number)
         if (len(set(seeds)) > 1 or seeds[0] is None) and not self.plan.resumes:
             self._take_random_start(number, {name: weight.tensor for name, weight in weights.items()})
+            self._take_random_buffers(number, model)
         self.record_start(model)
+
+    def begin_backward(self, step: int) -> None:
+        if not self.plan.perturbed:
+            for model in self.models:
+                weights = self.weights(model)
+                self.measure(step, "used", {name: w.part() for name, w in weights.items() if not w.is_buffer})
 
     @torch.no_grad()
     def _take_random_start(self, number: int, tensors: dict[str, Any]) -> None:
@@ -49,6 +60,20 @@ class Follower(Watcher):
             if tensor.is_floating_point() and not tensor.is_meta and _are_drawn_alike(tensor.flatten().cpu(), theirs):
                 tensor.copy_(theirs.view_as(tensor))
                 self.writer.write("facts", {"random start": True})
+
+    @torch.no_grad()
+    def _take_random_buffers(self, number: int, model: Any) -> None:
+        """Where each rank drew its own buffer, all get rank 0's, as under DDP."""
+        files = [buffers_file(self.plan.follows, number, rank) for rank in (0, rig.rank())]
+        if not all(file.exists() for file in files):
+            return
+        firsts, own = (torch.load(file, mmap=True, weights_only=False) for file in files)
+        for name, buffer in model.named_buffers():
+            first, drawn = firsts.get(units.plain_name(name)), own.get(units.plain_name(name))
+            if first is None or drawn is None or not first.shape == drawn.shape == buffer.shape:
+                continue
+            if _are_drawn_alike(drawn.flatten(), first.flatten()):
+                buffer.copy_(first)
 
     def reduce(self, parameters: list[Any] | None) -> None:
         self._replicas.average(self.models, parameters, in_backward=bool(self._backward_depth))

@@ -23,6 +23,10 @@ def start_file(folder: str, call: int, rank: int) -> Path:
     return Path(folder, f"start-{call}-rank{rank}.pt")
 
 
+def buffers_file(folder: str, call: int, rank: int) -> Path:
+    return Path(folder, f"buffers-{call}-rank{rank}.pt")
+
+
 class Leader(Watcher):
     def __init__(self, plan: Plan, writer: Writer) -> None:
         super().__init__(plan, writer)
@@ -60,6 +64,10 @@ class Leader(Watcher):
             first, last = whole.nonzero()[[0, -1], 0].tolist() if whole.any() else (0, -1)
             shards[name] = part.place, first, whole[first : last + 1].clone()
         torch.save(shards, start_file(self.plan.folder, number, rig.rank()))
+        saved = {name for weight in self.weights(root).values() for name in weight.names}
+        buffers = {units.plain_name(name): buffer for name, buffer in root.named_buffers()}
+        others = {name: buffer.cpu() for name, buffer in buffers.items() if name not in saved and _is_plain(buffer)}
+        torch.save(others, buffers_file(self.plan.folder, number, rig.rank()))
 
     def sum_over_ranks(self, key: tuple[str, int], tensor: Any) -> bool:
         self.writer.write("sums", {key: tensor.double().sum().item()})
@@ -74,3 +82,8 @@ class Leader(Watcher):
         self.wrapped.append(unit)
         self._seen.clear()
         self.writer.write("facts", {"sharded": True})
+
+
+def _is_plain(buffer: Any) -> bool:
+    is_dense = type(buffer) is torch.Tensor and buffer.layout == torch.strided and not buffer.is_meta
+    return is_dense and buffer.is_floating_point() and buffer.itemsize > 1

@@ -89,9 +89,11 @@ def _run_script(watcher: Watcher) -> None:
         error = (isinstance(raised, SystemExit) and raised.__context__) or raised
         stack = list(traceback.walk_tb(error.__traceback__))[::-1]
         watcher.writer.write("failed", {rig.rank(): heartbeat.describe(stack)})
-        module = stack[0][0].f_globals.get("__name__", "")
+        # The stand-in for CUDA is the innermost frame of any error that an operation of torch raises.
+        frame, line = next(entry for entry in stack if entry[0].f_code.co_name != "__torch_function__")
+        module = frame.f_globals.get("__name__", "")
         if module.startswith(_OWN_CODE) and module != loops.__name__ and not isinstance(error, FsdpCompatError):
-            watcher.writer.write("facts", {"raised by verify": f"{module}:{stack[0][1]}"})
+            watcher.writer.write("facts", {"raised by verify": f"{module}:{line}"})
         raise error from None
 
 

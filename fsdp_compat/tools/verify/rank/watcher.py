@@ -88,6 +88,9 @@ class Watcher:
         """The script calls a module, which may be a model that is new."""
         raise NotImplementedError
 
+    def begin_backward(self, step: int) -> None:
+        """Before the first backward pass of a step."""
+
     def reduce(self, parameters: list[Any] | None) -> None:
         """Before these parameters are stepped, or with None after a backward pass."""
 
@@ -147,7 +150,7 @@ class Watcher:
             for hook in self.before_step:
                 hook()
             # A subclass may notice a read, and a scalar is no data but Trainer's count of it.
-            plain = (tensor for tensor in _tensors(inputs) if type(tensor) is torch.Tensor and tensor.ndim)
+            plain = (tensor for tensor in tensors_in(inputs) if type(tensor) is torch.Tensor and tensor.ndim)
             given = itertools.islice(plain, _TENSORS_A_CALL)
             named = {f"input {at} on rank {rig.rank()}": Part(tensor) for at, tensor in enumerate(given, 1)}
             self.measure(self.steps + 1, "batch", named)
@@ -163,7 +166,7 @@ class Watcher:
     def _record_output(self, module: Any, output: Any, is_counted: bool) -> None:
         """A loss that is divided by Trainer's count is left out, since one run may divide the count first."""
         if (number := self.count("outputs", self.steps)) <= _OUTPUTS_A_STEP:
-            found = itertools.islice(filter(torch.is_floating_point, _tensors(output)), _TENSORS_A_CALL)
+            found = itertools.islice(filter(torch.is_floating_point, tensors_in(output)), _TENSORS_A_CALL)
             call = f"call {number} of {units.class_name(module)} on rank {rig.rank()} at {script_line()}"
             named = {f"output {at} of {call}": Part(t) for at, t in enumerate(found, 1) if t.ndim or not is_counted}
             self.measure(self.steps, "output", named)
@@ -176,7 +179,9 @@ class Watcher:
         progress.backward_passes, progress.has_done_enough = progress.backward_passes + 1, False
         step, self._stepped = self.steps + 1, None
         name = f"pass {self.count('backward', step)} on rank {rig.rank()}"
-        self.measure(step, "loss", {name: next(map(part_of, _tensors(tensors)), None)})
+        self.measure(step, "loss", {name: next(map(part_of, tensors_in(tensors)), None)})
+        if self._counts["backward", step] == 1:
+            self.begin_backward(step)
         self._backward_depth += 1
         try:
             original(tensors, *args, **kwargs)
@@ -245,9 +250,9 @@ def _next_batch(original: Original, batches: Any) -> Any:
     return original(batches)
 
 
-def _tensors(value: Any) -> Iterator[Any]:
+def tensors_in(value: Any) -> Iterator[Any]:
     if torch.is_tensor(value):
         yield from () if is_dtensor(value) else (value,)
     elif isinstance(value, (Mapping, list, tuple)):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+            yield from tensors_in(item)
