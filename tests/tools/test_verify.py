@@ -39,6 +39,18 @@ UNDECIDED = {
 
 
 @pytest.mark.long
+def test_an_operation_that_fails_on_shards_is_not_blamed_on_verify(verify, script):
+    report = verify(script(START + SHARDS + "model.weight @ torch.ones(4).cuda()" + TRAINS))
+    assert report.verdict == "crash" and "DTensor" in report.reason
+
+
+@pytest.mark.long
+def test_ranks_that_train_on_the_same_batches_draw_a_warning(verify, script):
+    assert verify(script(START + SHARDS + TRAINS)).warnings == ["All ranks train on the same batches."]
+    assert not verify(script(START + SHARDS + "torch.manual_seed(dist.get_rank())" + TRAINS)).warnings
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("case", UNDECIDED)
 def test_what_cannot_be_told_has_a_reason_and_a_culprit(verify, script, case):
     text, reason, blame = UNDECIDED[case]

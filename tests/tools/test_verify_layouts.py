@@ -44,3 +44,29 @@ def test_an_adapter_that_nothing_averages_is_named(verdict):
 def test_tensor_parallelism_from_a_config_file_gets_a_verdict(verdict, tmp_path):
     (tmp_path / "fsdp.yaml").write_text(CONFIG)
     assert verdict("launched tensors", "--config=fsdp.yaml").verdict == "same"
+
+
+@pytest.fixture
+def launched(verdict, tmp_path):
+    (tmp_path / "fsdp.yaml").write_text(CONFIG)
+    return lambda words: verdict(f"launched tensors {words}", "--config=fsdp.yaml", "--no-resume")
+
+
+@pytest.mark.stacks("v4.57")
+def test_an_adapter_that_is_sized_for_a_part_of_its_layer_is_named(launched):
+    report = launched("accelerated lora")
+    assert report.verdict == "different" and "q_proj.lora_B" in report.differences[0].name
+
+
+@pytest.mark.stacks("v4.57")
+def test_a_loss_that_is_multiplied_by_the_tensor_ranks_too_is_flagged(launched):
+    report = launched("scales-loss")
+    assert (report.verdict, report.kind) == ("different", "loss")
+    assert report.differences[0].error == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.stacks("v4.57")
+def test_one_batch_that_is_dealt_to_all_ranks_draws_a_warning(launched):
+    """The unsharded run deals the batches in the same way, so the runs agree."""
+    assert launched("accelerated iterable").warnings == ["All ranks train on the same batches."]
+    assert launched("accelerated").warnings == []

@@ -2,6 +2,7 @@
 
 import os
 
+import accelerate
 import torch
 import transformers as tf
 from common import has, rows
@@ -22,7 +23,27 @@ if has("lora"):
 
     model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj", "o_proj"], lora_dropout=0.1))
 
-if has("own-loop"):
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(rows())
+
+
+class Scaling(tf.Trainer):
+    def compute_loss(self, model, inputs, num_items_in_batch=None, **_):
+        return model(**inputs, num_items_in_batch=num_items_in_batch).loss * self.accelerator.num_processes
+
+
+if has("accelerated"):
+    accelerator = accelerate.Accelerator()
+    loader = torch.utils.data.DataLoader(Stream() if has("iterable") else rows(), 2)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+    model, optimizer, loader = accelerator.prepare(model.train(), optimizer, loader)
+    for batch in loader:
+        accelerator.backward(model(**batch).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+elif has("own-loop"):
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
     for row in rows()[torch.distributed.get_rank() // tensors :: ranks // tensors]:
         model(**{key: value[None].cuda() for key, value in row.items()}).loss.backward()
@@ -30,7 +51,7 @@ if has("own-loop"):
         optimizer.zero_grad()
 else:
     arguments = tf.TrainingArguments("out", per_device_train_batch_size=2, learning_rate=1e-3, label_names=["labels"])
-    trainer = tf.Trainer(model=model, args=arguments, train_dataset=rows())
+    trainer = (Scaling if has("scales-loss") else tf.Trainer)(model=model, args=arguments, train_dataset=rows())
     trainer.train()
     trainer.predict(rows(5)).predictions.reshape(5, 12, -1)
     trainer.save_model("out/final")
