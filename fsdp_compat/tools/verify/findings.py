@@ -52,7 +52,7 @@ def _edited(run: Run, step: int) -> list[str]:
 
 def _edited_in_pass(run: Run, step: int) -> list[str]:
     """The weights that changed between the start of a forward pass and the backward pass, up to that step."""
-    edited = {}
+    edited: dict[str, None] = {}
     for point, used in run.measures.items():
         if point.kind == "used" and point.step <= step:
             earlier = (Point(point.step - 1, kind, point.name) for kind in ("edited", "weight"))
