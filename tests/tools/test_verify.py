@@ -20,7 +20,7 @@ LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 128256}
 
 
-UNSEEDED = TRAINS.replace("torch.randn(2, 4,", "torch.tensor(list(os.urandom(4)), dtype=torch.float32,")
+UNSEEDED = TRAINS.replace("torch.randn(2, 4,", "torch.tensor([byte / 255 for byte in os.urandom(4)],")
 EXITS = "try:\n    open('absent.txt')\nexcept OSError:\n    exit(1)"
 UNDECIDED = {
     "no FSDP": (START + TRAINS, "shards no model", "set-up"),
