@@ -51,6 +51,8 @@ class DataWrites:
         return sum(self.counts().values())
 
     def note_alias(self, tensor: Tensor, alias: Tensor) -> None:
+        if self._aliases and self._aliases[-1][1] is alias:  # a torch function mode asks the property again
+            return
         if len(self._aliases) == _ALIASES_KEPT:
             self.let_go_of_aliases()
         self._aliases.append((id(tensor), alias))

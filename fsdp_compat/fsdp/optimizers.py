@@ -16,6 +16,10 @@ def held_by(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def is_stepped_in_backward(parameter: Any) -> bool:
+    return hasattr(parameter, "_in_backward_optimizers")
+
+
 def stand_in(optimizer: Optimizer, tensors: Mapping[Any, Any]) -> Any:
     """Make a shallow copy with no hooks and no parameter's state, which holds these tensors for its parameters."""
     copy = object.__new__(type(optimizer))

@@ -1,4 +1,4 @@
-"""torch's Muon on a weight that has fewer rows than there are ranks."""
+"""Whole steps on weights of which some rank holds no part."""
 
 import copy
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from fsdp_compat import rig
+from fsdp_compat import FsdpCompatError, rig
 from fsdp_compat.features.optimizers.whole_step import stepped_whole
-from fsdp_compat.scenarios import reference, small_models
+from fsdp_compat.scenarios import jobs, reference, small_models
 
 
 def muon_with_a_head_of(rows):
@@ -27,3 +27,17 @@ def muon_with_a_head_of(rows):
 @pytest.mark.parametrize(("rows", "whole"), [(2, ["1.weight"]), (3, [])])
 def test_only_such_a_weight_is_stepped_whole(on_ranks, rows, whole):
     assert on_ranks(muon_with_a_head_of, rows, ranks=3) == [whole] * 3
+
+
+def whole_step_inside_the_backward_pass():
+    from torch.distributed.optim import _apply_optimizer_in_backward
+
+    rig.start()
+    model = jobs.shard(1, nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)), use_orig_params=True)
+    _apply_optimizer_in_backward(torch.optim.Adafactor, model.parameters(), {}, register_hook=False)
+    with pytest.raises(FsdpCompatError, match="Step it after the backward pass"):
+        model(torch.ones(2, 8, device=rig.device())).sum().backward()
+
+
+def test_a_whole_step_that_only_some_ranks_would_take_is_refused(on_ranks):
+    on_ranks(whole_step_inside_the_backward_pass)

@@ -156,3 +156,18 @@ def settle(fsdp):
 @BOTH
 def test_a_model_that_edits_nothing_is_not_watched_for_long(on_ranks, fsdp):
     on_ranks(settle, fsdp)
+
+
+def counts_one_write():
+    from fsdp_compat.fsdp.data_writes import DataWrites
+
+    weight = nn.Parameter(torch.ones(2))
+    writes = DataWrites([weight])
+    with torch.device("cpu"):
+        weight.data.mul_(2)
+    writes.close()
+    assert writes.count() == 1
+
+
+def test_a_write_counts_once_under_a_default_device(on_ranks):
+    on_ranks(counts_one_write)

@@ -17,7 +17,7 @@ from fsdp_compat.engine.messages import announce
 from fsdp_compat.features.optimizers import kinds
 from fsdp_compat.features.optimizers.pairing import weights_of
 from fsdp_compat.features.optimizers.table import record_of
-from fsdp_compat.fsdp.optimizers import bare_step, held_by, stand_in, take_settings
+from fsdp_compat.fsdp.optimizers import bare_step, held_by, is_stepped_in_backward, stand_in, take_settings
 from fsdp_compat.fsdp.process_groups import Peers, fsdp1_peers
 from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.fsdp.weights.flat_parameters import is_summoned
@@ -60,6 +60,12 @@ def plan(optimizer: Optimizer) -> Callable[[], object] | None:
     shards = stepped_whole(optimizer)
     for parameter in [p for p, weight in shards.items() if weight.slot and is_summoned(weight.slot.unit)]:
         del shards[parameter]  # for good: the script steps it whole, so its state is whole too
+    if any(weight.slot and is_stepped_in_backward(parameter) for parameter, weight in shards.items()):
+        raise FsdpCompatError(
+            f"{type(optimizer).__name__} needs whole parameters, which all ranks must gather. Inside the backward "
+            "pass, FSDP1 steps it only on the ranks that hold a part. Step it after the backward pass, or if it is "
+            f"meant to step on slices, set FSDP_COMPAT_DISABLE={ID}."
+        )
     return functools.partial(_step, optimizer, shards) if shards else None
 
 
