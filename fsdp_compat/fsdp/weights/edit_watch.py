@@ -10,7 +10,8 @@ import torch
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.fsdp.param_groups import KEEP_EDITS, has_shards
 from fsdp_compat.fsdp.replicas import replicated_over
-from fsdp_compat.fsdp.states import ParamGroup, UnitState, device_of, fsdp_version
+from fsdp_compat.fsdp.states import ParamGroup, UnitState, device_of, fsdp_version, modules_of
+from fsdp_compat.fsdp.user_hooks import watches_pass
 from fsdp_compat.fsdp.weights.edited_copies import OwnPart, WatchedCopy, own_parts, start_watching
 
 # The group's methods that run when a forward pass gets the weights, and when it is done with them.
@@ -109,11 +110,18 @@ class EditWatch:
         return result
 
     def _end_call_before(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        swapped = list(filter(self._may_be_swapped_back, self._copies))
+        self._copies = [copy for copy in self._copies if copy not in swapped]
         edited = self._keep(self._copies)
         self.finish()
+        self._copies = swapped  # until the pass ends, or calls the unit again
         if edited and fsdp_version(self.state) == 1 and has_shards(self.group) and torch.is_grad_enabled():
             self._watch_undoing(edited)  # it ends at once if this call frees the copy
         return original(*args, **kwargs)
+
+    def _may_be_swapped_back(self, copy: WatchedCopy) -> bool:
+        """The user's hook may run after FSDP2's, and assign the old data again."""
+        return not copy.is_flat and copy.was_given_new_data() and any(map(watches_pass, modules_of(self.state)))
 
     def _finish_before(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.finish()

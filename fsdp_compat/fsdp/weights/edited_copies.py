@@ -77,7 +77,8 @@ class WatchedCopy:
         return bool(self.count_writes()) or self.was_given_new_data()
 
     def _is_current(self) -> bool:
-        return bool(self.memory.untyped_storage().nbytes()) and self.shard_version == self._shard_version()
+        has_values = bool(self.memory.untyped_storage().nbytes()) or (not self.is_flat and self.was_given_new_data())
+        return has_values and self.shard_version == self._shard_version()
 
     def keep_edit(self) -> bool:
         """Returns whether it has kept a write made since the last call. The host waits only for offloaded shards."""
@@ -86,16 +87,19 @@ class WatchedCopy:
         writes, self.version = self.count_writes(), version_of(self.tensor)
         if any(map(torch.is_tensor, vars(self.tensor).values())):  # a backup, from which the script restores it
             return False
+        whole = self.memory
         if self.was_given_new_data():
             if self.is_flat:  # that lasts through the backward pass, as a swap for quantized weights needs it to
                 return False
             # FSDP2 would go on gathering into the old memory, which nothing reads.
-            self.memory.copy_(unwatched_data(local_part(self.tensor)))
+            whole = unwatched_data(local_part(self.tensor))
+            if self.memory.untyped_storage().nbytes():
+                self.memory.copy_(whole)
             local_part(self.tensor).data = self.memory
         self.writes.restart()
         if writes > 1 and self.memory.dtype != self.part.shard.dtype:  # an edit and its undoing leave rounding errors
             return False
-        self._write(self.memory)
+        self._write(whole)
         return True
 
     def keep_undoing(self) -> bool:
