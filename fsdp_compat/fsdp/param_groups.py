@@ -16,6 +16,10 @@ def has_shards(group: ParamGroup) -> bool:
     return not _is_handle(group) or group.uses_sharded_strategy
 
 
+def holds_whole_weights(fsdp1_unit: Any) -> bool:
+    return fsdp1_unit.sharding_strategy.name == "NO_SHARD" or stage_of(fsdp1_unit) == "SUMMON_FULL_PARAMS"
+
+
 def is_frozen(handle: ParamGroup) -> bool:
     return not handle.flat_param.requires_grad
 

@@ -14,7 +14,7 @@ from fsdp_compat.engine.library_types import Module, Trainer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Supply, Wrap
 from fsdp_compat.fsdp import units
-from fsdp_compat.fsdp.states import stage_of
+from fsdp_compat.fsdp.param_groups import holds_whole_weights
 
 SYNCED_GPUS = 5  # its place among generate's positional arguments
 
@@ -30,11 +30,7 @@ def steps_communicate(model: Module) -> bool:
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return False
     # With no sharded unit on a step's path, one rank may generate alone, and syncing would hang it.
-    return any(units.is_fsdp2(unit) or not is_whole(unit) for unit in units.units(model))
-
-
-def is_whole(unit: Any) -> bool:
-    return unit.sharding_strategy.name == "NO_SHARD" or stage_of(unit) == "SUMMON_FULL_PARAMS"
+    return any(units.is_fsdp2(unit) or not holds_whole_weights(unit) for unit in units.units(model))
 
 
 def generate(original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:

@@ -11,8 +11,9 @@ from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.overriding import ordinary_tensors, overriding
 from fsdp_compat.engine.versions import Range, matches
 from fsdp_compat.fsdp.owners import units_around
-from fsdp_compat.fsdp.states import device_of, runs_on_copy, stage_of, state_of
-from fsdp_compat.fsdp.units import is_managed, is_sharded, is_unit
+from fsdp_compat.fsdp.param_groups import holds_whole_weights
+from fsdp_compat.fsdp.states import device_of, runs_on_copy, state_of
+from fsdp_compat.fsdp.units import is_fsdp1, is_managed, is_sharded, is_unit
 
 MAY_STAY = "_fsdp_compat_may_stay_gathered"  # on a unit, for the whole of a call
 
@@ -62,9 +63,9 @@ def generating(model: Module, options: dict[str, Any]) -> Iterator[Any]:
 
     models = [found for found in (model, options.get("assistant_model")) if isinstance(found, torch.nn.Module)]
     found_units, apart = units_of(*models), _may_run_apart(model, options)
-    # Stock computes with summoned weights in their own precision, unless a call goes through a wrapper.
-    is_summoned_whole = len(found_units) == 1 and stage_of(state_of(found_units[0])) == "SUMMON_FULL_PARAMS"
-    gathering = Gathering(found_units, apart, mixed_precision=not is_summoned_whole)
+    # Stock computes with whole weights in their own precision, unless a call goes through a wrapper.
+    is_whole = len(found_units) == 1 and is_fsdp1(found_units[0]) and holds_whole_weights(found_units[0])
+    gathering = Gathering(found_units, apart, mixed_precision=not is_whole)
     gathering.wait_for_peers(
         "generate", "Call it on every rank, or inside fsdp_compat.gathered(model), which all enter."
     )

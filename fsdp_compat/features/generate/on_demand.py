@@ -60,8 +60,9 @@ class Gathering:
         with ordinary_tensors(), torch.no_grad():
             free = {id(state_of(unit)): unit for unit in found if not runs_on_copy(state_of(unit))}
             left = set() if keeps_all else {handle for unit in free.values() for handle in _left_by_fsdp1(unit)}
+            is_edited = keeps_all and not mixed_precision
             self.copies = [
-                Fsdp1Copy(unit, mixed_precision, not left.isdisjoint(param_groups(unit)))
+                Fsdp1Copy(unit, mixed_precision, not left.isdisjoint(param_groups(unit)), is_edited)
                 if is_fsdp1(unit)
                 else Fsdp2Copy(unit, not keeps_all, _refresh, mixed_precision)
                 for unit in free.values()
@@ -119,10 +120,13 @@ class Gathering:
                 if self.keeps_all and copy.mute(stack):
                     continue  # a token's time goes into Python, so hooks on every block would show
                 enter = eager(functools.partial(self._enter, number))
-                leave = eager(functools.partial(self._after_forward, number, trains))
+                leave = eager(functools.partial(self._leave, number))
+                guard = eager(functools.partial(_guard_output, copy.state))
                 for module in copy.modules:
                     stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-                    stack.enter_context(module.register_forward_hook(leave, prepend=True, always_call=True))
+                    stack.enter_context(module.register_forward_hook(leave, always_call=True))  # after the user's
+                    if trains:
+                        stack.enter_context(module.register_forward_hook(guard, prepend=True))
             stack.callback(self._release_all)
             try:
                 yield self
@@ -157,22 +161,13 @@ class Gathering:
                 with ordinary_tensors(), torch.no_grad():
                     copy.gather()
 
-    def _leave(self, number: int) -> None:
+    def _leave(self, number: int, *_: Any) -> None:
         self._users[number] -= 1
         copy = self.copies[number]
         # One that took a collective goes at the next gather, since this rank may call it again before.
         if not (self.keeps_all or self._users[number] or copy.stays or copy.shard_groups):
             with ordinary_tensors():
                 copy.release()
-
-    def _after_forward(self, number: int, trains: bool, module: Module, args: Any, output: Any) -> None:
-        self._leave(number)
-        if trains and torch.is_grad_enabled():
-            state = self.copies[number].state
-            # Stop a backward pass before it reaches FSDP's hooks, if there are any, or else weights that are freed.
-            has_hooks = fsdp_version(state) == 2 or stage_of(state) == "FORWARD_BACKWARD"
-            stop = refuse_backward if has_hooks else functools.partial(_refuse_once_freed, state)
-            map_tensors(functools.partial(_hook_backward, stop), output)
 
     def _gather_next(self, wanted: int | None) -> bool:
         """Free what this rank is not in, and gather the unit that comes next on all. False if none wants any."""
@@ -229,6 +224,14 @@ def _left_by_fsdp1(unit: Any) -> list[ParamGroup]:
         return []
     _refresh(unit)
     return left_gathered(unit).groups
+
+
+def _guard_output(state: UnitState, module: Module, args: Any, output: Any) -> None:
+    """Stop a backward pass before it reaches FSDP's hooks, if there are any, or else weights that are freed."""
+    if torch.is_grad_enabled():
+        has_hooks = fsdp_version(state) == 2 or stage_of(state) == "FORWARD_BACKWARD"
+        stop = refuse_backward if has_hooks else functools.partial(_refuse_once_freed, state)
+        map_tensors(functools.partial(_hook_backward, stop), output)
 
 
 def _refuse_once_freed(state: UnitState, _: torch.Tensor) -> None:

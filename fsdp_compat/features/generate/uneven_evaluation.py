@@ -38,16 +38,14 @@ _loops: dict[tuple[int, ...], _Loop] = {}  # by the ranks that gather together
 
 
 def remember_pass(root: UnitState, module: Module, args: Any, kwargs: Any) -> None:
-    if (
-        _evaluates()
-        and _are_plain((args, kwargs))
-        and _gathers(root)
-        and (peers := peers_of(root))
-        and peers.can_talk()
-    ):
+    """The inputs may be plain on only some ranks, so they do not decide whether a rank comes to the meetings."""
+    if _evaluates() and _gathers(root) and (peers := peers_of(root)) and peers.can_talk():
         peers = peers.within_replica()
         loop = _loops.setdefault(peers.shard_ranks(), _Loop(peers, {}))
-        loop.passes[weakref.ref(root)] = weakref.ref(module), args, kwargs
+        if _are_plain((args, kwargs)):
+            loop.passes[weakref.ref(root)] = weakref.ref(module), args, kwargs
+        else:
+            loop.passes.setdefault(weakref.ref(root), (weakref.ref(module), None, None))
 
 
 def before_pass(root: UnitState) -> None:
@@ -83,10 +81,12 @@ def _wanted(loop: _Loop, request: int) -> int:
     from fsdp_compat.fsdp.user_hooks import watches_passes
 
     is_watched = any(watches_passes(model) for module, *_ in loop.passes.values() if (model := module()) is not None)
-    wanted, has_hooks = largest(loop.peers, [request, is_watched])
-    if has_hooks:
+    lacks_inputs = [request == _DONE and args is None for _, args, _ in loop.passes.values()]
+    wanted, has_hooks, *lacked = largest(loop.peers, [request, is_watched, *lacks_inputs])
+    if has_hooks or lacked[wanted]:
+        harm = "reach the model's forward hooks" if has_hooks else "need inputs that cannot be kept, such as a cache"
         raise FsdpCompatError(
-            "The ranks have different numbers of batches, and a repeated pass would reach the model's forward hooks. "
+            f"The ranks have different numbers of batches, and a repeated pass would {harm}. "
             "Run the loop inside fsdp_compat.gathered(model), or with even_batches=True."
         )
     announce(ID, "a rank that has run out of batches repeats its last pass for the others")

@@ -14,11 +14,11 @@ from fsdp_compat.fsdp.units import bare, is_fsdp1
 
 
 class Fsdp1Copy(UnitCopy):
-    def __init__(self, unit: Any, mixed_precision: bool, is_left_gathered: bool) -> None:
+    def __init__(self, unit: Any, mixed_precision: bool, is_left_gathered: bool, is_edited: bool) -> None:
         """With `is_left_gathered`, an evaluation has left the unit whole and its shards have not changed since."""
         super().__init__(unit)
         self.handle = handle = unit._handle
-        self._is_cast = mixed_precision
+        self._is_cast, self._is_edited = mixed_precision, is_edited
         self.device = unit.compute_device
         mixed = mixed_precision and (unit.training or not unit._use_full_prec_in_eval)
         self.dtype = unit.mixed_precision.param_dtype if mixed else None
@@ -114,8 +114,8 @@ class Fsdp1Copy(UnitCopy):
             tensors = self.handle._get_unflat_views(source[: flat._unpadded_unsharded_size.numel()])
         for at, (holders, tensor) in enumerate(zip(places.values(), tensors, strict=True)):
             trains = (flat._params[at] if flat._params else flat).requires_grad
-            is_edited = not self._is_cast and not self.whole and not self.shard_groups  # it is the shard itself
-            yield holders, tensor.to(self.device, self.dtype, copy=is_edited).detach().requires_grad_(trains)
+            spares_shard = self._is_edited and not self.whole and not self.shard_groups
+            yield holders, tensor.to(self.device, self.dtype, copy=spares_shard).detach().requires_grad_(trains)
 
 
 def _initialize(root: Any) -> None:
