@@ -73,11 +73,10 @@ def load_state_dict(original: Original, self: Module, state_dict: Any, *args: An
 def set_peft_state(original: Original, model: Module, peft_model_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     layout = layout_to_load(model) if is_sharded(model) else None
     values = peft_model_state_dict.values()
-    if (
-        layout is None
-        or not layout.fsdp1_units
-        or any(hasattr(v, "local_shards") or hasattr(v, "placements") for v in values)
-    ):
+    has_shards = any(hasattr(value, "local_shards") or hasattr(value, "placements") for value in values)
+    # With no wrapper in its way peft loads flat slices, and torch checks their sizes.
+    is_flat = layout is not None and not units(model) and all(getattr(value, "ndim", 0) == 1 for value in values)
+    if layout is None or not layout.fsdp1_units or has_shards or is_flat:
         return original(model, peft_model_state_dict, *args, **kwargs)
     from fsdp_compat.features.weights.editing import loading_into
 

@@ -15,11 +15,12 @@ from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.marks import on_undo
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.generate.left_gathered import free_copies
+from fsdp_compat.features.generate.left_gathered import free_copies, shards_behind_copies
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.owners import own_modules, units_around
 from fsdp_compat.fsdp.quantized import is_packed
-from fsdp_compat.fsdp.states import UnitState, is_in_use, state_of
+from fsdp_compat.fsdp.states import UnitState, fsdp_version, is_in_use, state_of
+from fsdp_compat.fsdp.tensors import is_dtensor
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 _covered: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -64,15 +65,23 @@ def to_merge(layer: Module, root: UnitState, name: str) -> contextlib.AbstractCo
     from fsdp_compat.fsdp.weights.index import Layout
 
     layout = Layout(layer)
+    has_packed = any(is_packed(*weight.holders[0]) for weight in layout.weights)
+    if not has_packed and is_gathered_by_user(layer, root):
+        return contextlib.nullcontext(layer)
     if layout.needs_gather:
         wait_for_all_ranks(f"An adapter's {name}", "Call it on every rank.", layout.group, often_alone=True)
         free_copies(root)
     # DTensors can merge by themselves, unless they are offloaded where no back end reaches them.
     cannot_merge = layout.needs_gather and any(w.slot or is_out_of_reach(w.tensor) for w in layout.weights)
-    if not cannot_merge and not any(is_packed(*weight.holders[0]) for weight in layout.weights):
+    if not cannot_merge and not has_packed:
         return contextlib.nullcontext(layer)
     note(PATCH.id, "adapters are merged into whole weights, one layer at a time")
     return edited_whole(layout)
+
+
+def is_gathered_by_user(layer: Module, root: UnitState) -> bool:
+    left = shards_behind_copies()
+    return fsdp_version(root) == 2 and not any(is_dtensor(p) or id(p) in left for p in layer.parameters())
 
 
 def enable_adapters(original: Original, layer: Module, enabled: bool) -> Any:

@@ -95,7 +95,8 @@ def call_part(module: Module, /, *args: Any, **kwargs: Any) -> Any:
     nested = [group for unit in units(module) for group in param_groups(state_of(unit))]
     trains = torch.is_grad_enabled() and any(s.requires_grad for group in groups + nested for s in shards_of(group))
     is_whole = all(map(unit_calls.has_whole_weights, groups))
-    computes_on_shards = not is_whole and fsdp_version(root) == 2 and replicates_implicitly()
+    is_read = isinstance(module, torch.nn.utils.parametrize.ParametrizationList)  # of `layer.weight`
+    computes_on_shards = not is_whole and fsdp_version(root) == 2 and (is_read or replicates_implicitly())
     if computes_on_shards or any(map(is_dtensor, args)) or not (groups or _needs_root(root, nested, trains)):
         return call(*args, **kwargs)
     if any(unit_calls.holds_other_weights(group, inside, unit_calls.is_unused(root)) for group in groups):
