@@ -167,12 +167,20 @@ def is_in_backward() -> bool:
 
 
 def is_a_sum(loss: Tensor) -> bool:
-    """Does its graph end in a sum that nothing divides? Looks past copies, and past one factor."""
-    node, factors = loss.grad_fn, 0
-    while node is not None and node.name().startswith(("Clone", "ToCopy", "View", "Mul")):
-        node, factors = node.next_functions[0][0], factors + node.name().startswith("Mul")
-    is_summed = node is not None and (node.name().startswith("Sum") or getattr(node, "_saved_reduction", 0) == 2)
-    return is_summed and factors <= 1
+    """Is each of its terms a sum that nothing divides? One of them must have no factor but Trainer's."""
+    waiting, factors_of_sums = [(loss.grad_fn, 0)], []
+    while waiting:
+        node, factors = waiting.pop()
+        name = "" if node is None else node.name()
+        if name.startswith(("Clone", "ToCopy", "View", "Neg", "Mul")):
+            waiting.append((node.next_functions[0][0], factors + name.startswith("Mul")))
+        elif name.startswith(("AddBackward", "SubBackward")):
+            waiting += [(term, factors) for term, _ in node.next_functions if term is not None]
+        elif name.startswith("Sum") or getattr(node, "_saved_reduction", 0) == 2:
+            factors_of_sums.append(factors)
+        else:
+            return False
+    return min(factors_of_sums) <= 1
 
 
 def when_backward_ends(callback: Callable[[], object]) -> None:

@@ -57,9 +57,10 @@ def are_shifted(trainer: Trainer, inputs: Any) -> bool:
     if _SHIFTED not in vars(trainer) and tokens is not None and labels is not None and tokens.shape == labels.shape:
         ignored = labels == trainer.label_smoother.ignore_index
         are_present = bool((ignored | (labels == tokens)).all())
-        are_next = bool((ignored[..., :-1] | (labels[..., :-1] == tokens[..., 1:])).all())
-        if not (are_present and are_next):
-            marks.mark(LABEL_SMOOTHING.id, trainer, _SHIFTED, are_next)
+        is_next = ignored[..., :-1] | (labels[..., :-1] == tokens[..., 1:])
+        if not (are_present and is_next.all()):
+            are_next = bool((is_next | ignored[..., 1:]).all())  # padding may stand where the last label's token would
+            marks.mark(LABEL_SMOOTHING.id, trainer, _SHIFTED, are_next and not are_present)
     return vars(trainer).get(_SHIFTED, False)
 
 

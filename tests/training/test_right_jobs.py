@@ -227,6 +227,36 @@ def own_correction(kind):
     reference.expect_weights(trainer.model, want)
 
 
+def shifted_then_padded():
+    """A row's last label is not among its inputs, where padding stands in its place."""
+    jobs.launch(2)
+    model, batch = toys.llama(layers=1), toys.lm_batch(4)
+    batch["labels"][:, :2], batch["labels"][:, 9:] = -100, -100
+    want, options = reference.sgd(model, batch), {"optim": "sgd", "learning_rate": 0.1, "max_steps": 1}
+    batch["labels"] = batch["labels"].roll(-1, 1)
+    batch["input_ids"][:, 8:] = 0
+    trainer = jobs.trainer(model, batch, label_smoothing_factor=1e-9, **options)
+    trainer.train()
+    reference.expect_weights(trainer.model, want)
+
+
+class Elbo(nn.Linear):
+    def forward(self, x, labels, **kwargs):
+        scores = super().forward(x)
+        return {"loss": -scores.log_softmax(-1).gather(1, labels).sum() + 0.1 * scores.square().sum()}
+
+
+def summed_terms():
+    """A loss that adds up sums over the rows needs Trainer's factor."""
+    jobs.launch(2, auto_wrap_policy="NO_WRAP")
+    torch.manual_seed(0)
+    model, batch = Elbo(4, 4), {"x": torch.randn(4, 4), "labels": torch.arange(4)[:, None]}
+    want = reference.sgd(model, batch)
+    trainer = jobs.trainer(model, batch, optim="sgd", learning_rate=0.1, max_steps=1)
+    trainer.train()
+    reference.expect_weights(trainer.model, want)
+
+
 def compiled_loss():
     """The loss reads the token count inside a graph that may not break."""
     jobs.launch(2)
@@ -323,6 +353,8 @@ def case(job, *args, stack="latest", ranks=2):
         case(torchs_optimizer_state, "rmsprop", stack="v4.57"),
         case(accumulated_means),
         *(case(own_correction, kind) for kind in ("divided", "shifted")),
+        case(shifted_then_padded),
+        case(summed_terms),
         case(compiled_loss),
         *(case(own_norm, max_norm) for max_norm in (100.0, torch.inf)),
         case(compiled_clipping),
