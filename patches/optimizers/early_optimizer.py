@@ -62,7 +62,7 @@ def first_use(root: UnitState) -> None:
         moving().tidy_up()
 
 
-class Passes(Handler):
+class AwaitingOptimizers(Handler):
     def before_forward(self, *_: Any) -> None:
         if undecided_optimizers():
             moving().tidy_up()
@@ -137,7 +137,7 @@ PATCH = Patch(
         Wrap(FSDP1_INIT, "_init_param_handle_from_module", init_from_module),
         Wrap(FSDP2_INIT, "_get_managed_states", get_managed_states, when=HAS_FSDP2),
         *events.first_use(first_use),
-        *events.each_model(Passes),
+        *events.each_model(AwaitingOptimizers),
         Wrap("accelerate.accelerator", "Accelerator.prepare", prepare, when={"accelerate": Range()}),
         Wrap(FSDP1, "FullyShardedDataParallel.optim_state_dict", with_fsdp1_model),
         Wrap(FSDP1, "FullyShardedDataParallel.optim_state_dict_to_load", with_fsdp1_model),
