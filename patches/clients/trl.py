@@ -4,9 +4,10 @@ from typing import Any
 
 from fsdp_compat.engine.library_types import Accelerator, Module, Trainer
 from fsdp_compat.engine.messages import announce, note
+from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.training.token_counts import multiplies_by_ranks, shards_data_only
-from fsdp_compat.fsdp.units import is_sharded
+from fsdp_compat.fsdp.units import is_sharded, plain_name
 
 
 def compute_loss(
@@ -47,12 +48,25 @@ DISTILLATION_LOSS = Patch(
 
 def prepare_fsdp(original: Original, model: Module, accelerator: Accelerator, *args: Any, **kwargs: Any) -> Any:
     if getattr(accelerator, "is_fsdp2", False) and not is_sharded(model):
-        from accelerate.utils import fsdp_utils
-
         say = announce if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading else note
         say(REFERENCE_MODEL.id, "the reference model is loaded and sharded as the trained model is")
-        model = fsdp_utils.fsdp2_prepare_model(accelerator, model)
+        model = shard_for_evaluation(model, accelerator)
     return original(model, accelerator, *args, **kwargs)
+
+
+def shard_for_evaluation(model: Module, accelerator: Accelerator) -> Module:
+    """It needs no fp32 master weights, and may lack the blocks that are named for the trained model."""
+    from accelerate.utils import fsdp_utils
+    from accelerate.utils.dataclasses import get_module_class_from_name
+
+    plugin = accelerator.state.fsdp_plugin
+    blocks = [name for name in plugin.transformer_cls_names_to_wrap or () if get_module_class_from_name(model, name)]
+    trainable = {plain_name(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
+    with overriding(plugin, {"transformer_cls_names_to_wrap": blocks or None}):
+        model = fsdp_utils.fsdp2_prepare_model(accelerator, model.requires_grad_(False))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(plain_name(name) in trainable)
+    return model
 
 
 REFERENCE_MODEL = Patch(

@@ -12,7 +12,15 @@ from fsdp_compat.engine.library_types import Optimizer, Tensor
 from fsdp_compat.engine.messages import warn_once
 from fsdp_compat.engine.versions import Range
 from fsdp_compat.features.checkpoints.files import OPTIMIZER, Call, Place
-from fsdp_compat.features.checkpoints.reading import WAY_OUT, Request, Source, Stored, is_stored_shard, listed
+from fsdp_compat.features.checkpoints.reading import (
+    WAY_OUT,
+    Request,
+    ShardedSource,
+    Source,
+    Stored,
+    is_stored_shard,
+    listed,
+)
 from fsdp_compat.features.optimizers import extra_parameters, kinds, quantized, whole_step
 from fsdp_compat.features.optimizers.first_state import state_before_first_step
 from fsdp_compat.features.optimizers.pairing import Weights, unwrapped, weights_of
@@ -133,7 +141,8 @@ class OptimizerState:
             self.optimizer.state.clear()  # or the device would hold the old state and the new at once
             requests: list[Request] = []
             states, groups, position = {}, [], 0
-            for group, setting in zip(self._groups, settings, strict=True):
+            for group, setting, own in zip(self._groups, settings, self.optimizer.param_groups, strict=True):
+                setting = _as_held(setting, own, requests) if isinstance(source, ShardedSource) else setting
                 groups.append({**setting, "params": list(range(position, position + len(group)))})
                 for parameter, held in group:
                     state = self._state_to_fill(parameter, {w: saved[w] for w in held if w in saved}, requests)
@@ -241,6 +250,20 @@ class OptimizerState:
         if is_dtensor(like) and tuple(like.shape) == stored.shape:
             return torch.zeros_like(like)
         return torch.zeros(stored.shape, dtype=stored.dtype, device=parameter.device)
+
+
+def _as_held(saved: Any, own: Any, requests: list[Request]) -> Any:
+    """A sharded checkpoint has a group's dicts with strings as keys, lacks its empty ones, and keeps tensors apart."""
+    if isinstance(saved, Stored):
+        tensor = torch.empty(saved.shape, dtype=saved.dtype, device=getattr(own, "device", "cpu"))
+        requests.append((saved, Part(tensor)))
+        return tensor
+    if not isinstance(saved, dict) or not isinstance(own, dict):
+        return saved
+    keys = {str(key): key for key in own}
+    named = {keys.get(key, key): value for key, value in saved.items()}
+    empty = {key: value for key, value in own.items() if isinstance(value, dict) and not value}
+    return empty | {key: _as_held(value, own.get(key), requests) for key, value in named.items()}
 
 
 def _is_quantized(optimizer: Optimizer) -> bool:

@@ -84,6 +84,8 @@ def _save_state_dict(original: Callable[..., Any], layout: Layout, options: dict
         if not writes:
             return None
         values = {w: state[name] for w in layout.weights for name in w.names if torch.is_tensor(state.get(name))}
+        if not is_peft(layout.model):  # the config records the model's dtype, and not that of the given tensors
+            values = {weight: value for weight, value in values.items() if value.dtype == weight.dtype}
         model = UnshardedCopy(layout, values).model
         return _write(original, model, _without_undeclared_ties(layout, model, state), options)
 
@@ -120,7 +122,9 @@ def _refuse(shards: list[str]) -> None:
 
 
 def _is_short(vector: Any, weight: Weight) -> bool:
-    """A vector may also have been cut on purpose, as for a smaller vocabulary."""
+    """A vector may also have been cut on purpose, as for a smaller vocabulary, or hold a packed matrix."""
+    if weight.dtype.is_floating_point and not vector.is_floating_point():
+        return False
     return len(weight.shape) != 1 or weight.part().local.numel() == len(vector) < weight.shape[0]
 
 

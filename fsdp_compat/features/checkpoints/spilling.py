@@ -55,7 +55,8 @@ class Spill(contextlib.ExitStack):
 
     def _keep(self, key: Any, tensor: Tensor) -> None:
         self._kept[key] = tensor
-        if self._file is not None and tensor.numel() and type(tensor) is torch.Tensor and not tensor.is_meta:
+        is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        if self._file is not None and tensor.numel() and is_dense and not tensor.is_meta:
             with contextlib.suppress(OSError):  # the tensor then stays in memory
                 start = self._file.seek(-self._file.tell() % _ALIGNMENT, 1)
                 unwritten = memoryview(as_bytes(tensor).numpy())

@@ -73,7 +73,8 @@ class Weights:
         seen = set(self._by_key.values())
         all_there = all(weight in seen for weight in self.layout.weights if weight.trainable)
         is_reworked = len(self._others) > sum(map(len, self._scales.values()))
-        return all_there and (not is_reworked or (adapter_only and self.is_peft))
+        has_sparse = any(weight.tensor.layout != torch.strided for weight in seen)
+        return all_there and (not (is_reworked or has_sparse) or (adapter_only and self.is_peft))
 
     def save(self, place: Place, adapter_only: bool) -> None:
         is_adapter = adapter_only and self.is_peft

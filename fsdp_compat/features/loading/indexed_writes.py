@@ -57,6 +57,9 @@ class GatheredRows(DTensor):
                 view.__class__ = cls
 
 
+del GatheredRows.__slots__  # `dcp.async_save` copies the slots that this attribute lists, and needs DTensor's
+
+
 class WriteBack:
     def __init__(self, tensor: Tensor, rows: Tensor, take: Callable[[Any], Any]) -> None:
         self.tensor, self.take = tensor, take

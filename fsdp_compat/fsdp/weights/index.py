@@ -145,7 +145,7 @@ class Layout:
         found: dict[Weight, None] = {}
         for path, module in self.model.named_modules(remove_duplicate=False):
             own = flattened.get(id(module), {})
-            held = {name: own[name] for name in module._parameters if name in own} | own
+            held = {name: own[name] for name, _ in module._parameters.items() if name in own} | own
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is None or name in own or id(tensor) in flats or name in module._non_persistent_buffers_set:
                     continue

@@ -264,4 +264,5 @@ def part_of(tensor: Tensor) -> Part:
 
 def on_cpu(tensor: Tensor) -> Any:
     """A contiguous copy that shares nothing with the model."""
-    return tensor if tensor.is_meta else tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    order = torch.contiguous_format if tensor.layout == torch.strided else torch.preserve_format
+    return tensor if tensor.is_meta else tensor.to("cpu", copy=True, memory_format=order)

@@ -27,7 +27,7 @@ _MARKS = ("__composable_api", "_fsdp_use_orig_params", "_is_fsdp_", "_is_acceler
 def sharded_copy(model: Module, memo: dict[int, Any]) -> Any:
     """`memo` is that of `copy.deepcopy`."""
     layout = Layout(model)
-    unsharded = UnshardedCopy(layout)
+    unsharded = UnshardedCopy(layout, borrows=False)
     copies: dict[Any, Any] = dict(unsharded.pairs())
     for module in model.modules():
         memo[id(module)] = memo[id(copies[bare(module)])] = copies[bare(module)]

@@ -20,7 +20,8 @@ _DROPPED = ("forward", "_original_forward", "_compiled_call_impl", "_orig_mod", 
 class UnshardedCopy:
     """A copy of the module tree with no wrapper and no FSDP class. Weights without a value are on the meta device."""
 
-    def __init__(self, layout: Layout, values: Mapping[Weight, Any] | None = None) -> None:
+    def __init__(self, layout: Layout, values: Mapping[Weight, Any] | None = None, borrows: bool = True) -> None:
+        self._borrows = borrows  # it goes on sharing the modules' other attributes
         self._copies: dict[int, Any] = {}
         self._weights: dict[int, Weight] = {}
         self._originals: list[Any] = []
@@ -72,6 +73,8 @@ class UnshardedCopy:
                 vars(own).update(dict.fromkeys(back, self.model))
 
     def _copy(self, module: Module) -> Any:
+        if isinstance(module, torch.jit.ScriptModule) and not module.state_dict():  # its tables cannot be copied
+            return module
         if id(module) not in self._copies:
             inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
             self._copies[id(module)] = self._copy_plain(module) if inner is None else self._copy(inner)
@@ -82,6 +85,8 @@ class UnshardedCopy:
         kind = type(module)
         if is_fsdp2(module):
             kind = next(base for base in kind.__mro__ if not any(b.__name__ == "FSDPModule" for b in base.__mro__))
+        if self._borrows and hasattr(kind, "__del__"):  # it would remove the real model's hooks, or close its files
+            kind = type(kind.__name__, (kind,), {"__module__": kind.__module__, "__del__": lambda _: None})
         unsharded = object.__new__(kind)
         state = vars(unsharded)
         state.update({key: value for key, value in vars(module).items() if key not in _DROPPED})
