@@ -70,15 +70,18 @@ def buffers_and_dtypes(original: Original, state: Any, root_module: Module) -> A
 
 class WideBuffers(Handler):
     fsdp = 1
+    last_mode: Any = None
+    needs_help = False  # then a pass would crash without it, whatever has been compiled since
 
     @classmethod
     def start(cls, model: ShardedModel) -> "WideBuffers | None":
         return cls(model) if hasattr(precision_of(model.root), _IMPLIED) else None
 
     def forward_begun(self, *_: Any) -> None:
-        if vars(self.root).get(_MIXES) and not compiling.has_been_asked():
-            mode, _ = self.model.handlers[MendedPasses].mend()
-            mode.blank_buffers = {id(buffer) for buffer in vars(self.root)[_BLANK]}
+        self.needs_help |= bool(self.last_mode and self.last_mode.has_mended)
+        if vars(self.root).get(_MIXES) and (self.needs_help or not compiling.has_been_asked()):
+            self.last_mode, _ = self.model.handlers[MendedPasses].mend()
+            self.last_mode.blank_buffers = {id(buffer) for buffer in vars(self.root)[_BLANK]}
 
 
 def is_constant(module: Module, name: str) -> bool:

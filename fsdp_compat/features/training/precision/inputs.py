@@ -21,6 +21,8 @@ _MOVES = operations(
     "index_select min max amin amax aminmax median nanmedian kthvalue topk sort cummin cummax"
 )
 _COMPARISONS = operations("eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ searchsorted bucketize")
+# These may move an element by less than its rounding, which `_widened` would not notice.
+_BOUNDS = operations("clamp_ clip_ clamp_min_ clamp_max_ round_ floor_ ceil_ trunc_")
 _CASTS = operations("to type type_as float double long int")
 _ARITHMETIC = operations(
     "add sub mul div pow neg remainder __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ "
@@ -42,7 +44,12 @@ class Rounded(torch.Tensor):
             result = function(*args, **kwargs)
             if is_compiling() or "out" in kwargs:
                 return result
-            if function in _MOVES and _is_rearranged(args, kwargs, result):
+            if function is torch.distributed.all_reduce and args:  # the ranks must agree on the result
+                args[0].__class__ = torch.Tensor
+            elif function in _BOUNDS and args and _has_values(args[0]):
+                with torch.no_grad():
+                    function(args[0].exact, *args[1:], **kwargs)
+            elif function in _MOVES and _is_rearranged(args, kwargs, result):
                 return _moved(result, function(args[0].exact, *args[1:], **kwargs))
             if type(result) is not torch.Tensor:
                 return result
@@ -53,9 +60,13 @@ class Rounded(torch.Tensor):
             return result
 
 
+def _has_values(tensor: Any) -> bool:
+    return type(tensor) is Rounded and tensor.shape == tensor.exact.shape
+
+
 def _is_rearranged(args: Any, kwargs: Any, result: Any) -> bool:
     """Does the result hold elements of the first argument alone? A mask would stall the host a second time."""
-    if not args or type(args[0]) is not Rounded or args[0].shape != args[0].exact.shape:
+    if not args or not _has_values(args[0]):
         return False
     has_only_indices = all(tensor.dtype is torch.long for tensor in tensors_in((args[1:], kwargs)))
     parts = result if isinstance(result, tuple) else [result]
@@ -63,10 +74,12 @@ def _is_rearranged(args: Any, kwargs: Any, result: Any) -> bool:
 
 
 def _moved(result: Any, exact: Any) -> Any:
-    if not isinstance(result, tuple):
-        return remembering(result, exact)
-    for part, exact_part in zip(result, exact, strict=True):
-        remembering(part, exact_part)
+    """A view's values are a view too, so an edit of either reaches both."""
+    if isinstance(result, tuple):
+        for part, exact_part in zip(result, exact, strict=True):
+            _moved(part, exact_part)
+    elif type(result) is torch.Tensor and is_narrow(result):
+        result.__class__, result.exact = Rounded, exact  # type: ignore[attr-defined]
     return result
 
 
@@ -82,9 +95,21 @@ def remembering(rounded: Any, exact: Any) -> Any:
     return rounded
 
 
+def with_same_inputs(function: Any, given: Any) -> Any:
+    """Offloading hands a checkpoint's inputs back as plain tensors. `given` ends with them."""
+    exacts = {at: value.exact for at, value in enumerate(given, -len(given)) if type(value) is Rounded}
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        for at, exact in exacts.items():
+            remembering(args[at], exact)
+        return function(*args, **kwargs)
+
+    return run if exacts else function
+
+
 def _widened(tensor: Tensor) -> Any:
     """An element that has been edited since, in whatever way, keeps its new value."""
-    if type(tensor) is not Rounded or tensor.shape != tensor.exact.shape:
+    if not _has_values(tensor):
         return tensor
     announce(ID, "where the model computes with an input in fp32, mixed precision has not rounded it")
     wide = tensor.float()

@@ -13,6 +13,7 @@ from fsdp_compat.fsdp.targets import FSDP1
 from fsdp_compat.fsdp.tensors import active_modes
 
 _MENDS, _FSDP1_CASTS = Demand(), Demand()
+_CHECKPOINT = "torch.utils.checkpoint"
 
 
 class MendedPasses(Handler):
@@ -59,8 +60,9 @@ def targets() -> tuple[Wrap, ...]:
         *events.each_model(MendedPasses),
         Wrap(FSDP1, "FullyShardedDataParallel.forward", _forward, demand=_FSDP1_CASTS),
         *events.state_made(_notice_casts),
-        Wrap("torch.utils.checkpoint", "CheckpointFunction.forward", _checkpoint, demand=_MENDS),
-        Wrap("torch.utils.checkpoint", "_CheckpointFrame.__init__", _checkpoint, demand=_MENDS),
+        Wrap(_CHECKPOINT, "CheckpointFunction.forward", _reentrant, demand=_MENDS),
+        Wrap(_CHECKPOINT, "_checkpoint_without_reentrant_generator", _generator, demand=_MENDS),
+        Wrap(_CHECKPOINT, "_checkpoint_without_reentrant_generator_impl", _new_generator, demand=_MENDS, optional=True),
     )
 
 
@@ -79,9 +81,23 @@ def _forward(original: Original, unit: Any, /, *args: Any, **kwargs: Any) -> Any
         raise
 
 
-def _checkpoint(original: Original, record: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    mode = current()
-    return original(record, functools.partial(_run_under, mode, function) if mode else function, *args, **kwargs)
+def _reentrant(original: Original, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return original(context, _like_first_run(function, args), *args, **kwargs)
+
+
+def _generator(original: Original, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return original(_like_first_run(function, args), *args, **kwargs)
+
+
+def _new_generator(original: Original, function: Any, inputs: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return original(_like_first_run(function, inputs), inputs, *args, **kwargs)
+
+
+def _like_first_run(function: Any, inputs: Any) -> Any:
+    from fsdp_compat.features.training.precision.inputs import with_same_inputs
+
+    function, mode = with_same_inputs(function, inputs), current()
+    return functools.partial(_run_under, mode, function) if mode else function
 
 
 def _run_under(mode: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
