@@ -333,10 +333,12 @@ def _say(change: str) -> None:
 
 
 def _reenters(module: Module) -> bool:
+    """Without the keyword, torch's function reenters. Another may not even take it."""
     function = vars(module).get(_FUNCTION)
     if not isinstance(function, functools.partial) or not vars(module).get("gradient_checkpointing"):
         return False
-    return function.keywords.get("use_reentrant") is not False
+    is_torchs = function.func is sys.modules["torch.utils.checkpoint"].checkpoint
+    return function.keywords.get("use_reentrant", is_torchs) is not False
 
 
 def _layers(holder: Any) -> list[Any]:

@@ -43,6 +43,8 @@ def apply(arguments: Any, config: dict[str, Any], words: list[str], launched: bo
     stock = {name: on_stock(name, fields or {}, version) for name in reading.settings}
     if reading.version == 2 and not stock.get("cpu_offload", True):
         reading.drop_offload_without_host_backend()
+    if reading.settings.get("sharding_strategy") != stock.get("sharding_strategy"):
+        reading.drop_replicas_without_policy(on_stock("auto_wrap_policy", fields or {}, version))
     ignored = {name: value for name, value in reading.settings.items() if value != stock[name]}
     for name, value in reading.settings.items():
         key = KEYS[name]

@@ -13,15 +13,15 @@ from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping import policies
 from fsdp_compat.fsdp import wrap_policies
 from fsdp_compat.fsdp.targets import CHECKPOINT_WRAPPER
+from fsdp_compat.fsdp.units import bare, modules_in
 
 
 def prepare_policy(original: Original, fsdp2_plugin: FsdpPlugin, *args: Any, **kwargs: Any) -> Any:
     policy = fsdp2_plugin.auto_wrap_policy
     if policy is None or (is_imitated(fsdp2_plugin) and versions.matches(accelerate=Range("1.8"))):
         return original(fsdp2_plugin, *args, **kwargs)
-    from fsdp_compat.fsdp.units import bare
-
-    picks = wrap_policies.as_function(policy, kwargs["model"] if "model" in kwargs else args[-1])
+    model = kwargs["model"] if "model" in kwargs else args[-1]
+    picks = wrap_policies.as_function(policy, model)
     try:
         inspect.signature(picks).bind(module=None, recurse=False, nonwrapped_numel=0)
     except TypeError:
@@ -29,9 +29,15 @@ def prepare_policy(original: Original, fsdp2_plugin: FsdpPlugin, *args: Any, **k
         return original(fsdp2_plugin, *args, **kwargs)
     say = note if is_imitated(fsdp2_plugin) or hasattr(policy, "is_default") else announce
     say(CUSTOM_POLICY.id, "the plugin's own wrap policy picks the FSDP2 units; accelerate would ignore it")
-    return lambda module: picks(
-        module=bare(module), recurse=False, nonwrapped_numel=sum(p.numel() for p in module.parameters())
-    )
+
+    def asks(module: Module, recurse: bool) -> bool:
+        return picks(module=bare(module), recurse=recurse, nonwrapped_numel=sum(p.numel() for p in module.parameters()))
+
+    skipped: set[Module] = set()
+    if asks(model, recurse=True):  # a policy that does not even enter the root pays no heed to `recurse`
+        closed = [bare(module) for module in modules_in(model) if module._modules and not asks(module, recurse=True)]
+        skipped.update(inner for module in closed for inner in modules_in(module)[1:])
+    return lambda module: module not in skipped and asks(module, recurse=False)
 
 
 def is_imitated(plugin: FsdpPlugin) -> bool:
@@ -221,10 +227,6 @@ PEFT_POLICY = Patch(
     upstream="https://github.com/huggingface/peft/issues/2166",
     targets=(
         Wrap("peft.utils.other", "fsdp_auto_wrap_policy", auto_wrap_policy),
-        Wrap(
-            CHECKPOINT_WRAPPER,
-            "apply_activation_checkpointing",
-            apply_checkpointing,
-        ),
+        Wrap(CHECKPOINT_WRAPPER, "apply_activation_checkpointing", apply_checkpointing),
     ),
 )

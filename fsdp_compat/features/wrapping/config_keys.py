@@ -157,6 +157,11 @@ class Reading:
             way_out = 'call init_process_group("cuda:nccl,cpu:gloo") first'
             self._drop("cpu_offload", f"FSDP2's offload needs a CPU back end; {way_out}")
 
+    def drop_replicas_without_policy(self, stock_policy: str) -> None:
+        has_policy = self.settings.get("auto_wrap_policy", stock_policy) != NO_WRAP
+        if "HYBRID" in self.settings["sharding_strategy"] and not has_policy:
+            self._drop("sharding_strategy", "torch's hybrid sharding needs a wrap policy; turn auto wrap on")
+
     def keep_format_for_model_alone(self, fields: Mapping[str, Any], stock_version: int) -> None:
         """Trainer refuses `save_only_model` with sharded checkpoints, which are also FSDP2's default."""
         name = "state_dict_type"

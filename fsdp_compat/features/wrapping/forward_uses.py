@@ -41,6 +41,7 @@ class Uses:
     sure_reads: set[tuple[nn.Module, WholeWeight]] = field(
         default_factory=set
     )  # in every training pass, and computed with
+    read_now: set[WholeWeight] = field(default_factory=set)  # by another than its holder, outside dormant branches
     looks: set[tuple[nn.Module, WholeWeight]] = field(default_factory=set)  # at its dtype, say
     calls: set[tuple[nn.Module, nn.Module]] = field(default_factory=set)
     listed: set[WholeWeight] = field(
@@ -99,6 +100,8 @@ class _Reader:
     def read(self, pairs: Iterable[tuple[nn.Module, WholeWeight]]) -> None:
         self.uses.reads.update(pairs := list(pairs))
         self.uses.sure_reads.update(pairs if self.is_sure else ())
+        if not self.is_dormant:
+            self.uses.read_now.update(weight for runner, weight in pairs if runner is not weight.holders[0][0])
 
     @contextlib.contextmanager
     def branch(self, is_sure: bool, is_dormant: bool = False) -> Iterator[None]:

@@ -48,6 +48,8 @@ class Picks:
 
     def recorder(self) -> type:
         def record(cls: type, module: nn.Module, **options: Any) -> nn.Module:
+            if options.get("mixed_precision") != self.defaults.get("mixed_precision"):  # its parent would round them
+                self.plan.ignore_dormant_reads(module)
             self.options.update(dict.fromkeys(self.plan.offer_or_parts(module), options))
             return module
 

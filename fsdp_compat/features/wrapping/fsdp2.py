@@ -55,8 +55,8 @@ class Fsdp2Wrap:
         return list(dict.fromkeys([*(p for p in found if p not in left), *(w.tensor for w in self._adopted)]))
 
     def _make_plan(self, ignored: Iterable[nn.Parameter]) -> WrapPlan:
-        plan = WrapPlan(self.root, wrappers=False, ignored=ignored)
-        plan.ignore(w for w in plan.tree.weights.values() if w.numel == 1 and w.tensor.ndim == 0)  # never sharded
+        scalars = [parameter for parameter in self.root.parameters() if parameter.ndim == 0]  # never sharded
+        plan = WrapPlan(self.root, wrappers=False, ignored=[*ignored, *scalars])
         for module in filter(is_fsdp2, units(self.root)):  # the user's own
             plan.take(module, list(plan.tree.weights_in(module)))
         return plan

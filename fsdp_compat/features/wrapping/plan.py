@@ -39,6 +39,7 @@ class WrapPlan:
 
         uses = find_uses(tree, forward_is_call=wrappers)
         self.handled = uses.handled if wrappers else set()
+        self._read_now = uses.read_now
         self._lookers: dict[WholeWeight, set[nn.Module]] = defaultdict(set)
         for runner, weight in uses.looks:
             self._lookers[weight].add(runner)
@@ -107,6 +108,11 @@ class WrapPlan:
     def is_only_read_outside(self, module: nn.Module, weight: WholeWeight) -> bool:
         return self._barred.get(module, {}).get(weight) == READ and len(weight.holders) == 1
 
+    def ignore_dormant_reads(self, module: nn.Module) -> None:
+        for weight in self.left_by(module):
+            if self.is_only_read_outside(module, weight) and weight not in self._read_now:
+                del self._barred[module][weight]
+
     def split(self, module: nn.Module) -> tuple[list[WholeWeight], list[WholeWeight]]:
         """Part the weights under a module that no unit has yet into those that it may take and those it must leave."""
         pending = [weight for weight in self.tree.weights_in(module) if weight not in self._taken]
@@ -154,9 +160,6 @@ class WrapPlan:
 
     def left_by(self, module: nn.Module) -> list[WholeWeight]:
         return self.split(module)[1] if self._barred.get(module) else []
-
-    def ignore(self, weights: Iterable[WholeWeight]) -> None:
-        self._taken.update(weights)
 
     def take(self, module: nn.Module, weights: list[WholeWeight]) -> None:
         self.units[module] = weights

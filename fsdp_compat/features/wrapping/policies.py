@@ -1,7 +1,6 @@
 """Reads the wrap policies of accelerate's FSDP plugin. Imports no torch at the top."""
 
 import os
-from typing import Any
 
 from fsdp_compat.engine.library_types import FsdpPlugin
 
@@ -12,13 +11,9 @@ MAKE_NEW_UNITS_SAFE = (
 )
 
 
-def setting(plugin: FsdpPlugin, field: str, variable: str) -> Any:
-    """Before accelerate 0.34 the plugin has no such fields and reads the environment when it wraps."""
-    return getattr(plugin, field) if hasattr(plugin, field) else os.environ.get(variable)
-
-
 def named_classes(plugin: FsdpPlugin) -> list[str] | None:
-    names = setting(plugin, "transformer_cls_names_to_wrap", "FSDP_TRANSFORMER_CLS_TO_WRAP")
+    """Before accelerate 0.34 the plugin has no such field and reads the environment when it wraps."""
+    names = getattr(plugin, "transformer_cls_names_to_wrap", os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP"))
     return names.split(",") if isinstance(names, str) else names
 
 
