@@ -31,17 +31,17 @@ def prepared(body, **buffers):
 
 
 def clamped_and_reduced():
-    def angles(_, cosines):
+    def bounded(_, cosines):
         cosines[:, 0].clamp_(-1, 1)
-        return cosines.float().acos()
+        return cosines.float().tolist()
 
     def common_scale(_, x):
         dist.all_reduce(top := x.max(), dist.ReduceOp.MAX)
-        return top.float()
+        return top.float().item()
 
     jobs.launch(2, auto_wrap_policy="NO_WRAP")
-    got = prepared(angles)(torch.tensor([[1.001, 0.999]], device=rig.device()))
-    assert torch.equal(got.cpu(), torch.tensor([[1, 0.999]]).acos())
+    got = prepared(bounded)(torch.tensor([[1.001, 0.999]], device=rig.device()))
+    assert got == torch.tensor([[1, 0.999]]).tolist()
     assert prepared(common_scale)(torch.tensor([9.99 + 0.02 * rig.rank()], device=rig.device())) == 10
 
 

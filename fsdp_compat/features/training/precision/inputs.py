@@ -6,6 +6,7 @@ Every operation sees and returns the dtypes that it does on stock, and the graph
 from typing import Any
 
 import torch
+from torch.distributed import distributed_c10d
 
 from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.engine.messages import announce
@@ -44,7 +45,7 @@ class Rounded(torch.Tensor):
             result = function(*args, **kwargs)
             if is_compiling() or "out" in kwargs:
                 return result
-            if function is torch.distributed.all_reduce and args:  # the ranks must agree on the result
+            if function is distributed_c10d.all_reduce and args:  # the ranks must agree on the result
                 args[0].__class__ = torch.Tensor
             elif function in _BOUNDS and args and _has_values(args[0]):
                 with torch.no_grad():
@@ -79,7 +80,7 @@ def _moved(result: Any, exact: Any) -> Any:
         for part, exact_part in zip(result, exact, strict=True):
             _moved(part, exact_part)
     elif type(result) is torch.Tensor and is_narrow(result):
-        result.__class__, result.exact = Rounded, exact  # type: ignore[attr-defined]
+        result.__class__, result.exact = Rounded, exact
     return result
 
 
