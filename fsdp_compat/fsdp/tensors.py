@@ -1,5 +1,6 @@
 """Tensors, autograd and process groups, where torch has no public way. Imports no torch at the top."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -99,9 +100,19 @@ def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Any]:
-    found: list[Any] = []
-    map_tensors(lambda tensor: found.append(tensor) or tensor, value)  # type: ignore[func-returns-value]
-    return found
+    """List those that FSDP finds. Its own walk would rebuild each dataclass, and so run its `__post_init__`."""
+    import torch
+
+    found, waiting = [], [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif dataclasses.is_dataclass(type(item)):
+            waiting.extend(getattr(item, field.name, None) for field in dataclasses.fields(item))
+        elif isinstance(item, dict | list | tuple | set):
+            waiting.extend(item.values() if isinstance(item, dict) else item)
+    return found[::-1]
 
 
 def leaves(value: Any) -> list[Any]:

@@ -15,8 +15,10 @@ from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import kinds, pairing
 from fsdp_compat.features.optimizers.step_hooks import take_over_step
 from fsdp_compat.features.optimizers.table import live_optimizers, record_of
+from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.param_groups import whole_shape
+from fsdp_compat.fsdp.sharded_model import Handler, live_models
 from fsdp_compat.fsdp.targets import FSDP1_OPTIM
 from fsdp_compat.fsdp.tensors import is_shard
 
@@ -27,9 +29,24 @@ def paired(optimizer: Optimizer) -> None:
 
         take_over_step(PATCH.id, optimizer, kinds.updating_class(optimizer), plan)
     elif kinds.declared(optimizer) is None and kinds.has_own_step(optimizer) and not record_of(optimizer).is_watched:
-        from fsdp_compat.features.optimizers.first_step import Watch
+        record_of(optimizer).awaits_watch = True
+        for model in live_models():
+            if watches := model.handlers.get(Watches):
+                watches.events = set(watches.own_events())
+                model.list_listeners()
 
-        marks.on_undo(PATCH.id, Watch(optimizer, when_declared=paired), Watch.cancel)
+
+class Watches(Handler):
+    """A watch begins with the next pass. A wrapper that copied a new optimizer's attributes would copy its `step`."""
+
+    def forward_begun(self, *_: Any) -> None:
+        self.stand_down()
+        for optimizer in live_optimizers():
+            if (record := record_of(optimizer)).awaits_watch:
+                from fsdp_compat.features.optimizers.first_step import Watch
+
+                record.awaits_watch = False
+                marks.on_undo(PATCH.id, Watch(optimizer, when_declared=paired), Watch.cancel)
 
 
 def make_muon(original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -112,6 +129,7 @@ PATCH = Patch(
     ),
     targets=(
         *pairing.when_paired(paired),
+        *events.each_model(Watches),
         Wrap("torch.optim._muon", "Muon.__init__", make_muon, when={"torch": Range("2.9")}),
         Wrap(FSDP1_OPTIM, "_optim_state_dict", optim_state_dict, arguments=("model", "optim", "optim_state_dict")),
         Wrap(FSDP1_OPTIM, "_shard_orig_param_state", shard_orig_param_state),

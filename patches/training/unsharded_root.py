@@ -10,12 +10,14 @@ import weakref
 from typing import Any
 
 from fsdp_compat.engine.errors import FsdpCompatError
-from fsdp_compat.engine.library_types import Module
+from fsdp_compat.engine.library_types import Module, Optimizer
 from fsdp_compat.engine.messages import note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.loading.checksums import checksum
+from fsdp_compat.features.optimizers.step_hooks import TIDYING, StepWatch
 from fsdp_compat.features.training.comparing import Passes
 from fsdp_compat.fsdp import events
+from fsdp_compat.fsdp.optimizers import held_by
 from fsdp_compat.fsdp.owners import units_around
 from fsdp_compat.fsdp.process_groups import Peers, peers_of
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
@@ -52,21 +54,41 @@ class OutsideEmbeddings(Handler):
     def after_backward(self) -> None:
         if not self.passes.is_compared(self):
             return
+        own, differ = self.compare()
+        if self.passes.count == 1:
+            self.at_start = own
+        if differ and self.passes.count > 1:
+            _steps.add(PATCH.id, self)  # an adversarial pass may have moved them for a while
+        elif differ or own != self.at_start:
+            self.stand_down()
+
+    def compare(self) -> tuple[int, bool]:
+        """Return this rank's checksum, and whether the ranks' differ."""
         table = self.table()
         own = checksum([] if table is None else [table.weight])
         highest, lowest = map(abs, largest(self.peers, [own, -own]))
-        if self.passes.count == 1:
-            self.at_start = own
-        if highest != lowest or own != self.at_start:
-            self.stand_down()
-        if highest != lowest and self.passes.count > 1:
+        return own, highest != lowest
+
+    def close(self) -> None:
+        _steps.remove(self)
+
+
+def before_step(optimizer: Optimizer, *_: Any) -> None:
+    for watch in _steps.owners():
+        if (table := watch.table()) is None or table.weight not in set(held_by(optimizer)):
+            continue
+        _steps.finish(watch)
+        if watch.compare()[1]:
             note(PATCH.id, "embeddings that lie in no unit have come apart")
             raise FsdpCompatError(
-                f"{self.name}.weight lies in no FSDP unit, so nothing averages its gradient, and the ranks' copies "
+                f"{watch.name}.weight lies in no FSDP unit, so nothing averages its gradient, and the ranks' copies "
                 "have come apart. Shard the whole model too, after its blocks. If each rank is to train its own "
                 "embeddings, give them to that wrap as ignored_params or ignored_modules, or set "
                 f"FSDP_COMPAT_DISABLE={PATCH.id}."
             )
+
+
+_steps = StepWatch[OutsideEmbeddings](before_step)
 
 
 def embeddings_outside(parent: Any) -> Module | None:
@@ -91,5 +113,6 @@ PATCH = Patch(
     targets=(
         Wrap("transformers.modeling_utils", "PreTrainedModel.post_init", post_init),
         *events.each_model(OutsideEmbeddings),
+        *TIDYING,
     ),
 )

@@ -43,6 +43,29 @@ def finalizer_and_sparse_buffer():
     assert rig.rank() or state["graph.edges"].to_dense().equal(torch.eye(4))
 
 
+def scripted_buffers(fsdp):
+    from safetensors.torch import load_file
+
+    jobs.launch(fsdp)
+    model = toys.llama()
+    model.front = torch.jit.script(nn.BatchNorm1d(4, affine=False)) if hasattr(torch.jit, "script") else nn.Identity()
+    want = {name: value.clone() for name, value in model.state_dict().items()}
+    accelerator, wrapped, _ = jobs.prepare(model)
+    resume(accelerator)
+    state = accelerator.get_state_dict(wrapped)
+    accelerator.unwrap_model(wrapped).save_pretrained(rig.scratch() / "final")
+    if rig.rank() == 0:
+        for saved in (state, load_file(rig.scratch() / "final" / "model.safetensors")):
+            torch.testing.assert_close(dict(saved), want)
+
+
+@pytest.mark.long
+@pytest.mark.stacks("v4.57")
+@pytest.mark.parametrize("fsdp", [1, 2])
+def test_a_torchscript_module_may_have_buffers(on_ranks, fsdp):
+    on_ranks(scripted_buffers, fsdp)
+
+
 def settings_of_a_group():
     jobs.launch(2, state_dict_type="SHARDED_STATE_DICT")
     accelerator, model = Accelerator(), toys.llama()

@@ -1,6 +1,7 @@
 """Jobs under accelerate's bf16, and RAM-efficient loads, that must stay right and cost what they did."""
 
 import copy
+import dataclasses
 import functools
 import shutil
 
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fsdp_compat import FsdpCompatError, rig
 from fsdp_compat.engine.messages import is_announced
+from fsdp_compat.fsdp.tensors import tensors_in
 from fsdp_compat.scenarios import jobs, reference, toys
 
 BOTH = pytest.mark.stacks("latest", "v4.57")
@@ -343,3 +345,17 @@ def teachers():
 @BOTH
 def test_a_converted_teacher_outlives_its_files(on_ranks):
     on_ranks(teachers)
+
+
+def test_finding_a_calls_tensors_rebuilds_no_dataclass():
+    @dataclasses.dataclass
+    class Batch:
+        first: torch.Tensor
+        rest: list
+
+        def __post_init__(self):
+            made.append(self)
+
+    made, tensors = [], [torch.ones(1), torch.ones(2), torch.ones(3)]
+    found = tensors_in((Batch(tensors[0], [tensors[1]]), {"last": tensors[2]}))
+    assert list(map(id, found)) == list(map(id, tensors)) and len(made) == 1

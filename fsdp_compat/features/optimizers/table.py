@@ -21,7 +21,8 @@ class OptimizerRecord:
     is_early: bool = False  # it is older than a model's shards
     undecided: "Undecided | None" = None  # an early one that holds parameters which have been sharded since
     examined: "Examined | None" = None  # one that needs whole parameters
-    is_watched: bool = False  # one of unknown needs, whose first step is or has been watched
+    awaits_watch: bool = False  # one of unknown needs
+    is_watched: bool = False  # its first step is or has been watched
     has_checked_groups: bool = False
     step_counts: dict[Any, "StepCounts"] = dataclasses.field(default_factory=dict)  # by flat parameter
 

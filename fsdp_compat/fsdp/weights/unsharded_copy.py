@@ -8,6 +8,7 @@ import torch
 
 from fsdp_compat.engine.library_types import Module
 from fsdp_compat.fsdp.quantized import as_weight, has_scales, is_packed
+from fsdp_compat.fsdp.tensors import is_shard
 from fsdp_compat.fsdp.units import bare, is_fsdp2
 from fsdp_compat.fsdp.user_hooks import home_of
 from fsdp_compat.fsdp.weights.index import Layout, Weight
@@ -30,6 +31,9 @@ class UnshardedCopy:
         if layout.is_extended and layout.has_whole_shapes:
             self._forget_mesh()
         for weight in layout.weights:
+            if id(weight.holders[0][0]) not in self._copies:  # a TorchScript module's
+                self._weights[id(weight.tensor)] = weight
+                continue
             value = (values or {}).get(weight)
             if value is None:
                 value = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
@@ -73,12 +77,15 @@ class UnshardedCopy:
                 vars(own).update(dict.fromkeys(back, self.model))
 
     def _copy(self, module: Module) -> Any:
-        if isinstance(module, torch.jit.ScriptModule) and not module.state_dict():  # its tables cannot be copied
+        if isinstance(module, torch.jit.ScriptModule) and self._may_share(module):  # its tables cannot be copied
             return module
         if id(module) not in self._copies:
             inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
             self._copies[id(module)] = self._copy_plain(module) if inner is None else self._copy(inner)
         return self._copies[id(module)]
+
+    def _may_share(self, module: Module) -> bool:
+        return not any(map(is_shard, module.parameters())) if self._borrows else not module.state_dict()
 
     def _copy_plain(self, module: Module) -> Any:
         self._originals.append(module)

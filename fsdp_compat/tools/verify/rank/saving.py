@@ -8,11 +8,11 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch.utils._pytree import tree_flatten
 
 from fsdp_compat import rig
 from fsdp_compat.engine.overriding import intercept
 from fsdp_compat.engine.record import Original
+from fsdp_compat.fsdp.tensors import leaves
 from fsdp_compat.rig.callers import is_called_by_script, whole_stack
 from fsdp_compat.tools.verify.rank.watcher import Watcher
 from fsdp_compat.tools.verify.saved_files import identity
@@ -38,7 +38,7 @@ def watch(watcher: Watcher) -> None:
     def dump(original: Original, obj: Any, file: Any, *args: Any, **kwargs: Any) -> None:
         """A bare pickle cannot be read without running it, so a twin is written in torch's format."""
         original(obj, file, *args, **kwargs)
-        if is_called_by_script() and any(map(torch.is_tensor, tree_flatten(obj)[0])) and (mark := note(file)):
+        if is_called_by_script() and any(map(torch.is_tensor, leaves(obj))) and (mark := note(file)):
             twin = Path(watcher.plan.folder, f"pickle-{watcher.count('pickles')}-rank{rig.rank()}.pt")
             inspect.unwrap(torch.save)(obj, twin)  # no patch may take it for the script's own save
             watcher.writer.write("twins", {mark: twin})

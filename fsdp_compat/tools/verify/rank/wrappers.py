@@ -4,22 +4,23 @@ They stay for the rest of the script, and each call of a block still goes throug
 """
 
 import contextlib
+import importlib
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import ActivationWrapper
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from fsdp_compat import rig
 from fsdp_compat.engine.overriding import intercept
 from fsdp_compat.engine.record import Original
+from fsdp_compat.fsdp.targets import CHECKPOINT_WRAPPER
 from fsdp_compat.rig.callers import is_called_by_script
 from fsdp_compat.tools.verify.rank.watcher import tensors_in
 from fsdp_compat.tools.verify.records import Writer
 
-_WRAPPERS = (FSDP, ActivationWrapper)
+_WRAPPERS = (FSDP, importlib.import_module(CHECKPOINT_WRAPPER).ActivationWrapper)
 
 
 class HiddenWrappers:
