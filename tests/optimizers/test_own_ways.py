@@ -1,7 +1,5 @@
 """Right loops that pass through the watch of a first step, or of unsharded embeddings."""
 
-import copy
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -46,7 +44,7 @@ def test_a_wrapper_may_copy_its_optimizers_attributes(on_ranks):
 def adversarial_embeddings():
     rig.start()
     batch, alone = toys.mine(toys.lm_batch(4)), toys.llama(use_cache=False).to(rig.device())
-    model = copy.deepcopy(alone)
+    model = toys.llama(use_cache=False).to(rig.device())
     for block in model.model.layers:
         jobs.shard(2, block)
     for each in (alone, model):
