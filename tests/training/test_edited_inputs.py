@@ -49,6 +49,24 @@ def test_a_clamp_and_an_all_reduce_hold(on_ranks):
     on_ranks(clamped_and_reduced)
 
 
+def guarded_arithmetic():
+    bodies = {
+        "cutoff": lambda _, x: torch.where(x <= 1, (1 - x).sqrt(), 0),
+        "pole": lambda _, x: torch.where(x < 1, torch.log1p(-x), 0),
+        "bound": lambda _, x: (x <= x.max().item()) & (x >= x.min().item()),
+        "quotient": lambda _, x: (x // 1).float() + (x % 1).float(),
+        "gaps": lambda _, x: x[x.argsort()].float().diff().sqrt(),
+    }
+    jobs.launch(2, auto_wrap_policy="NO_WRAP")
+    x = torch.tensor([1.001, 0.999, 0.7004, 0.7001], device=rig.device())
+    for name, body in bodies.items():
+        torch.testing.assert_close(prepared(body)(x).float(), body(None, x).float(), rtol=0.01, atol=0, msg=name)
+
+
+def test_masks_orders_and_quotients_agree_with_the_arithmetic(on_ranks):
+    on_ranks(guarded_arithmetic)
+
+
 def offloaded(fsdp):
     def body(net, timesteps):
         def layer(hidden, timesteps):

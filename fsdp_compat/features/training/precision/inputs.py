@@ -21,7 +21,10 @@ _MOVES = operations(
     "contiguous detach clone repeat repeat_interleave t narrow select chunk split unbind flip roll gather "
     "index_select min max amin amax aminmax median nanmedian kthvalue topk sort cummin cummax"
 )
-_COMPARISONS = operations("eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__ searchsorted bucketize")
+# These guard arithmetic, as in `where(x <= 1, (1 - x).sqrt(), 0)`, so they must see the values that it sees.
+_ORDERINGS = operations("lt le gt ge __lt__ __le__ __gt__ __ge__ argsort argmin argmax")
+_COMPARISONS = _ORDERINGS | operations("eq ne __eq__ __ne__ searchsorted bucketize")
+_NUMBERS = operations("item tolist __float__")
 # These may move an element by less than its rounding, which `_widened` would not notice.
 _BOUNDS = operations("clamp_ clip_ clamp_min_ clamp_max_ round_ floor_ ceil_ trunc_")
 _CASTS = operations("to type type_as float double long int")
@@ -29,7 +32,8 @@ _ARITHMETIC = operations(
     "add sub mul div pow neg remainder __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ "
     "__mod__ __pow__ __neg__ log exp sqrt sin cos clamp outer einsum matmul __matmul__ where cat stack mse_loss "
     "l1_loss smooth_l1_loss huber_loss cross_entropy binary_cross_entropy_with_logits kl_div "
-    "abs min max minimum maximum mean sum std var cumsum diff floor ceil round"
+    "abs min max minimum maximum mean sum std var cumsum diff floor ceil round trunc frac fmod floor_divide "
+    "__floordiv__ log1p logit atanh erfinv"
 )
 
 
@@ -42,6 +46,8 @@ class Rounded(torch.Tensor):
         with as_plain_tensors():
             if function in (torch.Tensor.__reduce_ex__, torch.Tensor.__deepcopy__, torch.Tensor.__format__):
                 return function(args[0].as_subclass(torch.Tensor), *args[1:])
+            if function in _NUMBERS and not is_compiling():
+                return function(_widened(args[0]))
             result = function(*args, **kwargs)
             if is_compiling() or "out" in kwargs:
                 return result
@@ -121,7 +127,8 @@ def _widened(tensor: Tensor) -> Any:
 def _computed(function: Any, args: Any, kwargs: Any, result: Any) -> Any:
     """In fp32 if the result or a compared tensor is, or if the result is narrow and comes from such inputs alone."""
     floats = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
-    is_carried = is_narrow(result) and all(type(tensor) is Rounded for tensor in floats)
+    is_small = result.shape[1:].numel() <= _WIDEST_ROW if function in _ORDERINGS else is_narrow(result)
+    is_carried = is_small and all(type(tensor) is Rounded for tensor in floats)
     deciding = floats if function in _COMPARISONS else [result]
     if not is_carried and all(tensor.dtype is not torch.float32 for tensor in deciding):
         return result
