@@ -1,9 +1,11 @@
 """Which modules accelerate's and peft's automatic wrap makes units of."""
 
 import copy
+import dataclasses
 import inspect
 import os
 import sys
+import weakref
 from typing import Any
 
 from fsdp_compat.engine import marks, versions
@@ -12,7 +14,7 @@ from fsdp_compat.engine.messages import announce, note, warn_once
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.wrapping import policies
 from fsdp_compat.fsdp import wrap_policies
-from fsdp_compat.fsdp.targets import CHECKPOINT_WRAPPER
+from fsdp_compat.fsdp.targets import CHECKPOINT_WRAPPER, FSDP2, HAS_FSDP2
 from fsdp_compat.fsdp.units import bare, modules_in
 
 
@@ -72,8 +74,13 @@ CUSTOM_POLICY = Patch(
 )
 
 
+_IMPLIED = "_fsdp_compat_implied_policy"
+_unnamed: "weakref.WeakSet[Module]" = weakref.WeakSet()  # the blocks that are no units on stock, and their parts
+
+
 def set_auto_wrap_policy(original: Original, plugin: FsdpPlugin, model: Module) -> Any:
-    if nothing_names_the_layers(plugin):
+    # Stock would not read the names of an implied policy, which may be meant for another model.
+    if nothing_names_the_layers(plugin) or (_IMPLIED in vars(plugin) and policies.absent_classes(plugin, model)):
         from fsdp_compat.features.wrapping.blocks import block_classes
 
         classes = block_classes(model)
@@ -91,7 +98,18 @@ def set_auto_wrap_policy(original: Original, plugin: FsdpPlugin, model: Module) 
         elif set(names) != (declared := set(getattr(model, "_no_split_modules", None) or ())):
             say = announce if declared.isdisjoint(names) else note
             say(DEFAULT_BLOCKS.id, f"auto wrap makes a unit of each {', '.join(names)}, although nothing names them")
+            on_stock = tuple(cls for cls in classes if cls.__name__ in declared)
+            blocks = [module for module in modules_in(model) if type(module) in classes]
+            parts = (part for block in blocks if not isinstance(block, on_stock) for part in modules_in(block))
+            _unnamed.update(part for part in parts if not isinstance(part, on_stock))
     return original(plugin, model)
+
+
+def shard_without_casts(original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """An added FSDP2 unit must not round what the model hands it in fp32, such as rotary angles."""
+    if not isinstance(module, list) and "mp_policy" in kwargs and bare(module) in _unnamed:
+        kwargs["mp_policy"] = dataclasses.replace(kwargs["mp_policy"], cast_forward_inputs=False, output_dtype=None)
+    return original(module, *args, **kwargs)
 
 
 def nothing_names_the_layers(plugin: FsdpPlugin) -> bool:
@@ -121,6 +139,7 @@ DEFAULT_BLOCKS = Patch(
         Wrap(
             "accelerate.utils.dataclasses", "FullyShardedDataParallelPlugin.set_auto_wrap_policy", set_auto_wrap_policy
         ),
+        Wrap(FSDP2, "fully_shard", shard_without_casts, when=HAS_FSDP2),
     ),
 )
 
@@ -135,6 +154,7 @@ def post_init(original: Original, plugin: FsdpPlugin) -> None:
         elif plugin.min_num_params or os.environ.get("FSDP_MIN_NUM_PARAMS", "0") not in UNSET_SIZES:
             plugin.auto_wrap_policy = "SIZE_BASED_WRAP"
         if plugin.auto_wrap_policy:
+            marks.mark(IMPLIED_POLICY.id, plugin, _IMPLIED)
             announce(
                 IMPLIED_POLICY.id, f"no wrap policy is named, so the plugin's settings select {plugin.auto_wrap_policy}"
             )
@@ -194,6 +214,9 @@ def auto_wrap_policy(original: Original, model: Module) -> Any:
 def users_policy(model: Module) -> Any:
     state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
     if plugin := copy.copy(state and state._shared_state.get("fsdp_plugin")):
+        is_by_class = policies.unresolved_policy(plugin) == "TRANSFORMER_BASED_WRAP"
+        if is_by_class and (absent := policies.absent_classes(plugin, model)):
+            return warn_once(f"the peft model has no layer named {min(absent)}, so it is wrapped by its blocks")
         plugin.set_auto_wrap_policy(model)
         if plugin.auto_wrap_policy and not hasattr(plugin.auto_wrap_policy, "is_pefts"):
             return wrap_policies.as_function(plugin.auto_wrap_policy, model)

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from fsdp_compat.engine.messages import announce
 from fsdp_compat.features.wrapping.plan import MIXED, WrapPlan
 from fsdp_compat.features.wrapping.uniform_units import MixedUnitError, Units, uniform_units
 from fsdp_compat.fsdp.units import Holder, modules_in
 from fsdp_compat.fsdp.weights.module_tree import WholeWeight
 
 Options = dict[str, Any]
+_DECIDE_VALUES = ("process_group", "device_mesh", "mixed_precision")  # of the options that a policy may give a unit
 
 
 class PlannedUnit(NamedTuple):
@@ -48,9 +50,15 @@ class Picks:
 
     def recorder(self) -> type:
         def record(cls: type, module: nn.Module, **options: Any) -> nn.Module:
-            if options.get("mixed_precision") != self.defaults.get("mixed_precision"):  # its parent would round them
+            own = [name for name in _DECIDE_VALUES if options.get(name) != self.defaults.get(name)]
+            if own:
                 self.plan.ignore_dormant_reads(module)
+            if own and own != ["mixed_precision"] and module._parameters:  # its parent would mix the ranks' weights
+                self.plan.handled.discard(module)
             self.options.update(dict.fromkeys(self.plan.offer_or_parts(module), options))
+            if own and any(self.plan.split(module)) and module in self.plan.changes:
+                path, reason = self.plan.tree.path(module), self.plan.changes[module]
+                announce("safe-fsdp1-units", f"{path} has weights that do not get its own {own[0]}, since {reason}")
             return module
 
         return type("Recorder", (), {"__new__": record})

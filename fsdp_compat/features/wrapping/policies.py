@@ -2,7 +2,7 @@
 
 import os
 
-from fsdp_compat.engine.library_types import FsdpPlugin
+from fsdp_compat.engine.library_types import FsdpPlugin, Module
 
 # For `Patch.needs`: a unit that stock did not make must not split a tie, be skipped or be recomputed from shards.
 MAKE_NEW_UNITS_SAFE = (
@@ -15,6 +15,11 @@ def named_classes(plugin: FsdpPlugin) -> list[str] | None:
     """Before accelerate 0.34 the plugin has no such field and reads the environment when it wraps."""
     names = getattr(plugin, "transformer_cls_names_to_wrap", os.environ.get("FSDP_TRANSFORMER_CLS_TO_WRAP"))
     return names.split(",") if isinstance(names, str) else names
+
+
+def absent_classes(plugin: FsdpPlugin, model: Module) -> set[str]:
+    """List the named classes that the model lacks, for which accelerate would raise."""
+    return set(named_classes(plugin) or ()) - {type(module).__name__ for module in model.modules()}
 
 
 def unresolved_policy(plugin: FsdpPlugin) -> str | None:
