@@ -75,14 +75,18 @@ def adapter_state(original: Original, model: Module, state_dict: Any = None, *ar
     """Inside FSDP1's wrapper, `state_dict` gives the root's slices, and under names that mislead peft."""
     if state_dict is not None or is_fsdp1(model) or not any(map(is_fsdp1, units_around(model))):
         return original(model, state_dict, *args, **kwargs)
-    from fsdp_compat.features.checkpoints.adapters import weights_peft_may_save
+    from fsdp_compat.features.checkpoints.adapters import weights_to_save
     from fsdp_compat.features.checkpoints.gather import unsharded_model
-    from fsdp_compat.fsdp.weights.index import Layout
+    from fsdp_compat.features.checkpoints.pretrained import keyword_arguments
+    from fsdp_compat.fsdp.weights.index import Layout, is_split
 
     if any(map(is_in_use, states_around(model))) or not (layout := Layout(model)).needs_gather:
         return original(model, state_dict, *args, **kwargs)
-    wait_for_all_ranks("get_peft_model_state_dict", "Call it on every rank.", layout.group, often_alone=True)
-    with unsharded_model(layout, "get_peft_model_state_dict", True, weights_peft_may_save(layout)) as unsharded:
+    options = keyword_arguments(original, model, (None, *args), kwargs)
+    weights = weights_to_save(layout, options.get("save_embedding_layers", "auto"))
+    if any(map(is_split, weights)):
+        wait_for_all_ranks("get_peft_model_state_dict", "Call it on every rank.", layout.group, often_alone=True)
+    with unsharded_model(layout, "get_peft_model_state_dict", True, weights) as unsharded:
         return original(unsharded, None, *args, **kwargs)
 
 
@@ -119,6 +123,7 @@ def save_model(original: Original, trainer: Trainer, output_dir: Any = None, _in
         return original(trainer, output_dir, _internal_call)
     from fsdp_compat.features.checkpoints.gather import hooked_on_any_rank
     from fsdp_compat.features.checkpoints.room import retrying
+    from fsdp_compat.fsdp.user_hooks import home_of
     from fsdp_compat.fsdp.weights.index import Layout
 
     layout = Layout(trainer.model)
@@ -127,7 +132,8 @@ def save_model(original: Original, trainer: Trainer, output_dir: Any = None, _in
     folder = trainer.args.output_dir if output_dir is None else output_dir
     if layout.needs_gather:  # otherwise one rank may call it alone
         wait_for_all_ranks("trainer.save_model", "Call it on every rank; only rank 0 writes.")
-    if is_full and hooked_on_any_rank(layout):
+    has_own_gather = not is_loaded and home_of(trainer.accelerator.get_state_dict) != "accelerate.accelerator"
+    if is_full and hooked_on_any_rank(layout, has_own_gather):
         return original(trainer, output_dir, _internal_call)
     note(OF_TRAINER.id, "save_model gathers the model and writes it as one process would")
     retrying(lambda: save_unsharded(trainer, layout, folder), folder)

@@ -173,8 +173,10 @@ def load_optimizer(original: Original, trainer: Trainer, checkpoint: Any) -> Any
         import torch
         from accelerate.utils import load_fsdp_optimizer
 
+        from fsdp_compat.features.checkpoints.completeness import holds_optimizer
+
         # Likewise: Trainer would skip the optimizer on a machine without rank 0's file, and the others would wait.
-        seen = from_every_rank(any(Path(checkpoint).glob("optimizer*")))
+        seen = from_every_rank(holds_optimizer(Path(checkpoint)))
         if seen[0] and not all(seen):
             accelerator = trainer.accelerator
             load_fsdp_optimizer(

@@ -54,7 +54,11 @@ def load_fsdp_model(original: Original, *args: Any, **kwargs: Any) -> Any:
     if weights is None:
         return original(*args, **kwargs)
     note(RESUMING.id, "checkpoints are checked against the model, and loaded whole or not at all")
-    result = weights.load(call.place(MODEL))
+    place = call.place(MODEL)
+    result = weights.load(place)
+    drops_the_rest = weights.is_peft and call.adapter_only and (place.sharded or weights.layout.fsdp1_units)
+    if drops_the_rest and weights.loaded_beyond_adapter:
+        announce(RESUMING.id, "trained tensors outside the active adapter are loaded from the checkpoint too")
     loses_it = {"peft": Range("0.19")} if weights.layout.fsdp1_units else {"accelerate": Range(fixed="1.15")}
     if weights.is_peft and call.adapter_only and versions.matches(**loses_it):
         announce(

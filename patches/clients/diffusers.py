@@ -68,7 +68,9 @@ def step(original: Original, average: Any, parameters: Any) -> None:
 def copy_to(original: Original, average: Any, parameters: Any) -> None:
     weights = weights_behind(average, parameters := listed(parameters))
     to_shards = are_shards(parameters, weights)
-    if not any(weights) or is_whole(average, weights) != to_shards:
+    is_flat = any(weight and p.dim() != len(weight.shape) for p, weight in zip(parameters, weights, strict=False))
+    to_copies_of_shards = is_flat and not to_shards
+    if not any(weights) or to_copies_of_shards or is_whole(average, weights) != to_shards:
         return original(average, parameters)
     note(EMA.id, "copy_to cuts or gathers what it copies")
     if not to_shards:

@@ -12,7 +12,7 @@ from fsdp_compat.features.wrapping.policies import offloads
 from fsdp_compat.fsdp.process_groups import Peers
 from fsdp_compat.fsdp.units import Holder, is_fsdp2, is_sharded, uncompiled
 from fsdp_compat.fsdp.weights.module_tree import ModuleTree, restore_tie
-from fsdp_compat.ranks.agreement import from_every_rank
+from fsdp_compat.ranks.agreement import from_every_rank, from_first_rank
 from fsdp_compat.ranks.votes import largest
 
 
@@ -83,7 +83,7 @@ def blank_somewhere(accelerator: Accelerator, slots: list[Holder]) -> list[Holde
     """This is a collective. It leaves out a cache that has grown on some ranks."""
     facts: list[int] = []
     for module, name in slots:
-        if (buffer := module._buffers.get(name)) is None or buffer.is_sparse:
+        if module is None or (buffer := module._buffers.get(name)) is None or buffer.is_sparse:
             facts += [False, -1, 1]
         else:
             facts += [not accelerator.is_main_process and is_blank(buffer), buffer.numel(), -buffer.numel()]
@@ -93,7 +93,10 @@ def blank_somewhere(accelerator: Accelerator, slots: list[Holder]) -> list[Holde
 
 def send_buffers(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
     if accelerator.state.fsdp_plugin.cpu_ram_efficient_loading and not is_fsdp2(uncompiled(model)):
-        slots = [(module, name) for module in model.modules() for name in sorted(module._non_persistent_buffers_set)]
+        modules = dict(model.named_modules())
+        names = [(path, name) for path, module in modules.items() for name in module._non_persistent_buffers_set]
+        names = from_first_rank(names)  # a rank may have buffers of its own
+        slots: list[Any] = [(modules.get(path), name) for path, name in names]
         differs = False
         if slots:
             slots = blank_somewhere(accelerator, slots)
@@ -124,7 +127,7 @@ BUFFERS = Patch(
     kind=Kind.REPAIR,
     harm=Harm.SILENTLY_WRONG,
     affects={"accelerate": Range("1.6"), "torch": Range("2.6")},
-    collective="while the model is prepared: one broadcast a buffer, and two small exchanges",
+    collective="while the model is prepared: one broadcast a buffer, and three small exchanges",
     upstream="https://github.com/huggingface/accelerate/issues/3898",
     targets=(
         Wrap("accelerate.utils.fsdp_utils", "fsdp2_prepare_model", send_buffers),

@@ -35,13 +35,18 @@ def newest_whole(
     return str(found[0]) if found else None
 
 
+def holds_optimizer(folder: Path) -> bool:
+    """Does this rank see one, in any of the libraries' formats?"""
+    return any(any(folder.glob(OPTIMIZER + ending)) for ending in (".pt", ".bin", "_[0-9]*", "_rank*"))
+
+
 def check_trainer_files(trainer: Trainer, folder: Path) -> None:
     """A subclass that has its own loader for a part has its own files for it, too."""
     args, plugin = trainer.args, getattr(trainer.accelerator.state, "fsdp_plugin", None)
     _require([folder / STATE_FILE])
     if is_overridden(trainer, "_load_optimizer_and_scheduler"):
         return
-    if not on_any_rank(any(folder.glob(f"{OPTIMIZER}*"))):  # people delete it to save room, or to start afresh
+    if not on_any_rank(holds_optimizer(folder)):  # people delete it to save room, or to start afresh
         warn_once(f"{folder} holds no optimizer, so the optimizer and the learning rate schedule start afresh")
         if not on_any_rank(any(folder.glob("rng_state*"))):
             return

@@ -57,9 +57,9 @@ def choose_writer(call: str, way_out: str, is_main: bool, group: Any = None) -> 
     return dist.get_rank(group) == 0 if all(from_every_rank(is_main, group)) else is_main
 
 
-def hooked_on_any_rank(layout: Layout) -> bool:
+def hooked_on_any_rank(layout: Layout, has_own_gather: bool = False) -> bool:
     """Does the user's code take part in saving? Rank 0 alone may have a hook, so it is a collective if the save is."""
-    hooked = takes_part_in_saving(layout.model)
+    hooked = has_own_gather or takes_part_in_saving(layout.model)
     return on_any_rank(hooked, layout.group) if layout.needs_gather else hooked
 
 

@@ -36,6 +36,7 @@ from fsdp_compat.ranks.agreement import merged, on_any_rank
 _QUANTIZING_LIBRARIES = ("bitsandbytes", "torchao")
 _ADAM = (torch.optim.Adam, torch.optim.AdamW)
 _COUNTERS = ("step", "mu_product", "eta", "mu")
+_TORCHS_OWN = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"}  # Adam's and SGD's state
 _MOMENTS = {"state1", "state1_0", "exp_avg"}
 
 
@@ -213,10 +214,8 @@ class OptimizerState:
         needed = ("step", "exp_avg", "exp_avg_sq") if isinstance(self.optimizer, _ADAM) else ()
         if missing := [f"{key} of {w.name}" for w, state in saved.items() for key in needed if key not in state]:
             raise FsdpCompatError(f"{source.path} lacks {listed(missing)}. {WAY_OUT}")
-        if odd:
-            raise FsdpCompatError(
-                f"{source.path} has the wrong shape for {listed([f'{k} of {w.name}' for w, k in odd])}"
-            )
+        if misshapen := [f"{key} of {w.name}" for w, key in odd if key in _TORCHS_OWN]:  # a script may add state
+            raise FsdpCompatError(f"{source.path} has the wrong shape for {listed(misshapen)}")
 
     def _state_to_fill(self, parameter: Tensor, saved: dict[Weight, Any], requests: list[Request]) -> dict[str, Any]:
         state: dict[str, Any] = {}

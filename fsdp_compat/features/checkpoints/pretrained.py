@@ -164,6 +164,13 @@ def _without_undeclared_ties(layout: Layout, model: Module, state: State) -> Sta
     patterns = _get_tied_weight_keys(model) if ties and hasattr(model, "_tied_weights_keys") else []
     for names in ties:
         undeclared = [name for name in names if name in state and not any(re.search(p, name) for p in patterns)]
-        for name in undeclared[1:]:
+        for name in undeclared[1:] + [name for name in names if name in state and _is_untied_head(model, name)]:
             state[name] = state[name].clone()
     return state
+
+
+def _is_untied_head(model: Module, name: str) -> bool:
+    """An export may untie the head in the config. The loader then needs it in the file."""
+    is_untied = getattr(getattr(model, "config", None), "tie_word_embeddings", True) is False
+    head = model.get_output_embeddings() if is_untied and hasattr(model, "get_output_embeddings") else None
+    return head is not None and head is model.get_submodule(name.rpartition(".")[0])

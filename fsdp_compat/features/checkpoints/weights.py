@@ -51,6 +51,7 @@ class Weights:
         self._by_key = {key: weight for key, value in state.items() if (weight := unsharded.weight_of(value))}
         self._others = {key: value for key, value in state.items() if key not in self._by_key}
         self._scales = _scales_among(self._others, self._by_key)
+        self.loaded_beyond_adapter = False
 
     @classmethod
     def find(cls, call: Call, loading: bool = False) -> "Weights | None":
@@ -91,7 +92,8 @@ class Weights:
 
     def load_from(self, source: Source, wanted: list[Weight]) -> Any:
         """Check everything, and only then change the weights."""
-        known = self._by_key | (adapter_keys(self.layout) if self.is_peft else {})
+        adapter = adapter_keys(self.layout) if self.is_peft else {}
+        known = self._by_key | adapter
         found, unexpected = {}, []
         for key, stored in source.contents.items():
             if weight := known.get(plain_name(key)):
@@ -100,6 +102,7 @@ class Weights:
                 unexpected.append(key)
         if self.is_peft:  # stock FSDP1 writes a compiled model's frozen root as flat shards; the base model has them
             found = {weight: stored for weight, stored in found.items() if not _is_frozen_shard(weight, stored)}
+            self.loaded_beyond_adapter = any(map(_changes_in_training, found.keys() - adapter.values()))
         self._check(source, found, unexpected, wanted)
         with outside_autograd():
             self.layout.prepare_to_load()

@@ -25,25 +25,35 @@ class Sources(dict[str, Any]):
         return self
 
 
-class Blank:
-    """Waits for a model's first call, or for its wrap."""
+class Waiting(list["Blank"]):
+    """Holds the blanks of one model. A copy of some of its modules gets only theirs, and so copies no other module."""
 
-    def __init__(self, model: Module, sources: Sources, files: MappedFiles) -> None:
-        self.modules, self.sources, self.files = dict(model.named_modules()), sources, files
-        self.hooks = [module.register_forward_pre_hook(_before_first_call) for module in self.modules.values()]
-        for module in self.modules.values():
-            vars(module)[_BLANK] = self
-        marks.on_undo(_PATCH, self, _convert_on_undo)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Waiting, ()
+
+
+class Blank:
+    """Makes a module wait for its model's first call, or for its wrap."""
+
+    def __init__(self, module: Module, sources: Sources, files: MappedFiles, waiting: Waiting) -> None:
+        self.module, self.sources, self.files, self.waiting = module, sources, files, waiting
+        self.hook = module.register_forward_pre_hook(_before_first_call)
+        vars(module)[_BLANK] = self
+        self._wait()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        marks.on_undo(_PATCH, self, _convert_on_undo)  # a copy of the model waits too
+        self._wait()  # a copy waits too
+
+    def _wait(self) -> None:
+        self.waiting.append(self)
+        marks.on_undo(_PATCH, self, _convert_on_undo)
 
     def end(self) -> None:
-        while self.hooks:
-            self.hooks.pop().remove()
-        for module in self.modules.values():
-            del vars(module)[_BLANK]
+        while self.waiting:
+            blank = self.waiting.pop()
+            blank.hook.remove()
+            del vars(blank.module)[_BLANK]
 
 
 def fill(model: Module, paths: list[str]) -> None:
@@ -54,18 +64,21 @@ def fill(model: Module, paths: list[str]) -> None:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if type(tensor) in (torch.nn.Parameter, torch.Tensor) and not tensor.is_meta:
             names.setdefault(tensor, []).append(name)
-    sources = Sources()
-    for tensor, (first, *others) in names.items():
-        found = (stored.get(name.removeprefix(prefix)) for name in (first, *others))
+    sources = {}
+    for tensor, aliases in names.items():
+        found = (stored.get(name.removeprefix(prefix)) for name in aliases)
         source = next((source for source in found if source is not None and source.shape == tensor.shape), None)
         if source is not None and (source.dtype == tensor.dtype or type(tensor) is torch.Tensor):
             tensor.data = source.to(tensor.device, tensor.dtype)
         elif type(tensor) is torch.nn.Parameter and tensor.is_cpu:
             tensor.data = untouched_zeros(tensor.shape, tensor.dtype)
             if source is not None:
-                sources[first] = source
+                sources[tensor] = source
     if sources:
-        Blank(model, sources, MappedFiles(paths))
+        files, waiting = MappedFiles(paths), Waiting()
+        for module in model.modules():
+            own = Sources({name: sources[p] for name, p in module._parameters.items() if p in sources})
+            Blank(module, own, files, waiting)
 
 
 def leave_blank(modules: Iterable[Module]) -> None:
@@ -94,22 +107,23 @@ def _renamed(model: Module, key: str) -> str:
 
 def _before_first_call(module: Module, inputs: Any) -> None:
     blank = vars(module)[_BLANK]
+    waiting = list(blank.waiting)
     blank.end()
-    _convert(blank)
+    for each in waiting:
+        _convert(each)
 
 
 def _convert_on_undo(blank: Blank) -> None:
-    if blank.hooks:
-        with contextlib.suppress(FsdpCompatError):  # its files have changed, and its first call must still say so
-            _convert(blank)
-            blank.end()
+    with contextlib.suppress(FsdpCompatError):  # its files have changed, and its first call must still say so
+        for each in blank.waiting:
+            _convert(each)
+        blank.end()
 
 
 def _convert(blank: Blank) -> None:
     """Fill the weights that are still blank."""
     for name, source in blank.sources.items():
-        path, _, leaf = name.rpartition(".")
-        parameter = blank.modules[path]._parameters.get(leaf)
+        parameter = blank.module._parameters.get(name)
         if parameter is None or parameter.is_meta or (not parameter.is_inference() and edits_of(parameter)):
             continue
         rows = slice(min(len(source), len(parameter))) if source.dim() else ...  # an embedding may have been resized

@@ -34,6 +34,10 @@ _FACTS |= {"data_ptr", "is_contiguous", "stride", "grad_fn", "retains_grad", "nb
 
 
 class Unread(torch.nn.Parameter):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Libraries replace a weight by `type(weight)(values)`, and such a one has nothing to read."""
+        return torch.nn.Parameter(*args, **kwargs)
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_attribute = function.__name__ in ("__get__", "__set__")
