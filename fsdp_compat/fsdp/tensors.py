@@ -177,6 +177,13 @@ def is_in_backward() -> bool:
     return backward_pass_id() != -1
 
 
+def is_in_func_transform() -> bool:
+    """Is this inside one of torch.func's, such as `grad` or `jvp`?"""
+    import torch
+
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_a_sum(loss: Tensor) -> bool:
     """Is each of its terms a sum that nothing divides? One of them must have no factor but Trainer's."""
     waiting, factors_of_sums = [(loss.grad_fn, 0)], []

@@ -116,7 +116,8 @@ def first_call(trainer: Trainer, name: str, method: Any, /, *args: Any, **kwargs
     if kwargs.get(COUNT) is None:  # there is nothing to watch yet
         return method(*args, **kwargs)
     (stand_ins := vars(trainer)[_STAND_INS]).close()
-    kwargs[COUNT], reads = watched(kwargs[COUNT], trainer.args.device)
+    reads: list[str] = []
+    kwargs[COUNT] = watched(kwargs[COUNT], trainer.args.device, reads)
     with stand_ins:
         stand_ins.enter_context(overriding(trainer, {"compute_loss": functools.partial(first_loss, trainer, reads)}))
         if name == "training_step":
@@ -127,7 +128,8 @@ def first_call(trainer: Trainer, name: str, method: Any, /, *args: Any, **kwargs
 def first_loss(trainer: Trainer, reads: list[str], /, *args: Any, **kwargs: Any) -> Any:
     own = vars(trainer)
     own[_STAND_INS].close()
-    multiplied: list[Any] = own.setdefault(_LOSSES, [])
+    multiplied: list[Any] = []
+    own[_LOSSES] = multiplied, reads
     try:
         result = trainer.compute_loss(*args, **kwargs)
     finally:
@@ -151,12 +153,16 @@ def first_loss(trainer: Trainer, reads: list[str], /, *args: Any, **kwargs: Any)
 
 
 def compute_loss(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
+    count = kwargs.get(COUNT, args[3] if len(args) > 3 else None)
+    if _LOSSES not in vars(trainer) or count is None:
+        return original(trainer, *args, **kwargs)
+    multiplied, reads = vars(trainer)[_LOSSES]
+    if not reads:  # an override may have counted for itself
+        args, kwargs[COUNT] = args[:3], watched(count, trainer.args.device, reads)
     result = original(trainer, *args, **kwargs)
-    if _LOSSES not in vars(trainer) or kwargs.get("num_items_in_batch", args[3] if len(args) > 3 else None) is None:
-        return result
     loss, *rest = result if isinstance(result, tuple) else (result,)
     # Copies, since FSDP has a hook on the model's own tensor and an override may edit its loss in place.
-    vars(trainer)[_LOSSES].append(loss := loss.clone())
+    multiplied.append(loss := loss.clone())
     return (loss.clone(), *rest) if rest else loss.clone()
 
 

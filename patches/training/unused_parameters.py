@@ -208,7 +208,11 @@ def reduce_grad(original: Original, state: Any, handle: Any) -> None:
 
 def write_back(original: Original, handle: Any) -> bool:
     """torch zeroes a dropped gradient's place on a side stream, and waits for that stream only if told of a write."""
-    return original(handle) or bool(Fsdp1Ledgers.of(handle) and usage_of(handle).dropped)
+    if not Fsdp1Ledgers.of(handle) or not usage_of(handle).dropped:
+        return original(handle)
+    usage_of(handle).keep_assigned_gradients()
+    original(handle)
+    return True
 
 
 def drop_gradients(usage: Usage, positions: set[int], spans: UnusedSpans) -> None:

@@ -151,6 +151,70 @@ def count_made_a_tensor():
     reference.expect_weights(trainer.model, want)
 
 
+def count_of_the_scripts_own():
+    jobs.launch(2)
+    model, batch = toys.llama(), toys.lm_batch(4)
+    want = reference.sgd(model, batch, steps=2)
+    trainer = jobs.trainer(model, batch, optim="sgd", learning_rate=0.1, max_steps=2)
+
+    class Counting(type(trainer)):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            count = self.accelerator.gather((inputs["labels"] != -100).sum()).sum()
+            return super().compute_loss(model, inputs, return_outputs, count)
+
+    trainer.__class__ = Counting
+    trainer.train()
+    reference.expect_weights(trainer.model, want)
+
+
+def gradient_given_to_an_unused_head():
+    model, alone = sharded(1, TwoHeads(), use_orig_params=True), TwoHeads().to(rig.device())
+    for net in (model, alone):
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        net(0).backward()
+        for parameter in net.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        net(0).backward()
+        optimizer.step()
+    reference.expect_weights(model, alone)
+
+
+def own_head_clipped_beside_a_frozen_base():
+    net, alone = TwoHeads(), TwoHeads()
+    for each in (net, alone):
+        each.heads[0].requires_grad_(False)
+    model = sharded(1, net.to(rig.device()), use_orig_params=True, ignored_states=[net.heads[1]])
+    for each in (model, alone.to(rig.device())):
+        (each(1) * (1 + rig.rank())).backward()
+        nn.utils.clip_grad_norm_(each.parameters(), 0.1)
+    torch.testing.assert_close(net.heads[1].weight.grad, alone.heads[1].weight.grad)
+
+
+def input_gradient_by_torch_func():
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 4), nn.Unflatten(1, (2, 2))).to(rig.device())
+
+    model, inputs = sharded(2, build()), torch.ones(2, 4, device=rig.device())
+    model(inputs).sum().backward()
+    gradients = [torch.func.grad(lambda x, net=net: net(x).sum())(inputs) for net in (model, build())]
+    torch.testing.assert_close(*gradients)
+
+
+def unused_head_resumed_by_torch():
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    for kind in (torch.optim.NAdam, torch.optim.RAdam, torch.optim.Adamax, torch.optim.Adadelta):
+        net = tricky.build("plain")
+        net.pooler = nn.Linear(2, 2)
+        model = sharded(1, net, use_orig_params=True)
+        optimizer, folder = kind(model.parameters()), f"{rig.scratch()}/{kind.__name__}"
+        tricky.train(model, optimizer, steps=1)
+        checkpoint.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder)
+        checkpoint.load(get_optimizer_state_dict(model, kind(model.parameters())), checkpoint_id=folder)
+
+
 def each_ranks_own_head_and_buffer():
     """Both start as a replica's would, so no fact tells this job from one that forgot to average."""
     jobs.launch(2, transformer_cls_to_wrap="Block", ignored_modules="head", cpu_ram_efficient_loading=True)
@@ -176,6 +240,11 @@ def each_ranks_own_head_and_buffer():
         optimizer_of_nonempty_slices,
         count_made_a_tensor,
         each_ranks_own_head_and_buffer,
+        count_of_the_scripts_own,
+        gradient_given_to_an_unused_head,
+        own_head_clipped_beside_a_frozen_base,
+        pytest.param(input_gradient_by_torch_func, marks=pytest.mark.long),
+        pytest.param(unused_head_resumed_by_torch, marks=pytest.mark.long),
     ],
 )
 def test_it_stays_right(on_ranks, job):

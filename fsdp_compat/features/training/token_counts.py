@@ -58,11 +58,10 @@ def multiplies_by_ranks(trainer: Trainer) -> bool:
     return bool(getattr(trainer.args, "average_tokens_across_devices", False)) and trainer.args.world_size > 1
 
 
-def watched(count: Any, device: Device) -> tuple[Any, list[str]]:
-    """The count as a tensor, and a list that will receive each operation that reads its value."""
+def watched(count: Any, device: Device, reads: list[str]) -> Any:
+    """Return the count as a tensor that adds to `reads` each operation that reads its value."""
     import torch
 
     from fsdp_compat.fsdp.watched_tensor import Watched
 
-    reads: list[str] = []
-    return Watched(torch.as_tensor(count, device=device), reads.append), reads
+    return count if isinstance(count, Watched) else Watched(torch.as_tensor(count, device=device), reads.append)

@@ -38,6 +38,13 @@ class Usage:
         self.flat_param._params[position].grad, self.flat_param._is_grad_none_mask[position] = None, True
         self.ever_dropped.add(position)
 
+    def keep_assigned_gradients(self) -> None:
+        """The script may have given a dropped parameter a gradient, which later passes must add to."""
+        assigned = {position for position in self.dropped if self.flat_param._params[position].grad is not None}
+        self.dropped = self.dropped - assigned
+        for position in assigned:
+            self.flat_param._is_grad_none_mask[position] = False
+
     def has_gradient(self) -> bool:
         return self.flat_param.grad is not None or hasattr(self.flat_param, "_saved_grad_shard")
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from fsdp_compat.fsdp.sharded_model import RECORD
 from fsdp_compat.fsdp.states import ParamGroup, stage_of
+from fsdp_compat.fsdp.tensors import is_in_func_transform
 
 # Older torch accumulates in the reduce dtype, beside the parameter. Since 2.15 the name is a mere property.
 _WIDENED = "unsharded_accumulated_grad"
@@ -80,7 +81,7 @@ def missing_gradients(group: Any) -> set[int] | None:
             present = True
         elif whole is not None and whole.requires_grad:
             missing.add(position)
-    if not present and not (took_part and missing):
+    if not present and (not (took_part and missing) or is_in_func_transform()):  # which gives no weight a gradient
         return None
     record.owes_reduction = True  # until `give_zeros` has made the reduction ready
     return missing if group.reduce_grads else None

@@ -8,6 +8,7 @@ from fsdp_compat.engine.record import Original
 from fsdp_compat.fsdp.param_groups import has_shards, has_whole_gradient, is_frozen
 from fsdp_compat.fsdp.sharded_model import RECORD
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, stage_of
+from fsdp_compat.fsdp.tensors import is_in_func_transform
 
 _QUEUED = "_post_backward_callback_queued"  # an FSDP1 root lacks it until its first forward pass has ended
 
@@ -16,7 +17,7 @@ def makes_graph() -> bool:
     """Has the running backward pass `create_graph=True`? Those of torch.func are left to FSDP."""
     import torch
 
-    return torch.is_grad_enabled() and not torch._C._are_functorch_transforms_active()
+    return torch.is_grad_enabled() and not is_in_func_transform()
 
 
 class NewGraph:

@@ -12,7 +12,7 @@ from fsdp_compat.fsdp.owners import states_around
 from fsdp_compat.fsdp.param_groups import has_shards, is_gathered
 from fsdp_compat.fsdp.sharded_model import RECORD
 from fsdp_compat.fsdp.states import GATHERING, ParamGroup, UnitState, fsdp_version, modules_of, param_groups, stage_of
-from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward
+from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward, is_in_func_transform
 
 SECOND_BACKWARD = "second-backward"
 # torch counts its hooks from 0. A key that changed with each pass would make torch.compile start over.
@@ -54,7 +54,7 @@ def hook_missed_outputs(state: UnitState, output: Any, patch_id: str) -> None:
             states = states_around(modules_of(state)[0])
             if not tensor._backward_hooks:
                 begin_backward_at(tensor, states, patch_id)
-            if is_view:
+            if is_view and not is_in_func_transform():  # which forbid setting `data`
                 _begin_backward_if_edited(tensor, states, patch_id)
 
 
