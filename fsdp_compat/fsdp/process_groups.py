@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, fsdp_version, groups_under, states_under
+from fsdp_compat.fsdp.tensors import is_in_fake_mode
 
 
 class Peers(NamedTuple):
@@ -28,10 +29,10 @@ class Peers(NamedTuple):
         return tuple(dist.get_process_group_ranks(self.groups[0]))
 
     def can_talk(self) -> bool:
-        """The fake process groups of memory estimators cannot, since they move no data."""
+        """A memory estimator cannot, since its fake process groups or fake tensors move no data."""
         import torch.distributed as dist
 
-        return all(dist.get_backend(group) != "fake" for group in self.groups)
+        return not is_in_fake_mode() and all(dist.get_backend(group) != "fake" for group in self.groups)
 
     def wait_for_device(self) -> None:
         """Block until all queued work, collectives included, has finished."""

@@ -122,6 +122,13 @@ def leaves(value: Any) -> list[Any]:
     return [leaf for item in value for leaf in leaves(item)] if isinstance(value, list | tuple) else [value]
 
 
+def is_in_fake_mode() -> bool:
+    from torch._subclasses import FakeTensorMode
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+    return any(isinstance(mode, FakeTensorMode) for mode in _get_current_dispatch_mode_stack())
+
+
 def has_saved_tensor_hooks() -> bool:
     """Activation checkpointing has them around the code that it will run again."""
     import torch

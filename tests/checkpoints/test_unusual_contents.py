@@ -34,9 +34,16 @@ def finalizer_and_sparse_buffer():
         def __del__(self):
             closed.append(True)
 
+    class Probe:
+        def __init__(self, model):
+            self.model = model
+
+        def __del__(self):
+            closed.append(True)
+
     jobs.launch(1, sync_module_states=False)
     model = toys.llama()
-    model.graph = Graph()
+    model.graph, model.probe = Graph(), Probe(model)
     if hasattr(torch.jit, "script"):
         model.activation = torch.jit.script(nn.GELU())
     accelerator, wrapped, _ = jobs.prepare(model)

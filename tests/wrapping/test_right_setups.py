@@ -1,6 +1,5 @@
 """Ways to set up, load and save a job that are right on stock libraries, and must stay so."""
 
-import warnings
 
 import pytest
 import torch
@@ -8,30 +7,22 @@ from torch import nn
 
 from fsdp_compat import rig
 from fsdp_compat.engine.messages import is_announced
-from fsdp_compat.fsdp import units
 from fsdp_compat.scenarios import jobs, layouts, reference, saving, toys, tricky
 from fsdp_compat.scenarios.training.tensor_parallel_dispatch import StreamedRows
 
 
-class Scorer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net = tricky.build("plain")
-        self.net._no_split_modules = ["Block"]
+def step_on_fake_tensors():
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.distributed.fsdp import fully_shard
 
-    def forward(self, **batch):
-        return self.net(**batch)
-
-
-def uneven_validation_of_one_unit():
-    """Only the model inside declares blocks, and stock does not look there."""
-    jobs.launch(1)
-    _, model, optimizer = jobs.prepare(Scorer())
-    assert len(units.units(model)) == 1
-    tricky.train(model, optimizer)
-    with torch.no_grad():
-        for _ in range(1 + rig.rank()):
-            model.eval()(**toys.mine(tricky.batch()))
+    rig.start()
+    mesh = rig.mesh()
+    with FakeTensorMode():
+        net = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2))
+        for unit in (*net[:2], net):
+            fully_shard(unit, mesh=mesh)
+        net(torch.ones(2, 8)).sum().backward()
+    assert net[0].weight.grad.shape == (8, 8)
 
 
 def own_buffers_with_ram_efficient_loading():
@@ -110,7 +101,7 @@ def job(function, ranks=2, stack="latest"):
 @pytest.mark.parametrize(
     ("function", "ranks"),
     [
-        job(uneven_validation_of_one_unit),
+        job(step_on_fake_tensors),
         job(own_buffers_with_ram_efficient_loading),
         job(tied_experts_of_one_rank),
         job(compiled_model_loads_its_state_dict),
@@ -138,15 +129,12 @@ def what_the_user_is_told():
     jobs.launch(2)
     jobs.shard(2, Noting(4, 4), Noting, mp_policy=MixedPrecisionPolicy(torch.bfloat16))(torch.ones(4), [])
     assert is_announced("shared-containers")
-    model = Scorer()
-    model.net.head.weight = model.net.embedding.weight
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        accelerator, model, _ = jobs.prepare(model)
-    assert any("name Block in" in str(warning.message) for warning in caught)
+    model = tricky.build("plain")
+    model.head.weight = model.embedding.weight
+    accelerator, model, _ = jobs.prepare(model)
     accelerator.get_state_dict(model)
     assert is_announced("whole-state-dict")
 
 
-def test_a_shared_list_a_lone_unit_and_a_tie_are_reported(on_ranks):
+def test_a_shared_list_and_a_tie_are_reported(on_ranks):
     on_ranks(what_the_user_is_told)

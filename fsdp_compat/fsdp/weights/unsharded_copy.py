@@ -69,6 +69,8 @@ class UnshardedCopy:
     def _follow_back_references(self, model: Module) -> None:
         """A helper that points back at the model, as a model card does, would call the sharded one from one rank."""
         for name, helper in vars(model).items():
+            if hasattr(type(helper), "__del__") or hasattr(type(helper), "__getattr__"):
+                continue  # a copy would release what the helper holds, or recurse while it is still empty
             fields = {} if callable(helper) or name.startswith("_fsdp_compat") else getattr(helper, "__dict__", {})
             if back := [
                 key for key, value in fields.items() if isinstance(value, torch.nn.Module) and bare(value) is model
