@@ -55,6 +55,11 @@ def is_resting(group: ParamGroup) -> bool:
     return False
 
 
+def is_freed_by_forward(group: ParamGroup) -> bool:
+    """Under FSDP2. Is it whole now, and no longer once its unit's forward pass has ended?"""
+    return group.is_unsharded and group._reshard_after_forward
+
+
 def shards_of(group: ParamGroup) -> list[Any]:
     """The parameters that an optimizer holds."""
     if "flat_param" in vars(group):

@@ -110,9 +110,13 @@ def evaluation_loop(original: Original, trainer: Trainer, *args: Any, **kwargs: 
     dtype = getattr(torch, _DTYPES[option])
     if not is_sharded(trainer.model):
         trainer.model.to(dtype)
-    elif any(parameter.dtype != dtype for parameter in trainer.model.parameters()):
+    methods = {}
+    if all(p.dtype == dtype for p in trainer.model.parameters() if p.is_floating_point()):
+        # A subclass may cast its inputs by this option.
+        methods["prediction_step"] = overriding(trainer.args, {option: True})(trainer.prediction_step)
+    else:
         warn_once(f"{option} cannot cast a sharded model, so it is evaluated in the precision that it trains in")
-    with overriding(trainer.args, dict.fromkeys(_DTYPES, False)):
+    with overriding(trainer.args, dict.fromkeys(_DTYPES, False)), overriding(trainer, methods):
         return original(trainer, *args, **kwargs)
 
 

@@ -13,7 +13,7 @@ from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.fsdp.owners import states_around
 from fsdp_compat.fsdp.states import is_in_use, state_of
-from fsdp_compat.fsdp.tensors import is_dtensor
+from fsdp_compat.fsdp.tensors import is_dtensor, replicates_implicitly
 from fsdp_compat.fsdp.units import is_fsdp1, is_sharded, plain_name, uncompiled, units
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
@@ -54,7 +54,8 @@ def load_state_dict(original: Original, self: Module, state_dict: Any, *args: An
     if not layout.fsdp1_units:
         to_cut = [key for key, weight in whole.items() if is_dtensor(weight.tensor)]
         if to_cut and not edits_what_is_loaded(model):  # the user's hook may cut them
-            wait_for_peers(layout)
+            if not replicates_implicitly():  # there torch lets each rank load in its own time
+                wait_for_peers(layout)
             note(PATCH.id, CHANGE)
             state_dict = copy.copy(state_dict)  # with its metadata
             state_dict.update({key: whole[key].cut(state_dict[key].detach()) for key in to_cut})

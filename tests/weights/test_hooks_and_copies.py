@@ -35,6 +35,67 @@ def swapped_by_hooks(swaps_back=True, reshards=True):
     reference.expect_weights(model, alone)
 
 
+def undone_by_hooks():
+    """One hook adds noise to a block, and one swaps the root's data."""
+
+    def add_noise(layer, _):
+        layer.weight.data.add_(0.5)
+
+    def remove_noise(layer, *_):
+        layer.weight.data.sub_(0.5)
+
+    def swap(root, _):
+        kept.append(root.head.weight.data)
+        root.head.weight.data = root.head.weight.data.round()
+
+    def swap_back(root, *_):
+        root.head.weight.data = kept.pop()
+
+    rig.start()
+    kept, alone = [], Net().to(rig.device())
+    model = jobs.shard(2, Net(), Layer, reshard_after_forward=False)
+    with torch.no_grad():
+        with model.layer.register_forward_pre_hook(add_noise), model.layer.register_forward_hook(remove_noise):
+            with model.register_forward_pre_hook(swap), model.register_forward_hook(swap_back):
+                model(rows())
+                model(rows())
+    reference.expect_weights(model, alone)
+
+
+def generate_frees_what_was_prefetched():
+    rig.start()
+    model = jobs.shard(2, toys.llama(), reshard_after_forward=True)
+    shard = model.lm_head.weight
+    model.unshard()
+    model.generate(toys.tokens(1).to(rig.device()), max_new_tokens=1)
+    assert model.lm_head.weight is shard
+
+
+def ranks_load_in_turn():
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    rig.start()
+    alone, model = toys.llama().to(rig.device()), jobs.shard(2, toys.llama())
+    nn.init.ones_(alone.lm_head.weight)
+    for turn in range(rig.world()):
+        if turn == torch.distributed.get_rank():
+            with implicit_replication():
+                model.load_state_dict(alone.state_dict())
+        torch.distributed.barrier()
+    reference.expect_weights(model, alone)
+
+
+def prediction_step_sees_full_eval():
+    def step(*args, **kwargs):
+        assert trainer.args.bf16_full_eval
+        return type(trainer).prediction_step(trainer, *args, **kwargs)
+
+    jobs.launch(1)
+    trainer = jobs.trainer(toys.llama(), toys.lm_batch(4), bf16_full_eval=True)
+    trainer.prediction_step = step
+    trainer.evaluate()
+
+
 def hook_reads_weight_in_generate():
     def score(block, *_):
         assert type(block.mlp.up_proj.weight) is nn.Parameter
@@ -126,6 +187,10 @@ def inputs_that_cannot_be_kept(more_batches=0):
     "job",
     [
         swapped_by_hooks,
+        undone_by_hooks,
+        generate_frees_what_was_prefetched,
+        ranks_load_in_turn,
+        prediction_step_sees_full_eval,
         hook_reads_weight_in_generate,
         unsharded_generate_is_exact,
         parametrized_weight_is_a_shard,

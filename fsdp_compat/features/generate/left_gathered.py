@@ -18,6 +18,7 @@ from fsdp_compat.features.optimizers.step_hooks import StepWatch
 from fsdp_compat.features.training.stray_gradients import StrayGradients
 from fsdp_compat.fsdp.param_groups import (
     copies_of,
+    is_freed_by_forward,
     is_resting,
     keeps_original_parameters,
     matches_copies,
@@ -61,6 +62,12 @@ class LeftGathered(Handler):
     def begin_pass(self) -> None:
         """Call it ahead of a pass without gradients."""
         self._others = set(filter(is_resting, self.model.groups)) - self._versions.keys()
+
+    def free_as_a_pass_would(self) -> None:
+        """Nothing watches what the user has gathered, and they may count on FSDP2's next pass to free it."""
+        with ordinary_tensors():
+            for group in filter(is_freed_by_forward, self._others):
+                reshard(group)
 
     def end_pass(self, patch_id: str = AFTER_EVAL) -> None:
         if patch_id == AFTER_STEP:

@@ -109,6 +109,8 @@ class Gathering:
                 if fsdp_version(copy.state) == 2 and is_root(copy.state):
                     left_gathered(copy.state).begin_pass()
                     stack.callback(left_gathered(copy.state).end_pass)
+                    if not self.keeps_all:
+                        stack.callback(left_gathered(copy.state).free_as_a_pass_would)
                     if edits := ForwardEdits.of(copy.state):
                         stack.callback(edits.watch_what_is_left)
                 if is_root(copy.state) and (passes := WholePasses.of(copy.state)):  # every part gathers for itself here

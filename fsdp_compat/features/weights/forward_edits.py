@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 ID = "edited-weights"
 WATCHED_PASSES = 3  # in each mode: training or evaluating, with gradients or without
+_FIRST_HOOK, _LAST_HOOK = -2, -3  # keys that changed with each pass would make torch.compile start over
 
 
 class ForwardEdits(Handler):
@@ -31,6 +32,7 @@ class ForwardEdits(Handler):
         self.edited: set[EditWatch] = set()
         self.gathered_by_user: set[EditWatch] = set()
         self._pass: contextlib.ExitStack | None = None
+        self._is_in_hooks = False
 
     def forward_begun(self, module: Module, *_: Any) -> None:
         import torch
@@ -46,10 +48,32 @@ class ForwardEdits(Handler):
             self.passes[mode], self._pass = count + 1, contextlib.ExitStack()
             for watch in watches:
                 watch.in_each_call(self._pass)
+            if self.model.fsdp == 2:
+                self._end_after_hooks(module, self._pass)
+
+    def _end_after_hooks(self, module: Module, stack: contextlib.ExitStack) -> None:
+        """The user's hook on the root may run after FSDP2's, and undo an edit. A call of a part runs neither."""
+        from fsdp_compat.fsdp.gathered.base import eager
+        from fsdp_compat.fsdp.user_hooks import watches_pass
+
+        if watches_pass(module):
+            for key, hook in {_FIRST_HOOK: self._begin_hooks, _LAST_HOOK: self._end_hooks}.items():
+                module._forward_hooks[key] = eager(hook)
+                stack.callback(module._forward_hooks.pop, key, None)
+            module._forward_hooks.move_to_end(_FIRST_HOOK, last=False)
+
+    def _begin_hooks(self, *_: Any) -> None:
+        self._is_in_hooks = True
+
+    def _end_hooks(self, *_: Any) -> None:
+        self._is_in_hooks = False
+        self.after_forward()
 
     def after_forward(self) -> None:
         import torch
 
+        if self._is_in_hooks:
+            return
         if self._pass:
             self._end_pass()
         elif torch.is_grad_enabled():
@@ -58,7 +82,7 @@ class ForwardEdits(Handler):
             self.watch_what_is_left()
 
     def _end_pass(self) -> None:
-        stack, self._pass = self._pass, None
+        stack, self._pass, self._is_in_hooks = self._pass, None, False
         if stack:
             stack.close()
 

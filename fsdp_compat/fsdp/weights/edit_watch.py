@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fsdp_compat.engine.overriding import overriding
-from fsdp_compat.fsdp.param_groups import KEEP_EDITS, has_shards
+from fsdp_compat.fsdp.param_groups import KEEP_EDITS, has_shards, is_freed_by_forward
 from fsdp_compat.fsdp.replicas import replicated_over
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, device_of, fsdp_version, modules_of
 from fsdp_compat.fsdp.user_hooks import watches_pass
@@ -110,7 +110,13 @@ class EditWatch:
         return result
 
     def _end_call_before(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        swapped = list(filter(self._may_be_swapped_back, self._copies))
+        # The user's hook may run after FSDP2's, and undo an edit or assign the old data again.
+        has_hooks = fsdp_version(self.state) == 2 and any(map(watches_pass, modules_of(self.state)))
+        if has_hooks and not is_freed_by_forward(self.group):
+            free = functools.partial(self._finish_before, self.group._to_sharded)
+            self._until_backward.enter_context(overriding(self.group, {"_to_sharded": free}))
+            return original(*args, **kwargs)
+        swapped = [copy for copy in self._copies if has_hooks and copy.was_given_new_data()]
         self._copies = [copy for copy in self._copies if copy not in swapped]
         edited = self._keep(self._copies)
         self.finish()
@@ -118,10 +124,6 @@ class EditWatch:
         if edited and fsdp_version(self.state) == 1 and has_shards(self.group) and torch.is_grad_enabled():
             self._watch_undoing(edited)  # it ends at once if this call frees the copy
         return original(*args, **kwargs)
-
-    def _may_be_swapped_back(self, copy: WatchedCopy) -> bool:
-        """The user's hook may run after FSDP2's, and assign the old data again."""
-        return not copy.is_flat and copy.was_given_new_data() and any(map(watches_pass, modules_of(self.state)))
 
     def _finish_before(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.finish()
