@@ -47,8 +47,7 @@ def clip_in_torch(
 
     roots = [model.root for model in live_models() if model.fsdp == 1]
     params, fsdp1 = listed(parameters), norms.fsdp1_groups(roots)
-    trained = [param for param in params if param.requires_grad or param.grad is not None]
-    has_fsdp1_shards = any(id(param) in fsdp1 for param in trained)
+    has_fsdp1_shards = any(id(param) in fsdp1 and param.requires_grad for param in params)
     if fsdp1 and not params:
         has_fsdp1_shards = norms.may_have_picked_none(roots)
     # One rank may measure alone, and a rank that holds nothing of a tensor may leave out the call for it.
