@@ -8,6 +8,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Module
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
@@ -15,9 +16,11 @@ from fsdp_compat.fsdp.owners import states_around
 from fsdp_compat.fsdp.states import is_in_use, state_of
 from fsdp_compat.fsdp.tensors import is_dtensor, replicates_implicitly
 from fsdp_compat.fsdp.units import is_fsdp1, is_sharded, plain_name, uncompiled, units
+from fsdp_compat.ranks.agreement import from_every_rank
 from fsdp_compat.ranks.rendezvous import wait_for_all_ranks
 
 CHANGE = "each rank loads its part of the whole tensors"
+_SAMPLES = 256  # of each tensor
 
 
 def layout_to_load(model: Module) -> Any:
@@ -35,6 +38,18 @@ def layout_to_load(model: Module) -> Any:
 def wait_for_peers(layout: Any) -> None:
     """A rank that loaded alone would leave a mixture of old and new weights."""
     wait_for_all_ranks("A load of whole tensors", "Load them on every rank.", layout.group, often_alone=True)
+
+
+def refuse_differences(layout: Any, tensors: list[Any]) -> None:
+    """Parts of different tensors would make a mixture too. Samples show that without reading a whole mapped file."""
+    from fsdp_compat.features.loading.checksums import checksum
+
+    samples = [tensor.flatten()[:: tensor.numel() // _SAMPLES + 1] for tensor in tensors]
+    if len(set(from_every_rank(checksum(samples), layout.group))) > 1:
+        raise FsdpCompatError(
+            "The ranks were given different whole tensors to load, and each would keep only its own part of them. "
+            "Nothing has been loaded. Load the same values on every rank, or broadcast rank 0's first."
+        )
 
 
 def load_state_dict(original: Original, self: Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,6 +71,7 @@ def load_state_dict(original: Original, self: Module, state_dict: Any, *args: An
         if to_cut and not edits_what_is_loaded(model):  # the user's hook may cut them
             if not replicates_implicitly():  # there torch lets each rank load in its own time
                 wait_for_peers(layout)
+                refuse_differences(layout, [state_dict[key] for key in sorted(to_cut)])
             note(PATCH.id, CHANGE)
             state_dict = copy.copy(state_dict)  # with its metadata
             state_dict.update({key: whole[key].cut(state_dict[key].detach()) for key in to_cut})
@@ -96,7 +112,7 @@ PATCH = Patch(
     harm=Harm.SILENTLY_WRONG,
     affects={"torch": Range()},
     upstream="https://github.com/pytorch/pytorch/issues/136336",
-    collective="none; the ranks meet in the store before they take their parts",
+    collective="the ranks meet in the store before they take their parts, and under FSDP2 compare a checksum",
     targets=(
         Wrap("torch.nn.modules.module", "Module.load_state_dict", load_state_dict),
         Wrap("peft.utils.save_and_load", "set_peft_model_state_dict", set_peft_state, when={"peft": Range()}),

@@ -130,3 +130,16 @@ def copies_after_reentrant_checkpointing(fsdp):
 @pytest.mark.parametrize("fsdp", BOTH)
 def test_a_copy_of_a_checkpointed_model_trains(on_ranks, fsdp):
     on_ranks(copies_after_reentrant_checkpointing, fsdp)
+
+
+def loads_different_tensors():
+    rig.start()
+    model, state = jobs.shard(2, toys.llama()), toys.llama().state_dict()
+    state["lm_head.weight"] += 1 + rig.rank()
+    with pytest.raises(FsdpCompatError, match="different whole tensors"):
+        model.load_state_dict(state)
+    reference.expect_weights(model, toys.llama())
+
+
+def test_ranks_that_load_different_tensors_are_refused(on_ranks):
+    on_ranks(loads_different_tensors)

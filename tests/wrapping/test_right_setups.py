@@ -1,6 +1,5 @@
 """Ways to set up, load and save a job that are right on stock libraries, and must stay so."""
 
-
 import pytest
 import torch
 from torch import nn
