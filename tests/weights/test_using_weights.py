@@ -136,7 +136,7 @@ def loads_different_tensors():
     rig.start()
     model, state = jobs.shard(2, toys.llama()), toys.llama().state_dict()
     state["lm_head.weight"] += 1 + rig.rank()
-    with pytest.raises(FsdpCompatError, match="different whole tensors"):
+    with pytest.raises(fsdp_compat.FsdpCompatError, match="different whole tensors"):
         model.load_state_dict(state)
     reference.expect_weights(model, toys.llama())
 
