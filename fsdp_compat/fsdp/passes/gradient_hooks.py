@@ -5,6 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 
+def has_hooks(shard: Any) -> bool:
+    return bool(shard._post_accumulate_grad_hooks)
+
+
 @contextlib.contextmanager
 def holding_hooks(shards: list[Any], owed: dict[int, Any]) -> Iterator[None]:
     """The shards' hooks do not run in the block. Those that have any are added to `owed`, by id."""
