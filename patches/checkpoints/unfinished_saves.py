@@ -206,7 +206,7 @@ INCOMPLETE = Patch(
     symptom="A resumed run starts with a fresh optimizer and learning rate, or one rank crashes and the rest hang",
     needs=("failed-save",),  # it marks the saves that never finished
     cause="""
-        Trainer ignores the optimizer of a checkpoint that has lost its scheduler, without a word. It also gives a
+        Trainer resumes without a word from a checkpoint that has lost its optimizer or scheduler. It also gives a
         folder without FSDP's own files to loaders that know nothing of shards, takes the remains of an interrupted
         save for the latest checkpoint, and raises on one rank only if that rank's file is damaged. `load_state`
         replaces the weights before it finds that the optimizer is unreadable. Delete this patch when both check

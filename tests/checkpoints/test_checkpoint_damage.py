@@ -70,8 +70,6 @@ def trainer_resumes(fsdp, flags):
     others = [(truncate, name, name) for name in ("scheduler.pt", "trainer_state.json", "rng_state_1.pth")]
     others += [(zero, "optimizer_0/__1_0.distcp", "optimizer_0 is damaged")] * ("sharded" in flags)
     for damage, name, words in (*damages(flags), *others):
-        if damage is remove and name in ("optimizer_0", "optimizer.bin"):  # that may be meant
-            continue
         trainer = saving.trainer(flags)
         with pytest.raises(FsdpCompatError, match=words):
             trainer.train(resume_from_checkpoint=damaged_copy(checkpoint, damage, name))

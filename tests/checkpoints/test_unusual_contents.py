@@ -156,8 +156,9 @@ def notes_on_a_deleted_optimizer():
     saving.launch(2, "")
     folder = saving.checkpointed("")
     saving.on_rank_0((folder / "optimizer.bin").unlink)
+    saving.on_rank_0((folder / "scheduler.pt").unlink)
     saving.on_rank_0((folder / "optimizer_config.json").touch)
-    with pytest.warns(Warning, match="holds no optimizer"):
+    with pytest.warns(Warning, match="holds only a model"):
         saving.trainer("").train(resume_from_checkpoint=str(folder))
 
 

@@ -107,11 +107,11 @@ def resumes_without_optimizer():
     if rig.rank() == 0:
         (rig.scratch() / "out" / "checkpoint-1" / "optimizer.bin").unlink()
     trainer = layouts.trainer_of("fsdp", layouts.loaded("fsdp", base), batch)
-    with pytest.warns(UserWarning, match="holds no optimizer"):
+    with pytest.raises(fsdp_compat.FsdpCompatError, match="has no optimizer"):
         trainer.train(resume_from_checkpoint=True)
 
 
-def test_a_checkpoint_without_its_optimizer_resumes_with_a_warning(on_ranks):
+def test_a_checkpoint_that_has_lost_its_optimizer_is_refused(on_ranks):
     on_ranks(resumes_without_optimizer)
 
 

@@ -71,7 +71,8 @@ def ignored_version():
 def resumes_after_deleting_the_optimizer():
     saving.launch(1, "")
     checkpoint = saving.checkpointed("")
-    saving.on_rank_0((checkpoint / "optimizer.bin").unlink)
+    for name in ("optimizer.bin", "scheduler.pt"):
+        saving.on_rank_0((checkpoint / name).unlink)
     trainer = saving.trainer("")
     trainer.train(resume_from_checkpoint=str(checkpoint))
     assert trainer.state.global_step == 4

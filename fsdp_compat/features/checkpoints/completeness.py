@@ -46,11 +46,10 @@ def check_trainer_files(trainer: Trainer, folder: Path) -> None:
     _require([folder / STATE_FILE])
     if is_overridden(trainer, "_load_optimizer_and_scheduler"):
         return
-    if not on_any_rank(holds_optimizer(folder)):  # people delete it to save room, or to start afresh
-        warn_once(f"{folder} holds no optimizer, so the optimizer and the learning rate schedule start afresh")
-        if not on_any_rank(any(folder.glob("rng_state*"))):
-            return
-    elif not is_overridden(trainer, "_save_optimizer_and_scheduler"):
+    if not on_any_rank(holds_optimizer(folder) or (folder / "scheduler.pt").exists()):
+        warn_once(f"{folder} holds only a model, so the optimizer and the learning rate schedule start afresh")
+        return
+    if not is_overridden(trainer, "_save_optimizer_and_scheduler"):  # it may leave the optimizer out on purpose
         if plugin is not None or not first_existing([folder / "optimizer.pt"]):  # Trainer reads that without a plugin
             _check_optimizer(plugin, folder, 0)
         afresh = " To start the optimizer and the schedule afresh, delete the optimizer's files too."
@@ -82,7 +81,7 @@ def _check_optimizer(plugin: FsdpPlugin | None, folder: Path, index: int) -> Non
         raise place.missing(
             "optimizer",
             " To go on with these weights and a new optimizer, load them with from_pretrained or accelerate's "
-            "load_fsdp_model.",
+            "load_fsdp_model. Trainer also resumes without one if scheduler.pt is deleted too.",
         )
     path, is_folder = found
     if is_folder:

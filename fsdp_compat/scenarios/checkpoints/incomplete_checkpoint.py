@@ -25,6 +25,7 @@ def interrupted_save() -> str:
 
 
 CASES = [
+    Case(lost_file, ("optimizer.bin",), fails_with="without an error", proven_on=("oldest",)),
     Case(lost_file, ("scheduler.pt",), fails_with="without an error", proven_on=("latest",)),
     Case(interrupted_save, fails_with="FileNotFoundError", proven_on=("v4.45",)),
 ]
