@@ -192,20 +192,19 @@ def is_in_func_transform() -> bool:
 
 
 def is_a_sum(loss: Tensor) -> bool:
-    """Is each of its terms a sum that nothing divides? One of them must have no factor but Trainer's."""
-    waiting, factors_of_sums = [(loss.grad_fn, 0)], []
+    """Is each of its terms a sum that nothing divides?"""
+    waiting = [loss.grad_fn]
     while waiting:
-        node, factors = waiting.pop()
+        node = waiting.pop()
         name = "" if node is None else node.name()
-        if name.startswith(("Clone", "ToCopy", "View", "Neg", "Mul")):
-            waiting.append((node.next_functions[0][0], factors + name.startswith("Mul")))
+        inputs = [each for each, _ in getattr(node, "next_functions", ()) if each is not None]
+        if name.startswith(("Clone", "ToCopy", "View", "Neg", "MulBackward")):
+            waiting.append(inputs[0])
         elif name.startswith(("AddBackward", "SubBackward")):
-            waiting += [(term, factors) for term, _ in node.next_functions if term is not None]
-        elif name.startswith("Sum") or getattr(node, "_saved_reduction", 0) == 2:
-            factors_of_sums.append(factors)
-        else:
+            waiting += inputs
+        elif not name.startswith("Sum") and getattr(node, "_saved_reduction", 0) != 2:
             return False
-    return min(factors_of_sums) <= 1
+    return True
 
 
 def when_backward_ends(callback: Callable[[], object]) -> None:
