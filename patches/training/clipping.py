@@ -12,7 +12,6 @@ from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Demand, Harm, Kind, Original, Patch, Range, Wrap
 from fsdp_compat.features.optimizers import old_parameters
-from fsdp_compat.features.training.comparing import COMPARED
 from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.sharded_model import Handler, live_models
 from fsdp_compat.fsdp.states import device_of
@@ -23,6 +22,7 @@ from fsdp_compat.fsdp.units import modules_in
 
 HAS_DTENSORS = Demand()
 _NEVER_CLIPS = 1e6  # a bound from here up only measures
+_COMPARED = [2**power for power in range(11)]  # the calls that are checked: one may not be enough
 _partial_norms = itertools.count()
 _by_accelerate = contextvars.ContextVar("by_accelerate", default=False)
 _wants_whole_norm = contextvars.ContextVar("wants_whole_norm", default=False)
@@ -109,7 +109,7 @@ def clip_in_accelerate(
             _by_accelerate.reset(token)
     with overriding(accelerator, {"_models": models}):
         norm = original(accelerator, params, max_norm, *args, **kwargs)
-    if _mixed_clips.get(accelerator, 0) < COMPARED[-1]:
+    if _mixed_clips.get(accelerator, 0) < _COMPARED[-1]:
         check_mixed_clip(accelerator, params, max_norm, norm)
     return norm
 
@@ -125,7 +125,7 @@ def check_mixed_clip(accelerator: Accelerator, parameters: Any, max_norm: float,
     if accelerator.distributed_type != "FSDP" or is_compiling():
         return
     _mixed_clips[accelerator] = count = _mixed_clips.get(accelerator, 0) + 1
-    if count not in COMPARED:
+    if count not in _COMPARED:
         return
     from fsdp_compat.features.training.gradient_norms import compare_norms, widest_mesh
 
@@ -134,7 +134,7 @@ def check_mixed_clip(accelerator: Accelerator, parameters: Any, max_norm: float,
     if not is_settled and max_norm < _NEVER_CLIPS:
         is_settled = compare_norms(local_part(norm).float().to(accelerator.device), widest_mesh(trained), max_norm)
     if is_settled:
-        _mixed_clips[accelerator] = COMPARED[-1]
+        _mixed_clips[accelerator] = _COMPARED[-1]
 
 
 def as_list(parameters: Any) -> list[Any]:

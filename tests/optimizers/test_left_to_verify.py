@@ -75,6 +75,7 @@ FAULTS = {
         r"(table|body|head)\.weight",
     ),
     "an ignored head": ({"wrap": "fully_shard(model, ignored_params={model.head.weight})"}, r"head\.weight"),
+    "only a block sharded": ({"wrap": "fully_shard(model.body) and model"}, r"(table|norm|head)\.(weight|bias)"),
     "an ignored sparse table": (
         {"sparse": True, "wrap": "FSDP(model, ignored_modules=[model.table])"},
         r"table\.weight",

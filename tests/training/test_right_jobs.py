@@ -243,11 +243,11 @@ def shifted_then_padded():
 class Elbo(nn.Linear):
     def forward(self, x, labels, **kwargs):
         scores = super().forward(x)
-        return {"loss": -scores.log_softmax(-1).gather(1, labels).sum() + 0.1 * scores.square().sum()}
+        return {"loss": -0.5 * scores.log_softmax(-1).gather(1, labels).sum() + 0.1 * scores.square().sum()}
 
 
 def summed_terms():
-    """A loss that adds up sums over the rows needs Trainer's factor."""
+    """A loss that adds up weighted sums over the rows needs Trainer's factor."""
     jobs.launch(2, auto_wrap_policy="NO_WRAP")
     torch.manual_seed(0)
     model, batch = Elbo(4, 4), {"x": torch.randn(4, 4), "labels": torch.arange(4)[:, None]}
@@ -326,6 +326,23 @@ def unfrozen_later():
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
 
 
+def each_ranks_own_embeddings(fsdp):
+    """Only the frozen blocks are sharded, and each rank tunes the embeddings to its own rows."""
+    rig.start()
+    alone, rows = toys.llama(use_cache=False), toys.mine(toys.lm_batch(4))
+    alone.model.layers.requires_grad_(False)
+    model = copy.deepcopy(alone)
+    for index, block in enumerate(model.model.layers):
+        model.model.layers[index] = jobs.shard(fsdp, block)
+    for each in (alone, model):
+        optimizer = torch.optim.SGD(each.get_input_embeddings().parameters(), lr=0.1)
+        for _ in range(4):
+            each(**rows).loss.backward()
+            optimizer.step()
+            each.zero_grad()
+    torch.testing.assert_close(model.get_input_embeddings().weight, alone.get_input_embeddings().weight)
+
+
 def case(job, *args, stack="latest", ranks=2):
     name = "-".join([job.__name__, *map(str, args)])
     return pytest.param(job, args, ranks, id=name, marks=pytest.mark.stacks(stack))
@@ -359,6 +376,7 @@ def case(job, *args, stack="latest", ranks=2):
         *(case(own_norm, max_norm) for max_norm in (100.0, torch.inf)),
         case(compiled_clipping),
         case(local_experts),
+        *(case(each_ranks_own_embeddings, fsdp) for fsdp in (1, 2)),
         case(unfrozen_later, stack="v4.57"),
     ],
 )
