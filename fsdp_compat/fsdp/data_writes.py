@@ -69,6 +69,12 @@ class DataWrites:
             del torch.Tensor.data
 
 
+def is_written(tensor: Tensor) -> bool:
+    """Has any watch seen a write to it?"""
+    watch = (entry := _watches.get(id(tensor))) and entry()
+    return bool(watch and (id(tensor) in watch.assigned or id(tensor) in watch.counts()))
+
+
 def unwatched_data(tensor: Tensor) -> Any:
     return _DATA.__get__(tensor)
 

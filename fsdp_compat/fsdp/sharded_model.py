@@ -98,6 +98,7 @@ class GroupRecord:
     # Under FSDP1:
     usage: "Usage | None" = None
     last_pass: tuple[Any, list[Any]] | None = None  # the autograd node and the views that a backward pass has dropped
+    edits: int = 0  # of the original parameters, by that pass
     later_passes: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)  # each one's node and hook
     views: list[tuple[Any, str, Any]] = dataclasses.field(default_factory=list)  # that a call of a part has left
     # Under FSDP2:

@@ -202,7 +202,7 @@ def is_a_sum(loss: Tensor) -> bool:
             waiting.append(inputs[0])
         elif name.startswith(("AddBackward", "SubBackward")):
             waiting += inputs
-        elif not name.startswith("Sum") and getattr(node, "_saved_reduction", 0) != 2:
+        elif not name.startswith(("Sum", "Dot")) and getattr(node, "_saved_reduction", 0) != 2:
             return False
     return True
 

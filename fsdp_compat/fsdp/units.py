@@ -1,5 +1,6 @@
 """Tells FSDP1 from FSDP2 and finds a model's units. Imports no torch, so a patch file may import it at the top."""
 
+import functools
 import sys
 import weakref
 from types import SimpleNamespace
@@ -124,8 +125,14 @@ def move_into_layer(wrapper: Any) -> Module:
     while is_checkpoint_wrapper(checkpointed_layer(innermost)):
         innermost = checkpointed_layer(innermost)
     layer = innermost._modules.pop("_checkpoint_wrapped_module")
-    vars(innermost)["_checkpoint_wrapped_module"], vars(layer)["forward"] = layer.forward, wrapper.forward
+    own = vars(layer).get("forward") or functools.partial(_forward_of_class, layer)
+    vars(innermost)["_checkpoint_wrapped_module"], vars(layer)["forward"] = own, wrapper.forward
     return layer
+
+
+def _forward_of_class(layer: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A script may replace it later."""
+    return type(layer).forward(layer, *args, **kwargs)
 
 
 def bare(module: Module) -> Any:

@@ -1,5 +1,6 @@
 """Finds the user's own code in a pass, a save or a load. It expects the libraries' way, on every rank."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,7 +30,11 @@ def watches_passes(model: Module) -> bool:
 
 
 def takes_part_in_passes(model: Module) -> bool:
-    """Through a hook, or a module with a `forward` of the user's."""
+    """Through a hook, an attention function, or a module with a `forward` of the user's."""
+    registered = getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", {})
+    attention = registered.get(getattr(getattr(model, "config", None), "_attn_implementation", None))
+    if attention and not home_of(attention).startswith(_LIBRARIES):
+        return True
     return watches_passes(model) or any(_own(kind, (), ("forward",)) for kind in set(map(type, model.modules())))
 
 

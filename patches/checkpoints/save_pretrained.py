@@ -20,13 +20,16 @@ def save_pretrained(original: Original, model: Module, *args: Any, **kwargs: Any
     if not is_sharded(model):
         return original(model, *args, **kwargs)
     from fsdp_compat.features.checkpoints import pretrained
+    from fsdp_compat.features.checkpoints.adapters import weights_to_save
     from fsdp_compat.fsdp.weights.index import Layout
 
     layout, options = Layout(model), pretrained.keyword_arguments(original, model, args, kwargs)
     if layout.is_extended or options.get("distributed_checkpoint"):
         return original(model, *args, **kwargs)
     note(OF_TRANSFORMERS.id, "save_pretrained gathers the model and writes it as one process would")
-    return pretrained.save_pretrained(original, layout, options, layout.weights)
+    saves_adapter = getattr(model, "_hf_peft_config_loaded", False) and options.get("state_dict") is None
+    weights = weights_to_save(layout, "auto") if saves_adapter else layout.weights
+    return pretrained.save_pretrained(original, layout, options, weights)
 
 
 OF_TRANSFORMERS = Patch(
@@ -144,17 +147,20 @@ def save_model(original: Original, trainer: Trainer, output_dir: Any = None, _in
 
 
 def save_unsharded(trainer: Trainer, layout: Any, folder: Any) -> None:
-    from fsdp_compat.features.checkpoints.adapters import weights_peft_may_save
+    from fsdp_compat.features.checkpoints.adapters import is_peft, weights_peft_may_save
     from fsdp_compat.features.checkpoints.gather import unsharded_model
     from fsdp_compat.features.checkpoints.pretrained import state_to_save
     from fsdp_compat.fsdp.weights.unsharded_copy import UnshardedCopy
 
     writes, has_override = trainer.args.should_save, is_overridden(trainer, "_save")
     # Trainer saves only a peft model's adapter. A subclass may want more.
-    weights = layout.weights if has_override else weights_peft_may_save(layout)
+    weights = weights_peft_may_save(layout) if is_peft(bare(layout.model)) and not has_override else layout.weights
     with unsharded_model(layout, f"saving the model to {folder}", writes, weights, folder) as model:
         if writes:
-            call_save(trainer, model, state_to_save(layout, model), folder)
+            state = state_to_save(layout, model)
+            if has_override:  # stock gives it a tensor for each name, and safetensors takes no ties
+                state |= {name: state[name].clone() for weight in weights for name in weight.names[1:] if name in state}
+            call_save(trainer, model, state, folder)
         elif has_override and versions.matches(transformers=Range("5.18.0")):
             # These releases call `_save` on every rank, and an override may count on that.
             call_save(trainer, UnshardedCopy(layout).model, {}, folder)

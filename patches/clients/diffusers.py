@@ -107,8 +107,9 @@ def save(original: Original, model: Module, *args: Any, **kwargs: Any) -> Any:
 
     note(SAVING.id, "a diffusers model is gathered, and written as one process would")
     options = keyword_arguments(original, model, args, kwargs)
-    is_main = options.get("is_main_process", True)
-    return write_unsharded(model, original.__name__, lambda unsharded: original(unsharded, **options), is_main)
+    call, is_main = original.__name__, options.get("is_main_process", True)
+    adapter_only = call == "save_lora_adapter" and bool(getattr(model, "peft_config", None))
+    return write_unsharded(model, call, lambda unsharded: original(unsharded, **options), is_main, adapter_only)
 
 
 def write_lora_layers(

@@ -6,7 +6,7 @@ from fsdp_compat.engine.library_types import Accelerator, Module, Trainer
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.overriding import overriding
 from fsdp_compat.engine.record import Harm, Kind, Original, Patch, Range, Wrap
-from fsdp_compat.features.training.token_counts import multiplies_by_ranks, shards_data_only
+from fsdp_compat.features.training.token_counts import multiplies_by_ranks, shards_data_only, watched
 from fsdp_compat.fsdp.units import is_sharded, plain_name
 
 
@@ -18,8 +18,15 @@ def compute_loss(
     return_outputs: bool = False,
     num_items_in_batch: Any = None,
 ) -> Any:
-    result = original(trainer, model, inputs, return_outputs, num_items_in_batch)
     if num_items_in_batch is None or not shards_data_only(trainer) or not multiplies_by_ranks(trainer):
+        return original(trainer, model, inputs, return_outputs, num_items_in_batch)
+    from trl.experimental.gkd.gkd_trainer import GKDTrainer
+
+    reads: list[str] = []
+    is_trls = trainer.generalized_jsd_loss is GKDTrainer.generalized_jsd_loss
+    count = num_items_in_batch if is_trls else watched(num_items_in_batch, trainer.args.device, reads)
+    result = original(trainer, model, inputs, return_outputs, count)
+    if not is_trls and not reads:  # a subclass's loss may be a mean
         return result
     announce(
         DISTILLATION_LOSS.id,

@@ -108,8 +108,9 @@ def zero_grad(module: Module, *args: Any, **kwargs: Any) -> None:
     import torch
 
     home: Any = next(kind for kind in type(module).__mro__ if vars(kind).get("zero_grad") is zero_grad)
-    super(home, module).zero_grad(*args, **kwargs)
-    if is_compiling() or not (shards := shards_behind_copies()):
+    (inherited := super(home, module).zero_grad)(*args, **kwargs)
+    is_torchs = getattr(inherited, "__func__", None) is torch.nn.Module.zero_grad  # an override may spare some
+    if is_compiling() or not is_torchs or not (shards := shards_behind_copies()):
         return
     if missed := [shard for p in module.parameters() if (shard := with_gradient(p, shards)) is not p]:
         torch.nn.ParameterList(missed).zero_grad(*args[:1], **kwargs)

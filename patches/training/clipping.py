@@ -210,7 +210,7 @@ def clip_grad_value(original: Original, accelerator: Accelerator, parameters: An
         return original(accelerator, parameters, clip_value)
     note(BY_VALUE.id, "clip_grad_value_ clamps each rank's part of the gradients")
     accelerator.unscale_gradients()
-    for parameter in as_list(parameters):
+    for parameter in listed(parameters):
         if parameter.grad is not None:
             local_part(parameter.grad).detach().clamp_(-float(clip_value), float(clip_value))
 
@@ -220,6 +220,7 @@ BY_VALUE = Patch(
     fixes="accelerator.clip_grad_value_ works under FSDP",
     symptom="Exception: DeepSpeed and FSDP1 do not support `clip_grad_value_`. Use `clip_grad_norm_` instead.",
     signatures=("DeepSpeed and FSDP +do not support `clip_grad_value_`",),
+    needs=(BY_NORM.id,),  # which knows the parameters from before sharding
     cause="""
         accelerate refuses `clip_grad_value_` under FSDP1, though clamping each shard is exact. Delete this patch when
         accelerate allows it.

@@ -86,7 +86,7 @@ def average_replicas(root: UnitState) -> None:
         announce(
             PATCH.id,
             "the gradients of ignored_modules that start equal on all ranks are averaged over them. That is wrong if "
-            "each rank is to train its own, and needless if your script all-reduces them",
+            "each rank is to train its own, or if your script reduces them in another way",
         )
         average_with(root, PATCH.id, Replicated(slots, list(peers.groups), peers.device))
 

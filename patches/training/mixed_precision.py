@@ -18,8 +18,7 @@ from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
 from fsdp_compat.fsdp.tensors import tensors_in
 from fsdp_compat.fsdp.units import is_fsdp2, modules_in, uncompiled
 
-_IMPLIED, _MIXES = "_fsdp_compat_implied", "_fsdp_compat_has_wide_buffers"
-_BLANK = "_fsdp_compat_blank_buffers"
+_IMPLIED, _WIDE = "_fsdp_compat_implied", "_fsdp_compat_wide_buffers"
 
 
 def mark_implied_policy(original: Original, plugin: FsdpPlugin, *args: Any, **kwargs: Any) -> None:
@@ -60,10 +59,8 @@ def buffers_and_dtypes(original: Original, state: Any, root_module: Module) -> A
     if not kept:
         return buffers, dtypes
     announce(BUFFERS.id, f"mixed precision does not round the buffer {next(iter(kept))[1]}")
-    marks.mark(BUFFERS.id, state, _MIXES, not all(holder in declared or is_constant(*holder) for holder in kept))
-    if _BLANK not in vars(state):
-        blank = [buffer for holder, buffer in kept.items() if holder not in declared and is_blank(buffer)]
-        marks.mark(BUFFERS.id, state, _BLANK, blank)
+    unexpected = [buffer for holder, buffer in kept.items() if holder not in declared and not is_constant(*holder)]
+    marks.mark(BUFFERS.id, state, _WIDE, unexpected)
     cast_to.update({id(buffer): buffer.dtype for buffer in kept.values()})
     return buffers, [cast_to[id(buffer)] for buffer in buffers]
 
@@ -79,9 +76,9 @@ class WideBuffers(Handler):
 
     def forward_begun(self, *_: Any) -> None:
         self.needs_help |= bool(self.last_mode and self.last_mode.has_mended)
-        if vars(self.root).get(_MIXES) and (self.needs_help or not compiling.has_been_asked()):
+        if vars(self.root).get(_WIDE) and (self.needs_help or not compiling.has_been_asked()):
             self.last_mode, _ = self.model.handlers[MendedPasses].mend()
-            self.last_mode.blank_buffers = {id(buffer) for buffer in vars(self.root)[_BLANK]}
+            self.last_mode.wide_buffers = set(map(id, vars(self.root)[_WIDE]))
 
 
 def is_constant(module: Module, name: str) -> bool:
@@ -92,10 +89,12 @@ def is_constant(module: Module, name: str) -> bool:
 
 def needs_its_dtype(module: Module, name: str, dtype: DType) -> bool:
     buffer = module._buffers[name]
+    if is_constant(module, name):
+        return is_rounded(buffer, dtype)
+    if compiling.has_been_asked():  # compiled code gets no help with two dtypes
+        return False
     if name in module._non_persistent_buffers_set and is_rounded(buffer, dtype):
         return True
-    if is_constant(module, name) or compiling.has_been_asked():  # compiled code gets no help with two dtypes
-        return False
     is_of_library = type(module).__module__.startswith(("torch.", "torchvision.", "transformers.", "timm."))
     if is_of_library and len(module._buffers) > 1 and not module._modules:  # a frozen norm would widen the activations
         return is_plain_norm(module)

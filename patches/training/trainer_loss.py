@@ -224,7 +224,8 @@ def loss_with_router(
         "number, remove the division",
     )
     mean_count = num_items_in_batch / loss_factor(trainer)
-    if trainer.accelerator.mixed_precision != "no" or input_dtype(trainer):  # it would round a tensor
+    is_cast = trainer.accelerator.mixed_precision != "no" or input_dtype(trainer)
+    if is_cast and not is_fp32(num_items_in_batch):  # token-count-precision spares only a count that comes as a float
         mean_count = float(mean_count)
     with overriding(trainer.args, {"average_tokens_across_devices": False}):
         return original(trainer, model, inputs, return_outputs, mean_count)

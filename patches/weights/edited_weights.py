@@ -3,7 +3,7 @@
 Clamping, masking, `nn.Embedding(max_norm=...)`, a codebook's moving average and initialisation in the first pass are
 all lost in this way. Under FSDP2 so is an edit of `parameters()` after a pass, since those are copies too, and
 a weight whose `.data` is assigned stops following its shard for good. With this patch each rank's shard takes its part
-of the edited copy. An edit that may be meant to pass is left alone: one that has a backup on the weight, a `.data` that
+of the edited copy. An edit that may be meant to pass is left alone: one whose weight has a backup, a `.data` that
 is assigned under FSDP1, several writes in lower precision, and one that the script follows with `reshard()`. So is
 `max_norm` where there are replicas. Delete this patch when FSDP writes edits back.
 """

@@ -18,6 +18,11 @@ def remove(path):
     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
+def remove_with_export(path):
+    for file in (path, *path.parent.glob("*.safetensors")):
+        file.unlink()
+
+
 def truncate(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
 
@@ -70,6 +75,9 @@ def trainer_resumes(fsdp, flags):
     others = [(truncate, name, name) for name in ("scheduler.pt", "trainer_state.json", "rng_state_1.pth")]
     others += [(zero, "optimizer_0/__1_0.distcp", "optimizer_0 is damaged")] * ("sharded" in flags)
     for damage, name, words in (*damages(flags), *others):
+        if (damage, name) == (remove, "pytorch_model_fsdp.bin"):  # the exported weights would serve
+            saving.expect_resumed(flags, damaged_copy(checkpoint, remove, name))
+            damage = remove_with_export
         trainer = saving.trainer(flags)
         with pytest.raises(FsdpCompatError, match=words):
             trainer.train(resume_from_checkpoint=damaged_copy(checkpoint, damage, name))

@@ -34,8 +34,6 @@ def adapter_keys(layout: Layout, adapter: str | None = None, embeddings: bool | 
 def weights_peft_may_save(layout: Layout, embeddings: bool = True) -> list[Weight]:
     """List everything but the frozen matrices that no adapter stores."""
     unsharded = UnshardedCopy(layout)
-    if not is_peft(unsharded.model):
-        return layout.weights
     adapters = set(unsharded.model.peft_config)
     stored = {weight for name in adapters for weight in adapter_keys(layout, name).values()}
     if embeddings:

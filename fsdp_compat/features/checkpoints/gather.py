@@ -40,6 +40,8 @@ def unsharded_model(
             whole = whole_on_cpu(part, keep)
             spill.put(weight, whole.to(weight.dtype) if keep else None)
         values = spill.tensors()
+        if is_joint:
+            layout.reshard_fsdp2()
     with failing_together(f"{call} failed", layout.group) if is_joint else contextlib.nullcontext():
         yield UnshardedCopy(layout, values).model if keep else None
 

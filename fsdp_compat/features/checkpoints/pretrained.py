@@ -13,7 +13,7 @@ import torch
 
 from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Module
-from fsdp_compat.features.checkpoints.adapters import is_peft
+from fsdp_compat.features.checkpoints.adapters import is_peft, weights_to_save
 from fsdp_compat.features.checkpoints.gather import choose_writer, gather_state_dict, unsharded_model
 from fsdp_compat.features.checkpoints.room import retrying
 from fsdp_compat.features.checkpoints.staging import staged_alone
@@ -38,13 +38,16 @@ def keyword_arguments(original: Callable[..., Any], model: Module, args: Any, kw
     return {**named.pop("kwargs", {}), **named}
 
 
-def write_unsharded(model: Module, call: str, write: Callable[[Any], Any], is_main: bool = True) -> Any:
+def write_unsharded(
+    model: Module, call: str, write: Callable[[Any], Any], is_main: bool = True, adapter_only: bool = False
+) -> Any:
     """Run a library's saving code on an unsharded copy, on one rank. Unless the weights are whole, all must call it."""
     layout = Layout(model)
     if layout.is_extended:
         return write(model)
-    writes = _writes(layout, layout.weights, call, "Call it on every rank; only one writes.", is_main)
-    with unsharded_model(layout, call, writes) as unsharded:
+    weights = weights_to_save(layout, "auto") if adapter_only else layout.weights
+    writes = _writes(layout, weights, call, "Call it on every rank; only one writes.", is_main)
+    with unsharded_model(layout, call, writes, weights) as unsharded:
         return write(unsharded) if writes else None
 
 

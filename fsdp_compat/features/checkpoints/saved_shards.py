@@ -61,7 +61,10 @@ class SavedTensors:
             return True
         if sum(shard.parameter.numel() for shard in trained) == sum(map(math.prod, whole_shapes)):
             return False  # all that is trained lies on this rank
-        slices = [partial, *(_state_for(partial, optimizer) for optimizer in live_optimizers())]
+        slices = [_state_for(partial, optimizer) for optimizer in live_optimizers()]
+        if Counter(map(math.prod, whole_shapes)) <= Counter(tensor.numel() for tensor in self._plain):
+            return any(map(self._has_values_of, slices))  # every weight is there whole
+        slices.append(partial)
         if _is_most((tuple(tensor.shape) for tensor in self._plain), whole_shapes):
             # The state dict of the model inside the wrapper has every unit whole but the outermost.
             slices.append([shard.parameter for shard in trained if shard.is_partial and shard.is_outermost])

@@ -86,6 +86,7 @@ class Weights:
             held = {weight: weight.part() for weight in weights} if place.sharded else parts_to_gather(weights)
             parts = {weight: _as_stored(weight, part) for weight, part in held.items()}
             place.write({key: parts[weight] for key, weight in by_key.items()} | scales)
+            self.layout.reshard_fsdp2()
 
     def load(self, place: Place) -> Any:
         return self.load_from(self._open(place), self._wanted(place))
@@ -174,8 +175,7 @@ class Weights:
         folder = place.folder / self._adapter if self._adapter not in (None, "default") else place.folder
         exported = [folder / name for name in (_ADAPTER_FILES if self.is_peft else MODEL_FILES)]
         if source is None:
-            # A folder with an optimizer has lost its weights; one without was saved with save_only_model.
-            if not place.index and not _has_optimizer(place):
+            if not place.index and _may_use_export(place):
                 source = open_first(exported, device)
             if source is None:
                 raise place.missing("weights")
@@ -217,6 +217,12 @@ def _fill(source: Source, parts: list[tuple[Any, Part]]) -> None:
 
 def _has_optimizer(place: Place) -> bool:
     return first_existing(Place(place.folder, OPTIMIZER, 0, place.sharded).paths) is not None
+
+
+def _may_use_export(place: Place) -> bool:
+    """Trainer's full checkpoint has the weights twice, and one from save_only_model has only the exported ones."""
+    is_trainers = first_existing([place.folder / "trainer_state.json"]) is not None
+    return (is_trainers and not place.sharded) or not _has_optimizer(place)
 
 
 def _scales_among(others: dict[str, Any], by_key: dict[str, Weight]) -> dict[Weight, dict[str, str]]:

@@ -15,7 +15,7 @@ from fsdp_compat.ranks.rendezvous import WAIT, Rendezvous, limits, rendezvous, w
 from fsdp_compat.ranks.store import StoreLost, count, reaching_store, store_is_a_server
 
 _CALL = "A forward pass after an edit of the weights"
-_WAY_OUT = "Make the edit on every rank, also on one whose part of the weight is empty."
+_WAY_OUT = "Make the edit on every rank, also on one whose part of the weight is empty, and run the next pass on all."
 _GATHER = 1 << 40  # a key counts the holders' reports in its low bits, and their wishes to gather above
 _edits: "weakref.WeakKeyDictionary[Rendezvous, collections.Counter[range]]" = weakref.WeakKeyDictionary()
 

@@ -186,7 +186,7 @@ def shards_behind_copies() -> dict[int, Any]:
     return {id(copy): shard for left in list(_waiting) for group in left.groups for copy, shard in copies_of(group)}
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     stepped = [parameter for parameter in held if parameter.requires_grad]
     missed = {id(shard) for left in _waiting for copy, shard in left.untouched if copy.grad is not None}
@@ -198,6 +198,9 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     for left in list(_waiting):
         if left.patch_id == AFTER_STEP and (strays := StrayGradients.of(left.root)):
             strays.check(left.groups, stepped)
+    if type(optimizer).__module__.startswith("torch.optim.") and not any(map(callable, (*args[1:], *kwargs.values()))):
+        # These move nothing that has no gradient. FSDP1's empty parts never have one, so its ranks would disagree.
+        stepped = [parameter for parameter in stepped if parameter.grad is not None or not is_dtensor(parameter)]
     free_copies_of(stepped, changes_them=any(parameter.grad is not None for parameter in stepped))
 
 

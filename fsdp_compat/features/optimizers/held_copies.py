@@ -14,8 +14,10 @@ from fsdp_compat.fsdp.states import param_groups, state_of
 from fsdp_compat.fsdp.units import is_fsdp2
 
 _CHANGE = "an optimizer that was given gathered copies trains their shards"
-# What the user has gathered may be meant to be stepped. For each optimizer, the shards by the ids of such copies.
+# What the user has gathered may be meant to be stepped, and what is frozen may never be.
+# For each optimizer, the shards by the ids of such copies.
 _undecided: "weakref.WeakKeyDictionary[Any, dict[int, Any]]" = weakref.WeakKeyDictionary()
+_given_shards: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def give_shards(optimizer: Optimizer) -> None:
@@ -27,18 +29,22 @@ def give_shards(optimizer: Optimizer) -> None:
         return
     # A shard that the optimizer has already would be stepped twice.
     known = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if optimizer in _given_shards and any(id(shards.get(id(parameter))) in known for parameter in held):
+        optimizer.param_groups.pop()
+        raise ValueError("A parameter is in more than one parameter group.")  # torch would have seen its copy twice
     shards = {key: shard for key, shard in shards.items() if id(shard) not in known}
     users = {id(copy) for group in groups for copy, _ in copies_of(group)} - shards_behind_copies().keys()
     for at, parameter in enumerate(held):
         if id(parameter) not in shards:
             continue
-        if id(parameter) in users:
+        if id(parameter) in users or not parameter.requires_grad:
             _undecided.setdefault(optimizer, {})[id(parameter)] = shards[id(parameter)]
             _steps.add(AFTER_EVAL, optimizer)
             marks.on_undo(AFTER_EVAL, optimizer, _forget)
         else:
             announce(AFTER_EVAL, _CHANGE)
             held[at] = shards[id(parameter)]
+            _given_shards.add(optimizer)
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
@@ -53,7 +59,7 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
                 announce(AFTER_EVAL, _CHANGE)
                 held[at] = shard
                 optimizer.state.pop(parameter, None)
-            if parameter.grad is not None or shard.grad is not None or not shard.requires_grad:
+            if parameter.grad is not None or shard.grad is not None:
                 del shards[id(parameter)]
     if not shards:
         _steps.finish(optimizer)

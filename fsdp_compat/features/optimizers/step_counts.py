@@ -16,6 +16,7 @@ from fsdp_compat.features.optimizers import kinds
 from fsdp_compat.features.optimizers.step_hooks import Hook
 from fsdp_compat.features.optimizers.table import record_of
 from fsdp_compat.fsdp.optimizers import bare_step, replacing_hooks, stand_in
+from fsdp_compat.fsdp.tensors import version_of
 
 _COUNTING = (torch.optim.Adam, torch.optim.AdamW, torch.optim.Adamax, torch.optim.NAdam, torch.optim.RAdam)
 State = dict[str, Any]
@@ -35,10 +36,12 @@ class StepCounts:
         self.lagging: dict[int, _Lagging] = {}  # by where they start
         self._left_out: list[_Lagging] = []  # by the coming step
         self._unit_count: Any = None
+        self._unit_version: int | None = None
 
     def expect(self, state: State, left_out: list[tuple[slice, Tensor]]) -> None:
         """Learn which spans the coming step leaves out, and whether the script has given each a gradient."""
-        if state.get("step") is not self._unit_count:  # it has been loaded, and a checkpoint has only the unit's count
+        count = state.get("step")
+        if count is not self._unit_count or _version(count) != self._unit_version:  # it has been loaded or reset
             self.lagging.clear()
         self._left_out = [
             _Lagging(span, {} if span.start in self.lagging else _copy_of_counts(state), edited)
@@ -55,6 +58,11 @@ class StepCounts:
             weight = self.lagging.setdefault(now.span.start, now)
             weight.was_edited = now.was_edited if weight.was_edited is None else weight.was_edited | now.was_edited
         self._unit_count, self._left_out = state.get("step"), []
+        self._unit_version = _version(self._unit_count)
+
+
+def _version(count: Any) -> int | None:
+    return version_of(count) if torch.is_tensor(count) else None
 
 
 def counts_of(optimizer: Optimizer, parameter: Tensor) -> StepCounts | None:

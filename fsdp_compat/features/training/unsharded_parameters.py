@@ -21,11 +21,14 @@ class Replicated:
     def __init__(self, slots: list[tuple[nn.Module, str]], groups: list[Any], device: Device) -> None:
         self.slots, self.groups, self.device = slots, groups, device
         self.ranks = math.prod(map(dist.get_world_size, self.groups))
+        self._held = {(module, name): module._parameters[name] for module, name in slots}
         self.in_every_pass = False  # also in a backward pass in which FSDP reduces nothing
         self.is_in_model = False  # the model's backward pass is running, as it is on every rank
 
     def parameters(self) -> list[nn.Parameter]:
-        return list(dict.fromkeys(module._parameters[name] for module, name in self.slots))
+        """Pruning or a parametrization moves one to another name."""
+        self._held.update({slot: slot[0]._parameters[slot[1]] for slot in self.slots if slot[1] in slot[0]._parameters})
+        return list(dict.fromkeys(self._held.values()))
 
     def broadcast(self) -> None:
         """A sharded weight has one value even if the ranks drew different ones. So must these."""

@@ -26,6 +26,7 @@ from fsdp_compat.fsdp.weights.module_tree import ModuleTree, WholeWeight, forwar
 _MAX_DEPTH = 16
 _PLACE = {"device", "is_cuda", "is_cpu", "get_device"}
 _SAME_WHEN_SHARDED = _PLACE | {"dtype", "requires_grad", "is_meta", "is_floating_point", "is_complex", "element_size"}
+_SAME_IN_A_SLICE = {"new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"}
 _SAME_IN_A_DTENSOR = {"shape", "size", "numel", "ndim", "dim"}
 _LISTINGS = {"parameters": False, "named_parameters": True, "state_dict": False}  # does each item begin with a name?
 _ITERATING = {"enumerate", "zip", "reversed", "list", "tuple", "iter", "sorted", "islice", "chain", "zip_longest"}
@@ -55,7 +56,7 @@ def find_uses(tree: ModuleTree, *, forward_is_call: bool = False, offloaded: boo
     """`forward_is_call` says that `child.forward(x)` gathers the child, as it does through FSDP1's wrapper."""
     reader = _Reader(tree, forward_is_call)
     if offloaded:  # a shard is then on another device than the weight
-        reader.looks = reader.looks - _PLACE
+        reader.looks = reader.looks - _PLACE - _SAME_IN_A_SLICE
     instances, plain_once = defaultdict(set), functools.cache(syntax.plain_function)
     for module in tree.bottom_up:
         if module._modules or not type(module).__module__.startswith("torch."):
@@ -91,7 +92,7 @@ class _Reader:
     def __init__(self, tree: ModuleTree, forward_is_call: bool) -> None:
         self.tree = tree
         self.call_names = {"__call__", "forward"} if forward_is_call else {"__call__"}
-        self.looks = _SAME_WHEN_SHARDED if forward_is_call else _SAME_WHEN_SHARDED | _SAME_IN_A_DTENSOR
+        self.looks = _SAME_WHEN_SHARDED | (_SAME_IN_A_SLICE if forward_is_call else _SAME_IN_A_DTENSOR)
         self.uses = Uses()
         self.is_dormant = False  # in a branch that a setting of the module turns off
         self.is_sure = True  # in code that every training pass runs, for its value

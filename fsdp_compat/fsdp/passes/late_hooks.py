@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fsdp_compat.engine.errors import FsdpCompatError
 from fsdp_compat.engine.library_types import Module, Tensor
 from fsdp_compat.engine.messages import announce, note
 from fsdp_compat.engine.record import Original
@@ -17,6 +19,7 @@ from fsdp_compat.fsdp.tensors import is_compiling, is_in_backward, is_in_func_tr
 SECOND_BACKWARD = "second-backward"
 # torch counts its hooks from 0. A key that changed with each pass would make torch.compile start over.
 _FEATURE_HOOK = -1
+_EDITS = operator.attrgetter("_version")
 
 
 def tensors_in(value: Any, objects: bool = False, depth: int = 6) -> list[Any]:
@@ -107,11 +110,21 @@ def keep_pass(original: Original, state: Any, module: Module, handle: Any, *args
     """
     if handle and (record := vars(handle).get(RECORD)) and handle._training_state.name == "IDLE":
         flat = handle.flat_param
+        try:
+            edits = sum(map(_EDITS, flat._params or ()))
+        except RuntimeError:  # made in inference mode
+            edits = 0
         if record.last_pass is not None and not handle._ran_pre_backward_hook:
+            if edits != record.edits and has_shards(handle):  # autograd knows only the versions of the gathered copy
+                raise FsdpCompatError(
+                    "The weights have changed since this graph's first backward pass, so a second would give wrong "
+                    "gradients. Call both before optimizer.step(), or run the model again."
+                )
             say = note if has_shards(handle) else announce
             say(SECOND_BACKWARD, "a second backward pass gathers and reduces as the first did")
             _restore_pass(state, handle, *record.last_pass)
         record.last_pass = getattr(flat, "_post_backward_hook_state", ())[:-1], list(flat._tensors or ())
+        record.edits = edits
     return original(state, module, handle, *args, **kwargs)
 
 

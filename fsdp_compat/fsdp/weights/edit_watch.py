@@ -25,6 +25,7 @@ class EditWatch:
         self._copies: list[WatchedCopy] = []
         self._until_freed: contextlib.ExitStack | None = None
         self._until_backward = contextlib.ExitStack()
+        self._owners: dict[Any, list[Any]] = {}
 
     def parts(self) -> list[OwnPart]:
         """`max_norm` rescales the rows that this rank looks up, which would set replicas apart."""
@@ -67,10 +68,17 @@ class EditWatch:
         self._keep(self._copies)
 
     def _keep(self, copies: list[WatchedCopy]) -> list[WatchedCopy]:
-        if written := [copy for copy in copies if copy.keep_edit()]:
+        if written := [copy for copy in copies if copy.keep_edit(self._owners_of)]:
             self._gather_after_writes()
             self._on_edit(self, written[0].part.holders[0][0])
         return written
+
+    def _owners_of(self, holder: Any) -> list[Any]:
+        """List it and the unit's modules around it."""
+        if holder not in self._owners:
+            inside = (module for top in modules_of(self.state) for module in top.modules())
+            self._owners[holder] = [module for module in inside if holder in module.modules()]
+        return self._owners[holder]
 
     def _watch_undoing(self, edited: list[WatchedCopy]) -> None:
         """The backward pass may undo an edit of a copy that FSDP1 keeps for it."""

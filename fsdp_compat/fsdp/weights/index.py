@@ -119,9 +119,13 @@ class Layout:
         """Other kinds of tensor parallelism may hold a part of a weight in what looks like a whole tensor."""
         return not self.is_extended or is_loaded_sharded(self.model) or splits_into_dtensors(self.model)
 
-    def prepare_to_load(self) -> None:
+    def reshard_fsdp2(self) -> None:
+        """`state_dict` and `load_state_dict` do so, and a script may count on `parameters()` giving shards then."""
         for unit in self._fsdp2_units:
             unit.reshard()
+
+    def prepare_to_load(self) -> None:
+        self.reshard_fsdp2()
         for unit in self.fsdp1_units:
             if unit._handle is not None and not flat_parameters.is_summoned(unit):
                 flat_parameters.keep_only_shard(unit)

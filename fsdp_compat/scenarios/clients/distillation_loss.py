@@ -1,6 +1,7 @@
 """GKD takes the step that the divergence from the teacher, as a mean over all tokens, gives on one process."""
 
 import copy
+from typing import Any
 
 import torch
 
@@ -10,7 +11,12 @@ from fsdp_compat.scenarios import jobs, reference, toys
 from fsdp_compat.scenarios.case import Case
 
 
-def distill(fsdp: int) -> str:
+def own_mean(student_logits: Any, teacher_logits: Any, **_: Any) -> Any:
+    ours, theirs = student_logits.log_softmax(-1), teacher_logits.log_softmax(-1)
+    return (theirs.exp() * (theirs - ours)).sum(-1).mean()
+
+
+def distill(fsdp: int, *flags: str) -> str:
     import datasets
     import transformers as tf
     from trl.experimental.gkd import GKDConfig, GKDTrainer
@@ -31,6 +37,8 @@ def distill(fsdp: int) -> str:
         train_dataset=datasets.Dataset.from_dict(rows),
         processing_class=toys.tokenizer(),
     )
+    if "own-mean" in flags:
+        trainer.generalized_jsd_loss = own_mean
     trainer.train()
     return reference.expect_weights(trainer.model, alone)
 

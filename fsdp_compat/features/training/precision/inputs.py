@@ -85,6 +85,8 @@ def _moved(result: Any, exact: Any) -> Any:
     if isinstance(result, tuple):
         for part, exact_part in zip(result, exact, strict=True):
             _moved(part, exact_part)
+        if result and result[-1].dtype is torch.long:  # indices, among which rounding makes ties
+            result[-1].data = exact[-1]
     elif type(result) is torch.Tensor and is_narrow(result):
         result.__class__, result.exact = Rounded, exact
     return result

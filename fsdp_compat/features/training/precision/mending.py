@@ -32,9 +32,12 @@ PRODUCTS = operations("linear matmul __matmul__ mm bmm conv1d conv2d conv3d")
 WITH_STATISTICS = operations("batch_norm instance_norm")
 # These accept two dtypes, and on some releases their backward pass does not.
 REFUSE_LATER = operations("mse_loss smooth_l1_loss huber_loss soft_margin_loss")
-# With these an fp32 vector widens the activation that it is broadcast to.
-BROADCASTS = operations("add sub mul div addcmul __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__")
-WIDENINGS = operations("float to type")
+# With these an fp32 vector would widen a 16-bit activation, or no longer match an input that was rounded like it.
+BROADCASTS = operations(
+    "add sub mul div addcmul __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ cat "
+    "eq ne lt le gt ge __eq__ __ne__ __lt__ __le__ __gt__ __ge__"
+)
+WIDENINGS = operations("float to type type_as")
 # A collective or custom kernel may fill any argument, and a backward pass must not run twice.
 _OPAQUE = ("torch.distributed", "torch._ops", "torch.autograd")
 
@@ -46,7 +49,7 @@ class Mending(torch.overrides.TorchFunctionMode):
         super().__init__()
         self.recurrent = recurrent  # the model's RNN modules, which check their input's dtype in Python
         self.has_mended = False
-        self.blank_buffers: set[int] = set()  # the ids of those that are fp32 only in case they are written to
+        self.wide_buffers: set[int] = set()  # the ids of those that are fp32 here, and 16-bit on stock
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
@@ -61,10 +64,12 @@ class Mending(torch.overrides.TorchFunctionMode):
         if is_compiling():  # a traced operation cannot be tried, and these never take two dtypes
             args, kwargs = (function in PRODUCTS and _in_one_dtype(function, args, kwargs)) or (args, kwargs)
             return function(*args, **kwargs)
-        if self.blank_buffers and function in BROADCASTS:
+        if self.wide_buffers and function in BROADCASTS:
             args = self._with_narrow_buffers(args)
-        elif function in WIDENINGS and args and self._is_blank_buffer(args[0]):
+        elif function in WIDENINGS and args and self._is_wide_buffer(args[0]):
             args = args[0].detach(), *args[1:]  # the model asks for fp32, so the result must not count as the buffer
+        elif function in WIDENINGS and len(args) > 1 and self._is_wide_buffer(args[1]) and args[0].dtype in HALVES:
+            args = args[0], args[1].to(args[0].dtype), *args[2:]
         mended = _in_one_dtype(function, args, kwargs) if function in REFUSE_LATER else None
         if not mended:
             try:
@@ -81,8 +86,8 @@ class Mending(torch.overrides.TorchFunctionMode):
             result = function(*mended[0], **mended[1])
         return result
 
-    def _is_blank_buffer(self, value: Any) -> bool:
-        return type(value) is torch.Tensor and not self.blank_buffers.isdisjoint((id(value), id(base_of(value))))
+    def _is_wide_buffer(self, value: Any) -> bool:
+        return type(value) is torch.Tensor and not self.wide_buffers.isdisjoint((id(value), id(base_of(value))))
 
     def _with_narrow_buffers(self, args: Any) -> Any:
         """An activation gets the 16-bit buffer that it gets on stock. What has the buffer's size may be its update."""
@@ -90,10 +95,14 @@ class Mending(torch.overrides.TorchFunctionMode):
         largest: Any = max(floats, key=torch.numel, default=None)
         if type(largest) is not torch.Tensor or largest.dtype not in HALVES:
             return args
-        return [
-            arg.to(largest.dtype) if self._is_blank_buffer(arg) and arg.dim() and arg.numel() < largest.numel() else arg
-            for arg in args
-        ]
+
+        def narrowed(arg: Any) -> Any:
+            if type(arg) in (list, tuple):
+                return type(arg)(map(narrowed, arg))
+            is_broadcast = self._is_wide_buffer(arg) and arg.dim() and arg.numel() < largest.numel()
+            return arg.to(largest.dtype) if is_broadcast else arg
+
+        return narrowed(args)
 
     def _cast_sequence(self, module: Module, args: Any) -> Any:
         dtype, floats = module.weight_ih_l0.dtype, floats_in(args[:1])

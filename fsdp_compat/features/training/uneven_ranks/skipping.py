@@ -2,7 +2,8 @@
 
 import enum
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from fsdp_compat.engine.library_types import Module
@@ -102,14 +103,17 @@ def _holds(path: str, inner: str) -> bool:
     return not path or f"{inner}.".startswith(f"{path}.")
 
 
-def _given(value: Any, path: str) -> Iterator[str]:
-    if isinstance(value, Mapping):
+def _given(value: Any, path: str, is_listed: bool = False) -> Iterator[str]:
+    """Another mapping may load its entries as they are read. A flag in a list belongs to one sample."""
+    import torch
+
+    if isinstance(value, dict | UserDict):
         for key, item in value.items():
-            yield from _given(item, f"{path}.{key}")
+            yield from _given(item, f"{path}.{key}", is_listed)
     elif isinstance(value, (list, tuple)):
         for item in value:
-            yield from _given(item, path)
-    elif isinstance(value, bool):
+            yield from _given(item, path, is_listed=True)
+    elif isinstance(value, bool) and not is_listed:
         yield f"{path}={value}"
-    elif value is not None and (not hasattr(value, "requires_grad") or value.numel()):
+    elif value is not None and (not isinstance(value, torch.Tensor) or value.numel()):
         yield path
