@@ -191,20 +191,22 @@ def is_in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def is_a_sum(loss: Tensor) -> bool:
-    """Is each of its terms a sum that nothing divides?"""
-    waiting = [loss.grad_fn]
+def reductions_in(loss: Tensor) -> set[str]:
+    """Tell of each of its terms whether it is a "sum", a "mean" or "unknown", as a sum that is divided is."""
+    found, waiting = set(), [(loss.grad_fn, False)]
     while waiting:
-        node = waiting.pop()
-        name = "" if node is None else node.name()
+        node, is_divided = waiting.pop()
+        name, reduction = "" if node is None else node.name(), getattr(node, "_saved_reduction", 0)
         inputs = [each for each, _ in getattr(node, "next_functions", ()) if each is not None]
-        if name.startswith(("Clone", "ToCopy", "View", "Neg", "MulBackward")):
-            waiting.append(inputs[0])
+        if name.startswith(("Clone", "ToCopy", "View", "Neg", "MulBackward", "DivBackward")):
+            waiting.append((inputs[0], is_divided or name.startswith("Div")))
         elif name.startswith(("AddBackward", "SubBackward")):
-            waiting += inputs
-        elif not name.startswith(("Sum", "Dot")) and getattr(node, "_saved_reduction", 0) != 2:
-            return False
-    return True
+            waiting += [(term, is_divided) for term in inputs]
+        elif name.startswith("Mean") or reduction == 1:
+            found.add("mean")
+        else:
+            found.add("sum" if not is_divided and (name.startswith(("Sum", "Dot")) or reduction == 2) else "unknown")
+    return found
 
 
 def when_backward_ends(callback: Callable[[], object]) -> None:

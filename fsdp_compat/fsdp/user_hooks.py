@@ -35,7 +35,11 @@ def takes_part_in_passes(model: Module) -> bool:
     attention = registered.get(getattr(getattr(model, "config", None), "_attn_implementation", None))
     if attention and not home_of(attention).startswith(_LIBRARIES):
         return True
-    return watches_passes(model) or any(_own(kind, (), ("forward",)) for kind in set(map(type, model.modules())))
+    return watches_passes(model) or has_own_forward(model)
+
+
+def has_own_forward(model: Module) -> bool:
+    return any(_own(kind, (), ("forward",)) for kind in set(map(type, model.modules())))
 
 
 def takes_part_in_saving(model: Module) -> bool:

@@ -24,8 +24,9 @@ def wrap_model(original: Original, trainer: Trainer, model: Module, training: bo
     wrapped = original(trainer, model, training)
     if training or model is not trainer.model or not has_yet_to_shard(trainer):
         return wrapped
-    if trainer.state.global_step and trainer.accelerator._models:  # the script has put in another model since training
-        return wrapped
+    accelerator = trainer.accelerator
+    if accelerator._models and all(weight.device.type == accelerator.device.type for weight in model.parameters()):
+        return wrapped  # beside a model that is prepared already, stock evaluates this one whole
     note(EVALUATE_FIRST.id, "the model is sharded for evaluation as it would be for training")
     shard(trainer)
     return trainer.model

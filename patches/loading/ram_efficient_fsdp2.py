@@ -178,7 +178,8 @@ def prepare_all(original: Original, accelerator: Accelerator, *objects: Any) -> 
     for model in [each for each in objects if isinstance(each, torch.nn.Module) and not is_sharded(each)]:
         before = set(model.parameters())
         tree = ModuleTree(model)
-        for names in from_every_rank([list(map(tree.name, tie)) for tie in tree.ties()])[0]:
+        ties = tree.ties(by_memory=hasattr(model, "tie_weights"))
+        for names in from_every_rank([list(map(tree.name, tie)) for tie in ties])[0]:
             restore_tie([holder for holder in map(tree.holder, names) if holder])
         dropped = before - set(model.parameters())
         for group in (group for each in objects for group in getattr(each, "param_groups", ())):

@@ -17,6 +17,8 @@ from fsdp_compat.features.optimizers import kinds, pairing
 from fsdp_compat.features.optimizers.step_hooks import TIDYING, StepWatch
 from fsdp_compat.features.optimizers.table import OptimizerRecord, record_of
 from fsdp_compat.fsdp.optimizers import held_by
+from fsdp_compat.fsdp.param_groups import shards_of
+from fsdp_compat.fsdp.sharded_model import live_models
 from fsdp_compat.fsdp.tensors import is_compiling, is_dtensor, is_shard
 from fsdp_compat.fsdp.units import is_sharded
 
@@ -59,7 +61,7 @@ def check_groups(optimizer: Optimizer) -> None:
     matrices = [weight for held in sliced for weight in held if len(weight.shape) > 1]
     # A script may spare adapters alone, tables of biases or a head of two layers, by name.
     is_whole_model = len(matrices) < sum(map(len, sliced)) and sum(is_layer(w.holders[0][0]) for w in matrices) > 2
-    if True in unused and is_whole_model:
+    if True in unused and is_whole_model and not leaves_out_empty_parts(optimizer):
         raise FsdpCompatError(
             "Nothing would be decayed: every parameter group with weight decay is empty, since under FSDP1 all "
             "parameters are flat. Choose the groups before the model is sharded, or by name with "
@@ -72,6 +74,13 @@ def check_groups(optimizer: Optimizer) -> None:
             f"use_orig_params=True and a state_dict_type other than LOCAL_STATE_DICT. If that decay is meant, set "
             f"FSDP_COMPAT_DISABLE={PATCH.id}."
         )
+
+
+def leaves_out_empty_parts(optimizer: Optimizer) -> bool:
+    """Then a group may be empty on this rank alone."""
+    held = set(held_by(optimizer))
+    models = [{shard for group in model.groups for shard in shards_of(group)} for model in live_models()]
+    return any(not p.numel() and p.requires_grad for shards in models if shards & held for p in shards - held)
 
 
 def is_spared(module: Module, name: str) -> bool:

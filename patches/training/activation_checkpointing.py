@@ -191,6 +191,7 @@ NO_WRAP = Patch(
 
 def checkpoint_in_place(original: Original, accelerator: Accelerator, model: Module, *args: Any, **kwargs: Any) -> Any:
     from fsdp_compat.features.wrapping.forward_uses import find_uses
+    from fsdp_compat.fsdp.user_hooks import watches_pass
     from fsdp_compat.fsdp.weights.module_tree import ModuleTree
 
     handled = find_uses(ModuleTree(model)).handled
@@ -201,7 +202,7 @@ def checkpoint_in_place(original: Original, accelerator: Accelerator, model: Mod
             layer = child
             while layer is not None and is_checkpoint_wrapper(layer) and layer not in by_the_user:
                 layer = checkpointed_layer(layer)
-            if layer is not child and layer in handled:
+            if layer is not child and layer in handled and not watches_pass(layer):  # its hooks must run again too
                 announce(
                     KEEPS_CLASS.id, "a checkpointed block that the model tests or sets attributes on gets no wrapper"
                 )

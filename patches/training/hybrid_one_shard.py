@@ -95,6 +95,7 @@ def rescale(original: Original, *args: Any, **kwargs: Any) -> Any:
 FIRST_STEPS = StepWatch[FirstStep](before_step)
 RESCALING = (
     ("torch.nn.utils.clip_grad", "clip_grad_norm_"),
+    ("torch.nn.utils.clip_grad", "clip_grad_value_"),
     (FSDP1, "FullyShardedDataParallel.clip_grad_norm_"),
     ("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler._unscale_grads_"),
 )

@@ -59,7 +59,7 @@ def buffers_and_dtypes(original: Original, state: Any, root_module: Module) -> A
     if not kept:
         return buffers, dtypes
     announce(BUFFERS.id, f"mixed precision does not round the buffer {next(iter(kept))[1]}")
-    unexpected = [buffer for holder, buffer in kept.items() if holder not in declared and not is_constant(*holder)]
+    unexpected = [holder for holder in kept if holder not in declared and not is_constant(*holder)]
     marks.mark(BUFFERS.id, state, _WIDE, unexpected)
     cast_to.update({id(buffer): buffer.dtype for buffer in kept.values()})
     return buffers, [cast_to[id(buffer)] for buffer in buffers]
@@ -78,7 +78,7 @@ class WideBuffers(Handler):
         self.needs_help |= bool(self.last_mode and self.last_mode.has_mended)
         if vars(self.root).get(_WIDE) and (self.needs_help or not compiling.has_been_asked()):
             self.last_mode, _ = self.model.handlers[MendedPasses].mend()
-            self.last_mode.wide_buffers = set(map(id, vars(self.root)[_WIDE]))
+            self.last_mode.wide_buffers = {id(module._buffers.get(name)) for module, name in vars(self.root)[_WIDE]}
 
 
 def is_constant(module: Module, name: str) -> bool:

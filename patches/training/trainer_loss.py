@@ -26,7 +26,7 @@ from fsdp_compat.fsdp import events
 from fsdp_compat.fsdp.sharded_model import Handler, ShardedModel
 from fsdp_compat.fsdp.states import precision_of
 from fsdp_compat.fsdp.targets import FSDP1_RUNTIME
-from fsdp_compat.fsdp.tensors import is_a_sum
+from fsdp_compat.fsdp.tensors import reductions_in
 from fsdp_compat.fsdp.units import is_fsdp2, uncompiled
 from fsdp_compat.ranks.agreement import from_every_rank
 
@@ -55,7 +55,7 @@ def are_shifted(trainer: Trainer, inputs: Any) -> bool:
     """Is each label the next token, and not the present one? The first batch that shows either settles it."""
     tokens, labels = inputs.get("input_ids"), inputs.get("labels")
     if _SHIFTED not in vars(trainer) and tokens is not None and labels is not None and tokens.shape == labels.shape:
-        ignored = labels == trainer.label_smoother.ignore_index
+        ignored = labels == getattr(trainer.label_smoother, "ignore_index", -100)
         are_present = bool((ignored | (labels == tokens)).all())
         is_next = ignored[..., :-1] | (labels[..., :-1] == tokens[..., 1:])
         if not (are_present and is_next.all()):
@@ -136,11 +136,12 @@ def first_loss(trainer: Trainer, reads: list[str], /, *args: Any, **kwargs: Any)
         del own[_LOSSES]
     loss, *rest = result if isinstance(result, tuple) else (result,)
     ranks = loss_factor(trainer)
-    is_read = bool(reads) or all(map(is_a_sum, multiplied))  # a sum needs the factor too
+    weights = None if reads or not are_means(trainer, multiplied) else weights_in(loss, multiplied)
+    is_needed = weights is None
     # An override that returns Trainer's loss over the number of ranks has taken the factor out itself.
-    is_undone = not is_read and bool(((loss * ranks - sum(multiplied)).abs() <= 1e-6 * loss.abs() * ranks).all())
-    votes = from_every_rank((is_read, is_undone))
-    if any(read for read, _ in votes) or all(undone for _, undone in votes):
+    is_undone = not is_needed and bool(((loss * ranks - sum(multiplied)).abs() <= 1e-6 * loss.abs() * ranks).all())
+    votes = from_every_rank((is_needed, is_undone))
+    if any(needed for needed, _ in votes) or all(undone for _, undone in votes):
         return result
     announce(
         TIMES_RANKS.id,
@@ -148,7 +149,7 @@ def first_loss(trainer: Trainer, reads: list[str], /, *args: Any, **kwargs: Any)
         "divided the learning rate or a loss weight by that number, remove the division",
     )
     trainer.model_accepts_loss_kwargs = False
-    loss = without_factor(loss, multiplied, ranks)
+    loss = loss - sum(weight * each for weight, each in zip(weights or (), multiplied, strict=True)) * (1 - 1 / ranks)
     return (loss, *rest) if rest else loss
 
 
@@ -166,14 +167,22 @@ def compute_loss(original: Original, trainer: Trainer, *args: Any, **kwargs: Any
     return (loss.clone(), *rest) if rest else loss.clone()
 
 
-def without_factor(loss: Tensor, multiplied: list[Any], ranks: int) -> Any:
-    """Take the factor out of each of Trainer's losses, with the weight that an override gave that loss."""
+def are_means(trainer: Trainer, losses: list[Tensor]) -> bool:
+    """A sum needs the factor, and so may a loss of the user's that does not show what it is."""
+    from fsdp_compat.fsdp.user_hooks import has_own_forward
+
+    terms = set().union(*map(reductions_in, losses))
+    return terms == {"mean"} if has_own_forward(trainer.model) else bool(terms - {"sum"})
+
+
+def weights_in(loss: Tensor, multiplied: list[Tensor]) -> list[Any] | None:
+    """Find the weight that an override gave each of Trainer's losses. It is None if they are not known to count."""
     import torch
 
-    weights = [1.0] * len(multiplied)
-    if all(each.requires_grad for each in (loss, *multiplied)):
-        weights = torch.autograd.grad(loss.sum(), multiplied, retain_graph=True, materialize_grads=True)
-    return loss - sum(weight * each for weight, each in zip(weights, multiplied, strict=True)) * (1 - 1 / ranks)
+    if not all(each.requires_grad for each in (loss, *multiplied)):
+        return [1.0] * len(multiplied) if bool(((loss - sum(multiplied)).abs() <= 1e-6 * loss.abs()).all()) else None
+    weights = torch.autograd.grad(loss.sum(), multiplied, retain_graph=True, materialize_grads=True)
+    return list(weights) if any(weight.any() for weight in weights) else None
 
 
 def relies_on_the_model(trainer: Trainer) -> bool:

@@ -31,11 +31,29 @@ def whole_weights_on_rank_0(flattens):
     train(model, mine())
 
 
+def notes_on_rank_0(kind):
+    train(model := shard(2, Net()), mine(), optimizer=(optimizer := habits.sgd(model)))
+    layout = {key: value.to("meta") for key, value in model.state_dict().items()}
+    if rig.rank() == 0:
+        torch.save(layout if kind == "layout" else optimizer.param_groups, rig.scratch() / "notes.pt")
+    train(model, mine(), optimizer=optimizer)
+
+
+def tied_file_edited_in_place():
+    jobs.launch(1)
+    jobs.prepare(toys.llama(tied=True))[0].save_state(rig.scratch())
+    dist.barrier()
+    state = torch.load(rig.scratch() / "pytorch_model_fsdp.bin")
+    for tensor in state.values():
+        tensor /= 2
+    assert state["lm_head.weight"].equal(toys.llama(tied=True).lm_head.weight / 2)
+
+
 def renamed_checkpoint():
     from accelerate.utils import ProjectConfiguration
 
     jobs.launch(1, transformer_cls_to_wrap="Block")
-    naming = ProjectConfiguration(project_dir=rig.scratch(), automatic_checkpoint_naming=True)
+    naming = ProjectConfiguration(project_dir=rig.scratch(), automatic_checkpoint_naming=True, total_limit=2)
     accelerator, model, optimizer = jobs.prepare(Net(), project_config=naming)
     for _ in range(2):
         train(model, mine(), 1, optimizer)
@@ -46,6 +64,10 @@ def renamed_checkpoint():
     accelerator.load_state()
     train(alone := Net(), IDS)
     reference.expect_weights(model, alone)
+    for _ in range(2):
+        accelerator.save_state()
+        dist.barrier()
+    assert len(list(newest.parent.iterdir())) == 2
 
 
 def shards_after_a_save(call):
@@ -63,6 +85,14 @@ def plain_model_after_training():
     trainer = jobs.trainer(toys.llama(), toys.lm_batch(4), max_steps=1)
     trainer.train()
     trainer.model = trainer.model_wrapped = plain = toys.llama()
+    trainer.evaluate()
+    assert plain.lm_head.weight.equal(toys.llama().lm_head.weight)
+
+
+def plain_model_beside_a_teacher():
+    jobs.launch(1)
+    trainer = jobs.trainer(plain := toys.llama(), toys.lm_batch(4))
+    trainer.accelerator.prepare_model(toys.llama(), evaluation_mode=True)
     trainer.evaluate()
     assert plain.lm_head.weight.equal(toys.llama().lm_head.weight)
 
@@ -120,6 +150,8 @@ def own_save_of_a_tied_model():
         *(case(whole_weights_on_rank_0, flattens) for flattens in (False, True)),
         *(case(shards_after_a_save, call, stack="v4.57") for call in ("get_state_dict", "save_state")),
         *map(case, (renamed_checkpoint, plain_model_after_training, own_save_of_a_tied_model)),
+        *map(case, (tied_file_edited_in_place, plain_model_beside_a_teacher)),
+        *(case(notes_on_rank_0, kind) for kind in ("layout", "groups")),
         case(unsharded_adapter, stack="v4.57"),
         case(unsharded_diffusers_adapter, stack="clients"),
     ],

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from fsdp_compat import rig
+from fsdp_compat.fsdp import units
 from fsdp_compat.scenarios import jobs, reference, toys
 from fsdp_compat.scenarios.clients.distillation_loss import distill
 from tests import habits
@@ -52,6 +53,8 @@ def fill_values():
 def activations_stay_narrow(way):
     if way == "cat":
         model = Features(lambda net, x: torch.cat([net.buffer, net.layer(x)]), torch.zeros(1, 40))
+    elif way == "device":
+        model = Features(lambda net, x: net.layer(x) * net.buffer.to(x.device), torch.linspace(0, 1, 40))
     else:
         model = Features(lambda net, x: net.layer(x).to(net.buffer), torch.tensor(0.0), persistent=False)
     in_bf16(1, model, torch.randn(16, 40))
@@ -73,6 +76,15 @@ def sorted_times():
     jobs.launch(2, auto_wrap_policy="NO_WRAP")
     torch.manual_seed(0)
     assert jobs.prepare(Features(gaps, None), mixed_precision="bf16")[1](torch.rand(64, 21)).isfinite()
+
+
+def clipped_by_a_mask():
+    def angles(_, cosines):
+        cosines[cosines > 1] = 1
+        return cosines.float().acos().repeat(1, 20).bfloat16()
+
+    jobs.launch(1, auto_wrap_policy="NO_WRAP")
+    assert jobs.prepare(Features(angles, None), mixed_precision="bf16")[1](torch.tensor([[1.002, 0.5]])).isfinite()
 
 
 class Store(Mapping):
@@ -108,9 +120,16 @@ def flags_of_samples():
     optimizer, counts = sgd(model), []
     for step in range(12):
         before = habits.collectives()
-        train(model, mine(), 1, optimizer, meta=[{"flip": step > 8 and rig.rank() == 0}])
+        train(
+            model,
+            mine(),
+            1,
+            optimizer,
+            meta=[{"flip": step > 8 and rig.rank() == 0}],
+            files={f"{step * rig.rank()}.png": "cat"},
+        )
         counts.append(habits.collectives() - before)
-    assert counts[-1] == counts[7]
+    assert counts[-1] <= 14  # five units are reduced, and gathered at most twice
 
 
 class Resting(Net):
@@ -132,6 +151,30 @@ def state_zeroed_in_place():
         train(model, ids, 3, optimizer)
 
     expect_alike(1, Resting, script, use_orig_params=False)
+
+
+class Projected(torch.optim.SGD):
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.mul_(0.9)
+
+
+def own_step_moves_idle_weights():
+    def script(model, ids):
+        Resting.rests = True
+        train(model, ids, 3, Projected(model.parameters(), lr=0.1))
+
+    expect_alike(1, Resting, script, use_orig_params=False)
+
+
+def decays_only_the_head():
+    def script(model, ids):
+        named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.numel()]
+        groups = [[parameter for name, parameter in named if ("head" in name) == decays] for decays in (False, True)]
+        train(model, ids, 2, torch.optim.SGD([{"params": groups[0]}, {"params": groups[1], "weight_decay": 1}], lr=0.1))
+
+    expect_alike(1, Net, script)
 
 
 def ignored_layer_pruned():
@@ -167,19 +210,96 @@ def state_from_a_weight():
     assert "up.weight" in shard(1, Stateful()).blocks[0]._flat_param._fqns
 
 
+class Probing(Net):
+    def forward(self, ids, probes=False):
+        if probes:
+            return [block.down(block.up(self.table(ids))) for block in self.blocks]
+        return super().forward(ids)
+
+
+def branch_that_passes_the_blocks_by():
+    expect_alike(1, Probing, train)
+    assert all(map(units.is_fsdp1, shard(1, Probing()).blocks))
+
+
+class OpaqueSum(torch.autograd.Function):
+    @staticmethod
+    def forward(context, terms):
+        context.shape = terms.shape
+        return terms.sum()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.expand(context.shape)
+
+
 class Weighted(nn.Linear):
     def forward(self, x, labels, **kwargs):
-        return {"loss": torch.dot(super().forward(x).square().flatten(), labels)}
+        terms = super().forward(x).square().flatten()
+        losses = {"dot": terms.dot(labels), "opaque": OpaqueSum.apply(terms), "divided": terms.sum() / 64}
+        return {"loss": losses[self.way]}
 
 
-def weighted_sum():
+def weighted_sum(way):
     jobs.launch(2, auto_wrap_policy="NO_WRAP")
     torch.manual_seed(0)
     model, batch = Weighted(4, 1), {"x": torch.randn(4, 4), "labels": torch.rand(4)}
+    model.way = way
     want = reference.sgd(model, batch)
     trainer = jobs.trainer(model, batch, optim="sgd", learning_rate=0.1, max_steps=1)
     trainer.train()
     reference.expect_weights(trainer.model, want)
+
+
+class OwnLoss(tf.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = super().compute_loss(model, inputs, True, num_items_in_batch)[1]
+        loss = outputs.logits.square().mean() / (self.args.gradient_accumulation_steps if model.training else 1)
+        return (loss, outputs) if return_outputs else loss
+
+
+def override_discards_trainers_loss(evaluates):
+    jobs.launch(1)
+    alone, batch = toys.t5(), toys.lm_batch(4)
+    options = jobs.arguments(2, max_steps=1, optim="sgd", learning_rate=0.1, gradient_accumulation_steps=2)
+    trainer = OwnLoss(copy.deepcopy(alone), tf.TrainingArguments(**options), train_dataset=toys.rows_of(batch))
+    (loss := alone(**batch).logits.square().mean()).backward()
+    sgd(alone).step()
+    if evaluates:
+        assert trainer.evaluate(toys.rows_of(batch))["eval_loss"] == pytest.approx(loss.item(), rel=1e-4)
+    else:
+        trainer.train()
+        reference.expect_weights(trainer.model, alone)
+
+
+def own_label_smoother():
+    def smoother(outputs, labels, **_):
+        return outputs["logits"].square().mean()
+
+    jobs.launch(2)
+    trainer = jobs.trainer(toys.llama(), toys.lm_batch(4), max_steps=1, average_tokens_across_devices=False)
+    trainer.label_smoother = smoother
+    trainer.train()
+    smoother((alone := toys.llama())(**toys.lm_batch(4)), None).backward()
+    torch.optim.AdamW(alone.parameters(), **reference.ADAM).step()
+    reference.expect_weights(trainer.model, alone)
+
+
+def own_sum_clipped_by_value():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import ShardingStrategy
+
+    def script(model, ids):
+        optimizer = sgd(model)
+        model(ids).backward()
+        for parameter in model.parameters() if ids is not IDS else ():
+            dist.all_reduce(parameter.grad)
+        nn.utils.clip_grad_value_(model.parameters(), 0.01)
+        optimizer.step()
+
+    rig.start()
+    mesh = init_device_mesh("cpu", (2, 1))
+    expect_alike(1, Net, script, sharding_strategy=ShardingStrategy.HYBRID_SHARD, device_mesh=mesh)
 
 
 def count_beside_router_logits():
@@ -221,15 +341,39 @@ def collective_in_attention():
     ("job", "args"),
     [
         *map(case, (constant_column, fill_values, compiled_with_a_buffer, sorted_times)),
-        *(case(activations_stay_narrow, way) for way in ("cat", "to")),
+        *(case(activations_stay_narrow, way) for way in ("cat", "device", "to")),
         *map(case, (unusual_arguments, flags_of_samples, state_zeroed_in_place, ignored_layer_pruned)),
-        *map(case, (state_from_a_weight, weighted_sum, count_beside_router_logits, backward_again_after_a_step)),
+        *map(case, (state_from_a_weight, count_beside_router_logits, backward_again_after_a_step)),
+        *(case(weighted_sum, way) for way in ("dot", "opaque", "divided")),
+        *map(case, (clipped_by_a_mask, own_step_moves_idle_weights, decays_only_the_head, own_sum_clipped_by_value)),
+        *map(case, (branch_that_passes_the_blocks_by, own_label_smoother)),
+        *(case(override_discards_trainers_loss, evaluates) for evaluates in (False, True)),
         case(collective_in_attention),
         case(distill, 2, "own-mean"),
     ],
 )
 def test_it_stays_right(on_ranks, job, args):
     habits.expect_right_both_ways(on_ranks, job, args)
+
+
+def assigned_tie():
+    from accelerate import init_empty_weights
+
+    jobs.launch(2, cpu_ram_efficient_loading=True)
+    source, batch = toys.llama(tied=True), toys.lm_batch(4)
+    want = reference.sgd(source, batch)
+    with init_empty_weights():
+        model = tf.LlamaForCausalLM(source.config)
+    if rig.rank() == 0:
+        model.load_state_dict(source.state_dict(), assign=True)
+    _, model, optimizer = jobs.prepare(model)
+    model(**toys.mine(batch)).loss.backward()
+    optimizer.step()
+    reference.expect_weights(model, want)
+
+
+def test_a_tie_that_assigning_has_split_trains_as_one(on_ranks):
+    on_ranks(assigned_tie)
 
 
 def clips_an_early_list():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from fsdp_compat.fsdp import units
 from fsdp_compat.scenarios import jobs, reference
 from tests import habits
 from tests.habits import IDS, Block, Net, case, evaluate, expect_alike, mine, sgd, shard, train
@@ -32,6 +33,76 @@ class Masked(Block):
             self.saved = self.up.weight.data.clone()
             self.up.weight.data[::2] = 0
         return super().forward(hidden)
+
+
+class Binary(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 4)
+        self.register_buffer("real", self.weight.detach().clone(), persistent=False)
+        self.register_full_backward_hook(self.restore)
+
+    def forward(self, hidden):
+        self.real.copy_(self.weight.data)
+        self.weight.data.copy_(self.real.sign())
+        return super().forward(hidden)
+
+    def restore(self, *_):
+        self.weight.data.copy_(self.real)
+
+
+def restored_from_a_buffer_in_bf16():
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    model = Net()
+    model.head = Binary()
+    before = model.head.weight.detach().clone()
+    shard(2, model, mp_policy=MixedPrecisionPolicy(torch.bfloat16))(mine()).backward()
+    assert model.head.weight.full_tensor().equal(before)
+
+
+class Pruned(nn.Linear):
+    def __init__(self):
+        super().__init__(16, 1)
+        self.mask = torch.arange(16.0).view(1, 16) % 2
+        self.weight.data.mul_(self.mask)
+
+    def forward(self, hidden):
+        self.weight.data.mul_(self.mask)
+        return nn.functional.linear(hidden, self.weight * self.mask, self.bias)
+
+
+def pruned_row():
+    """One rank holds nothing of it."""
+
+    def make():
+        model = Net()
+        model.head = Pruned()
+        return model
+
+    def script(model, ids):
+        train(model, ids, 5)
+        with mock.patch.object(torch.Tensor, "equal", side_effect=AssertionError("the host waits for the device")):
+            train(model, ids, 1)
+
+    expect_alike(2, make, script)
+
+
+def skipped_batch_without_empty_parts():
+    def make():
+        model = Net()
+        model.table.requires_grad_(False)
+        return model
+
+    def script(model, ids):
+        optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad and p.numel()], lr=0.05)
+        for step in range(12):
+            loss = model(ids)
+            if step != 8:
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    expect_alike(1, make, script)
 
 
 class Restoring(Net):
@@ -88,9 +159,13 @@ def groups_by_identity():
     expect_alike(2, only_blocks_train, script)
 
 
+class OwnSgd(torch.optim.SGD):
+    pass
+
+
 def encoder_without_gradients():
     encoder, head = shard(2, Net(), keeps=True), shard(2, nn.Linear(1, 1))
-    optimizer = torch.optim.SGD([*encoder.parameters(), *head.parameters()], lr=0.1)
+    optimizer = OwnSgd([*encoder.parameters(), *head.parameters()], lr=0.1)
     for _ in range(30):
         before = habits.collectives()
         head(evaluate(encoder, mine()).view(1, 1)).sum().backward()
@@ -129,9 +204,29 @@ class Labelling(Net):
         return hidden
 
 
+def labels_keep_the_wrappers():
+    jobs.launch(2, activation_checkpointing=True, transformer_cls_to_wrap="Block")
+    assert all(map(units.is_checkpoint_wrapper, jobs.prepare(Labelling())[1].blocks))
+
+
+class Asking(Net):
+    def body(self, hidden):
+        for block in self.blocks:
+            hidden = block(hidden) if isinstance(block, nn.Module) else hidden
+        return hidden
+
+
+def hooks_are_recomputed():
+    jobs.launch(2, activation_checkpointing=True, transformer_cls_to_wrap="Block")
+    model, calls = Asking(), []
+    model.blocks[0].register_forward_pre_hook(lambda *_: calls.append(1))
+    jobs.prepare(model)[1](mine()).backward()
+    assert len(calls) == 2
+
+
 def forward_replaced_on_the_class(fsdp):
     jobs.launch(fsdp, activation_checkpointing=True, transformer_cls_to_wrap="Block")
-    alone, (_, model, optimizer) = Labelling(), jobs.prepare(Labelling())
+    alone, (_, model, optimizer) = Asking(), jobs.prepare(Asking())
     with mock.patch.object(Block, "forward", lambda block, hidden: block.down(block.up(hidden).relu())):
         train(alone, IDS)
         train(model, mine(), optimizer=optimizer)
@@ -143,7 +238,8 @@ def forward_replaced_on_the_class(fsdp):
     [
         *(case(job, fsdp) for job in (restored_in_backward, forward_replaced_on_the_class) for fsdp in (1, 2)),
         *map(case, (restored_by_the_parent, restored_on_the_shards, overlapping_groups, groups_by_identity)),
-        *map(case, (encoder_without_gradients, own_zero_grad)),
+        *map(case, (encoder_without_gradients, own_zero_grad, restored_from_a_buffer_in_bf16, pruned_row)),
+        *map(case, (skipped_batch_without_empty_parts, labels_keep_the_wrappers, hooks_are_recomputed)),
     ],
 )
 def test_it_stays_right(on_ranks, job, args):

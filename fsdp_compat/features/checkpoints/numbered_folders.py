@@ -19,11 +19,11 @@ def is_whole(folder: Path) -> bool:
     return not folders.unfinished_mark(folder) and any(not entry.name.startswith(marks) for entry in folder.iterdir())
 
 
-def newest_first(project_dir: Any, name: str = r"\D*(\d+).*") -> list[Path]:
+def newest_first(project_dir: Any) -> list[Path]:
     """accelerate goes by the first number in a folder's name, so one that the script has renamed counts too."""
     found = filter(Path.is_dir, Path(project_dir, "checkpoints").glob("*"))
-    matches = {folder: re.fullmatch(name, folder.name) for folder in found}
-    numbers = {folder: int(match[1]) for folder, match in matches.items() if match}
+    matches = {folder: re.search(r"\d+", folder.name) for folder in found}
+    numbers = {folder: int(match[0]) for folder, match in matches.items() if match}
     return sorted(numbers, key=numbers.__getitem__, reverse=True)
 
 
@@ -36,7 +36,7 @@ def next_folder(accelerator: Accelerator) -> Iterator[Path]:
     surplus: list[Path] = []
     with failing_together(f"making way for {folder} failed"):
         if rank() == 0:
-            earlier = newest_first(accelerator.project_dir, r"checkpoint_(\d+)")[::-1]  # no other is deleted
+            earlier = newest_first(accelerator.project_dir)[::-1]
             earlier.sort(key=is_whole)  # the remains of killed saves go first, and then the oldest
             surplus = [] if project.total_limit is None else earlier[: max(len(earlier) + 1 - project.total_limit, 0)]
             if folder in earlier and folder not in surplus and is_whole(folder):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.features.optimizers.table import live_optimizers
-from fsdp_compat.fsdp.tensors import is_dtensor, local_part
+from fsdp_compat.fsdp.tensors import is_dtensor, leaves, local_part
 from fsdp_compat.fsdp.weights.local_shards import LocalShard
 
 _SAMPLES = 32
@@ -22,7 +22,7 @@ class SavedTensors:
     def __init__(self, saved: object) -> None:
         self._all = tensors = _tensors_in(saved)
         self._is_empty = not tensors
-        self._dtensors = [t for t in tensors if is_dtensor(t) and local_part(t).shape != t.shape]
+        self._dtensors = [t for t in tensors if is_dtensor(t) and local_part(t).shape != t.shape and not t.is_meta]
         self._chunked = [t for t in tensors if hasattr(type(t), "local_shards")]
         self._plain = [t for t in tensors if _is_plain(t)]
 
@@ -84,7 +84,8 @@ class SavedTensors:
 
 def _tensors_in(saved: object) -> list[Any]:
     """It runs none of the user's code, and ends on a container that holds itself."""
-    tensors, waiting, seen = [], [saved], set()
+    settings = {id(group["params"]) for each in live_optimizers() for group in getattr(each, "param_groups", ())}
+    tensors, waiting, seen = [], [saved], settings  # a script saves `param_groups` for their learning rates
     while waiting:
         value = waiting.pop()
         if isinstance(value, torch.Tensor):
@@ -125,8 +126,12 @@ def _trained(shards: list[LocalShard]) -> list[LocalShard]:
 
 def _state_for(slices: list[Tensor], optimizer: Any) -> list[Tensor]:
     state = getattr(optimizer, "state", {})
-    pairs = [(tensor, value) for tensor in slices if tensor in state for value in _tensors_in(state[tensor])]
-    return [value for tensor, value in pairs if _is_plain(local_part(value)) and value.shape == tensor.shape]
+    pairs = [(tensor, value) for tensor in slices if tensor in state for value in leaves(state[tensor])]
+    return [
+        value
+        for tensor, value in pairs
+        if torch.is_tensor(value) and _is_plain(local_part(value)) and value.shape == tensor.shape
+    ]
 
 
 def _is_most(found: Iterable[Hashable], wanted: Iterable[Hashable]) -> bool:

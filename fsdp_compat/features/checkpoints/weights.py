@@ -1,5 +1,6 @@
 """Saves a model's weights into a checkpoint under accelerate's keys, and loads them from any keys that it has used."""
 
+import copy
 import re
 from typing import Any
 
@@ -85,7 +86,8 @@ class Weights:
             weights = list(by_key.values())
             held = {weight: weight.part() for weight in weights} if place.sharded else parts_to_gather(weights)
             parts = {weight: _as_stored(weight, part) for weight, part in held.items()}
-            place.write({key: parts[weight] for key, weight in by_key.items()} | scales)
+            # As on stock, each name of a tie has its own tensor, which a script may then edit in place.
+            place.write({key: copy.copy(parts[weight]) for key, weight in by_key.items()} | scales)
             self.layout.reshard_fsdp2()
 
     def load(self, place: Place) -> Any:

@@ -19,6 +19,7 @@ from fsdp_compat.features.training.stray_gradients import StrayGradients
 from fsdp_compat.fsdp.param_groups import (
     copies_of,
     is_freed_by_forward,
+    is_frozen,
     is_resting,
     keeps_original_parameters,
     matches_copies,
@@ -47,8 +48,8 @@ class LeftGathered(Handler):
         self._data_writes: Any = None  # to the shards, after a pass without gradients
         self._others: set[ParamGroup] = set()  # what the user has gathered
         self.untouched: list[tuple[Any, Any]] = []  # FSDP2's copies that had no gradient, each with its shard
-        self._has_slices = model.fsdp == 1 and any(map(keeps_original_parameters, model.groups))
-        if self._has_slices and (ranks := self._shard_group()):
+        self.has_slices = model.fsdp == 1 and any(map(keeps_original_parameters, model.groups))
+        if self.has_slices and (ranks := self._shard_group()):
             edit_verdicts.prepare(ranks)
 
     def _shard_group(self) -> Any:
@@ -126,7 +127,7 @@ class LeftGathered(Handler):
         """Find the ranks that hold each of FSDP1's original parameters that was written."""
         from fsdp_compat.fsdp.weights.flat_parameters import slots
 
-        if not self._has_slices:
+        if not self.has_slices:
             return set()
         written = {*self._data_writes.counts(), *self._data_writes.assigned} if self._data_writes else set()
         for group, before in self._versions.items():
@@ -175,6 +176,9 @@ def free_copies_of(parameters: Iterable[Tensor], changes_them: bool = True) -> N
     edited = set(map(id, parameters))
     for left in list(_waiting):
         groups = [group for group in left.groups if not edited.isdisjoint(map(id, shards_of(group)))]
+        if left.has_slices and any(id(shard) in edited for group in left.model.groups for shard in shards_of(group)):
+            # A script may leave out a rank's empty parts, and all ranks must free the same units.
+            groups = [group for group in left.groups if group in groups or not is_frozen(group)]
         if groups and not runs_on_copy(left.root):
             if changes_them:
                 announce(left.patch_id, CHANGE)
@@ -198,8 +202,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for left in list(_waiting):
         if left.patch_id == AFTER_STEP and (strays := StrayGradients.of(left.root)):
             strays.check(left.groups, stepped)
-    if type(optimizer).__module__.startswith("torch.optim.") and not any(map(callable, (*args[1:], *kwargs.values()))):
-        # These move nothing that has no gradient. FSDP1's empty parts never have one, so its ranks would disagree.
+    if not any(map(callable, (*args[1:], *kwargs.values()))):
+        # A step moves nothing that has no gradient. FSDP1's empty parts never have one, so its ranks would disagree.
         stepped = [parameter for parameter in stepped if parameter.grad is not None or not is_dtensor(parameter)]
     free_copies_of(stepped, changes_them=any(parameter.grad is not None for parameter in stepped))
 

@@ -42,6 +42,7 @@ class Uses:
     sure_reads: set[tuple[nn.Module, WholeWeight]] = field(
         default_factory=set
     )  # in every training pass, and computed with
+    sure_calls: set[tuple[nn.Module, nn.Module]] = field(default_factory=set)  # in every training pass
     read_now: set[WholeWeight] = field(default_factory=set)  # by another than its holder, outside dormant branches
     looks: set[tuple[nn.Module, WholeWeight]] = field(default_factory=set)  # at its dtype, say
     calls: set[tuple[nn.Module, nn.Module]] = field(default_factory=set)
@@ -82,6 +83,16 @@ _NOTHING: _Value = frozenset()
 def _union(values: Iterable[_Value]) -> _Value:
     some = [value for value in values if value]
     return some[0] if len(some) == 1 else _NOTHING.union(*some)
+
+
+def _is_label(argument: ast.expr) -> bool:
+    """A class's name that is handed on, as to a profiler, picks no branch."""
+    match argument:
+        case ast.Attribute(attr="__name__"):
+            return True
+        case ast.JoinedStr(values=parts):
+            return any(_is_label(part.value) for part in parts if isinstance(part, ast.FormattedValue))
+    return False
 
 
 def _box(value: _Value, boxed: bool = True) -> _Value:
@@ -352,7 +363,8 @@ class _Frame:
         return self.reader.follow(function, args, kwargs, self.depth + 1)
 
     def arguments_of(self, call: ast.Call) -> tuple[list[_Value], dict[str, _Value]]:
-        return [self.visit(arg) for arg in call.args], {k.arg or "**": self.visit(k.value) for k in call.keywords}
+        args = [_NOTHING if _is_label(arg) else self.visit(arg) for arg in call.args]
+        return args, {k.arg or "**": self.visit(k.value) for k in call.keywords}
 
     def call(self, node: ast.Call, peek: bool) -> _Value:
         match node:
@@ -463,7 +475,9 @@ class _Frame:
                 self.follow(function, frozenset(refs), node)
 
     def record_calls(self, callees: _Value) -> None:
-        self.uses.calls.update((ref.runner, ref.module) for ref in callees if not ref.listing)
+        calls = {(ref.runner, ref.module) for ref in callees if not ref.listing}
+        self.uses.calls |= calls
+        self.uses.sure_calls.update(calls if self.reader.is_sure else ())
 
     def static(self, node: ast.expr) -> Any:
         """Return the function, class or Python module that a name in the code refers to."""

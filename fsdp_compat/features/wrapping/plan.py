@@ -52,7 +52,10 @@ class WrapPlan:
                 self._bar_weight(weight, {holder for holder, _ in weight.holders}, readers[weight])
         for runner, callee in uses.calls:
             if not tree.is_only_parent(runner, callee):
-                self._bar_bypass(runner, callee, tree.above(callee))
+                around = tree.above(callee)
+                if (runner, callee) not in uses.sure_calls:  # it takes nothing from a block that is called as a whole
+                    around -= {block for block in filter(self._is_block, around) if (runner, block) in uses.calls}
+                self._bar_bypass(runner, callee, around)
         self._bar_generation_routes()
 
     def _bar(self, modules: Iterable[nn.Module], weights: Sequence[WholeWeight], reason: str) -> None:

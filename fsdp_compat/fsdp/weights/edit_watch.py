@@ -12,6 +12,7 @@ from fsdp_compat.fsdp.param_groups import KEEP_EDITS, has_shards, is_freed_by_fo
 from fsdp_compat.fsdp.replicas import replicated_over
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, device_of, fsdp_version, modules_of
 from fsdp_compat.fsdp.user_hooks import watches_pass
+from fsdp_compat.fsdp.weights.backups import Backups
 from fsdp_compat.fsdp.weights.edited_copies import OwnPart, WatchedCopy, own_parts, start_watching
 
 # The group's methods that run when a forward pass gets the weights, and when it is done with them.
@@ -25,7 +26,7 @@ class EditWatch:
         self._copies: list[WatchedCopy] = []
         self._until_freed: contextlib.ExitStack | None = None
         self._until_backward = contextlib.ExitStack()
-        self._owners: dict[Any, list[Any]] = {}
+        self._backups = Backups(modules_of(state))
 
     def parts(self) -> list[OwnPart]:
         """`max_norm` rescales the rows that this rank looks up, which would set replicas apart."""
@@ -68,17 +69,10 @@ class EditWatch:
         self._keep(self._copies)
 
     def _keep(self, copies: list[WatchedCopy]) -> list[WatchedCopy]:
-        if written := [copy for copy in copies if copy.keep_edit(self._owners_of)]:
+        if written := [copy for copy in copies if copy.keep_edit(self._backups)]:
             self._gather_after_writes()
             self._on_edit(self, written[0].part.holders[0][0])
         return written
-
-    def _owners_of(self, holder: Any) -> list[Any]:
-        """List it and the unit's modules around it."""
-        if holder not in self._owners:
-            inside = (module for top in modules_of(self.state) for module in top.modules())
-            self._owners[holder] = [module for module in inside if holder in module.modules()]
-        return self._owners[holder]
 
     def _watch_undoing(self, edited: list[WatchedCopy]) -> None:
         """The backward pass may undo an edit of a copy that FSDP1 keeps for it."""

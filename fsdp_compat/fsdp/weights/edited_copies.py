@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fsdp_compat.engine.library_types import Module, Tensor
+from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.fsdp.data_writes import DataWrites, is_written, unwatched_data
 from fsdp_compat.fsdp.states import ParamGroup, UnitState, fsdp_version, stage_of
-from fsdp_compat.fsdp.tensors import leaves, local_part, version_of
+from fsdp_compat.fsdp.tensors import local_part, version_of
 from fsdp_compat.fsdp.units import Holder
 from fsdp_compat.fsdp.weights import flat_parameters
-
-_TABLES = ("_parameters", "_buffers", "_modules")
+from fsdp_compat.fsdp.weights.backups import Backups
 
 
 class OwnPart(NamedTuple):
@@ -82,24 +81,12 @@ class WatchedCopy:
         has_values = bool(self.memory.untyped_storage().nbytes()) or (not self.is_flat and self.was_given_new_data())
         return has_values and self.shard_version == self._shard_version() and not is_written(self.part.stepped)
 
-    def _has_backup(self, owners: list[Module]) -> bool:
-        """The script will then restore the weight, perhaps after FSDP has freed this copy."""
-        if any(map(torch.is_tensor, vars(self.tensor).values())):
-            return True
-        kept = leaves([value for owner in owners for name, value in vars(owner).items() if name not in _TABLES])
-        alike = [each for each in kept if type(each) is torch.Tensor and each.shape == self.part.shape]
-        copies = [each for each in alike if each.dtype == self.memory.dtype and not _shares_memory(each, self.memory)]
-        return any(self.part.cut(each.contiguous()).equal(self.part.shard.to(each)) for each in copies)
-
-    def keep_edit(self, owners_of: Callable[[Module], list[Module]]) -> bool:
-        """Returns whether it has kept a write made since the last call.
-
-        The host waits only for offloaded shards, and where a module keeps a tensor like the weight.
-        """
+    def keep_edit(self, backups: Backups) -> bool:
+        """Returns whether it has kept a write made since the last call. A settled host waits only for offloading."""
         if not self.is_edited() or not self._is_current():
             return False
         writes, self.version = self.count_writes(), version_of(self.tensor)
-        if self._has_backup(owners_of(self.part.holders[0][0])):
+        if backups.exist_for(self.part, self.tensor, self.memory):  # the restoring may come after this copy is freed
             return False
         whole = self.memory
         if self.was_given_new_data():
@@ -137,10 +124,6 @@ def start_watching(parts: list[OwnPart]) -> list[WatchedCopy]:
         if type(local) in (torch.Tensor, torch.nn.Parameter) and tuple(local.shape) == part.shape:
             copies.append(WatchedCopy(part, tensor))
     return copies
-
-
-def _shares_memory(one: Tensor, other: Tensor) -> bool:
-    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
 
 
 def _take_changes(shard: Tensor, edited: Tensor) -> None:

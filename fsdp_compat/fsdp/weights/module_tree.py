@@ -149,17 +149,19 @@ class ModuleTree:
             self._inside[module] = list(found)
         return self._inside[module]
 
-    def ties(self, buffers: bool = False) -> list[Tie]:
+    def ties(self, buffers: bool = False, by_memory: bool = False) -> list[Tie]:
         """List the parameters, and the buffers if asked, that have several holders now, in the model's order.
 
-        A module that appears twice in the model is one holder: its tensors cannot come untied.
+        A module that appears twice in the model is one holder: its tensors cannot come untied. `by_memory` also
+        finds what `load_state_dict(assign=True)` makes of a tie: two parameters on the same values.
         """
-        holders: dict[int, Tie] = {}
+        holders: dict[Any, Tie] = {}
         for module in self.places:
             tensors = {**module._parameters, **module._buffers} if buffers and module._buffers else module._parameters
             for name, tensor in tensors.items():
                 if tensor is not None:
-                    holders.setdefault(id(tensor), []).append((module, name))
+                    place = by_memory and tensor.data_ptr() and (tensor.data_ptr(), tensor.shape, tensor.stride())
+                    holders.setdefault(place or id(tensor), []).append((module, name))
         return [tie for tie in holders.values() if len(tie) > 1]
 
 

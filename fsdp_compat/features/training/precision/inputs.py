@@ -11,7 +11,7 @@ from torch.distributed import distributed_c10d
 from fsdp_compat.engine.library_types import Tensor
 from fsdp_compat.engine.messages import announce
 from fsdp_compat.features.training.precision.mending import HALVES, operations
-from fsdp_compat.fsdp.tensors import as_plain_tensors, is_compiling, map_tensors, tensors_in
+from fsdp_compat.fsdp.tensors import as_plain_tensors, is_compiling, map_tensors, tensors_in, version_of
 
 ID = "float-inputs"
 _WIDEST_ROW = 32  # timesteps and targets are that narrow; images and features, which lose little, are not
@@ -21,11 +21,12 @@ _MOVES = operations(
     "contiguous detach clone repeat repeat_interleave t narrow select chunk split unbind flip roll gather "
     "index_select min max amin amax aminmax median nanmedian kthvalue topk sort cummin cummax"
 )
+_REPEATS = operations("repeat_interleave")
 # These guard arithmetic, as in `where(x <= 1, (1 - x).sqrt(), 0)`, so they must see the values that it sees.
 _ORDERINGS = operations("lt le gt ge __lt__ __le__ __gt__ __ge__ argsort argmin argmax")
 _COMPARISONS = _ORDERINGS | operations("eq ne __eq__ __ne__ searchsorted bucketize")
 _NUMBERS = operations("item tolist __float__")
-# These may move an element by less than its rounding, which `_widened` would not notice.
+# These edit the exact values too. After any other edit the rounded ones count.
 _BOUNDS = operations("clamp_ clip_ clamp_min_ clamp_max_ round_ floor_ ceil_ trunc_")
 _CASTS = operations("to type type_as float double long int")
 _ARITHMETIC = operations(
@@ -48,15 +49,18 @@ class Rounded(torch.Tensor):
                 return function(args[0].as_subclass(torch.Tensor), *args[1:])
             if function in _NUMBERS and not is_compiling():
                 return function(_widened(args[0]))
-            result = function(*args, **kwargs)
             if is_compiling() or "out" in kwargs:
-                return result
+                return function(*args, **kwargs)
+            edits = version_of(args[0]) if args and _has_values(args[0]) else None
+            result = function(*args, **kwargs)
             if function is distributed_c10d.all_reduce and args:  # the ranks must agree on the result
                 args[0].__class__ = torch.Tensor
             elif function in _BOUNDS and args and _has_values(args[0]):
                 with torch.no_grad():
                     function(args[0].exact, *args[1:], **kwargs)
-            elif function in _MOVES and _is_rearranged(args, kwargs, result):
+            elif edits is not None and edits != version_of(args[0]) and _has_values(args[0]):
+                args[0].exact.copy_(args[0].detach())  # an edit may leave the rounded value as it was
+            elif function in _MOVES and _is_rearranged(function, args, kwargs, result):
                 return _moved(result, function(args[0].exact, *args[1:], **kwargs))
             if type(result) is not torch.Tensor:
                 return result
@@ -71,11 +75,12 @@ def _has_values(tensor: Any) -> bool:
     return type(tensor) is Rounded and tensor.shape == tensor.exact.shape
 
 
-def _is_rearranged(args: Any, kwargs: Any, result: Any) -> bool:
-    """Does the result hold elements of the first argument alone? A mask would stall the host a second time."""
+def _is_rearranged(function: Any, args: Any, kwargs: Any, result: Any) -> bool:
+    """Does the result hold elements of the first argument alone? A mask or counts would stall the host again."""
     if not args or not _has_values(args[0]):
         return False
-    has_only_indices = all(tensor.dtype is torch.long for tensor in tensors_in((args[1:], kwargs)))
+    others = tensors_in((args[1:], kwargs))
+    has_only_indices = all(tensor.dtype is torch.long and function not in _REPEATS for tensor in others)
     parts = result if isinstance(result, tuple) else [result]
     return has_only_indices and any(part.dtype == args[0].dtype and is_narrow(part) for part in parts)
 

@@ -66,7 +66,9 @@ class Mending(torch.overrides.TorchFunctionMode):
             return function(*args, **kwargs)
         if self.wide_buffers and function in BROADCASTS:
             args = self._with_narrow_buffers(args)
-        elif function in WIDENINGS and args and self._is_wide_buffer(args[0]):
+        elif (
+            function in WIDENINGS and args and self._is_wide_buffer(args[0]) and _names_a_dtype(function, args, kwargs)
+        ):
             args = args[0].detach(), *args[1:]  # the model asks for fp32, so the result must not count as the buffer
         elif function in WIDENINGS and len(args) > 1 and self._is_wide_buffer(args[1]) and args[0].dtype in HALVES:
             args = args[0], args[1].to(args[0].dtype), *args[2:]
@@ -100,6 +102,7 @@ class Mending(torch.overrides.TorchFunctionMode):
             if type(arg) in (list, tuple):
                 return type(arg)(map(narrowed, arg))
             is_broadcast = self._is_wide_buffer(arg) and arg.dim() and arg.numel() < largest.numel()
+            self.has_mended |= bool(is_broadcast)
             return arg.to(largest.dtype) if is_broadcast else arg
 
         return narrowed(args)
@@ -110,6 +113,11 @@ class Mending(torch.overrides.TorchFunctionMode):
             return None
         self.has_mended = True
         return args[0].to(dtype), *args[1:]
+
+
+def _names_a_dtype(function: Any, args: Any, kwargs: Any) -> bool:
+    given = *args[1:], *kwargs.values()
+    return function is not torch.Tensor.to or any(isinstance(each, torch.dtype | torch.Tensor) for each in given)
 
 
 def floats_in(values: Iterable[Any]) -> list[Any]:

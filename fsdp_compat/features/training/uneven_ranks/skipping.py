@@ -104,7 +104,7 @@ def _holds(path: str, inner: str) -> bool:
 
 
 def _given(value: Any, path: str, is_listed: bool = False) -> Iterator[str]:
-    """Another mapping may load its entries as they are read. A flag in a list belongs to one sample."""
+    """Another mapping may load its entries as they are read. A flag in a list, or text in a dict, is data."""
     import torch
 
     if isinstance(value, dict | UserDict):
@@ -115,5 +115,5 @@ def _given(value: Any, path: str, is_listed: bool = False) -> Iterator[str]:
             yield from _given(item, path, is_listed=True)
     elif isinstance(value, bool) and not is_listed:
         yield f"{path}={value}"
-    elif value is not None and (not isinstance(value, torch.Tensor) or value.numel()):
+    elif value.numel() if isinstance(value, torch.Tensor) else (value is not None and path.count(".") == 1):
         yield path
