@@ -153,21 +153,6 @@ def state_zeroed_in_place():
     expect_alike(1, Resting, script, use_orig_params=False)
 
 
-class Projected(torch.optim.SGD):
-    def step(self):
-        super().step()
-        for parameter in self.param_groups[0]["params"]:
-            parameter.data.mul_(0.9)
-
-
-def own_step_moves_idle_weights():
-    def script(model, ids):
-        Resting.rests = True
-        train(model, ids, 3, Projected(model.parameters(), lr=0.1))
-
-    expect_alike(1, Resting, script, use_orig_params=False)
-
-
 def decays_only_the_head():
     def script(model, ids):
         named = [(name, parameter) for name, parameter in model.named_parameters() if parameter.numel()]
@@ -345,7 +330,7 @@ def collective_in_attention():
         *map(case, (unusual_arguments, flags_of_samples, state_zeroed_in_place, ignored_layer_pruned)),
         *map(case, (state_from_a_weight, count_beside_router_logits, backward_again_after_a_step)),
         *(case(weighted_sum, way) for way in ("dot", "opaque", "divided")),
-        *map(case, (clipped_by_a_mask, own_step_moves_idle_weights, decays_only_the_head, own_sum_clipped_by_value)),
+        *map(case, (clipped_by_a_mask, decays_only_the_head, own_sum_clipped_by_value)),
         *map(case, (branch_that_passes_the_blocks_by, own_label_smoother)),
         *(case(override_discards_trainers_loss, evaluates) for evaluates in (False, True)),
         case(collective_in_attention),

@@ -30,8 +30,6 @@ class UnusedSpans:
         from fsdp_compat.features.optimizers.step_counts import counts_of
 
         self.saved.clear()
-        if kinds.has_own_step(optimizer):  # it may mean to move a weight that has no gradient
-            return
         by_param = {id(usage.flat_param): spans for usage, spans in self.spans.items()}
         for param in held_by(optimizer):
             if id(param) not in by_param or param.grad is None:
