@@ -7,7 +7,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from fsdp_compat import rig
-from fsdp_compat.scenarios import jobs, reference, saving, toys
+from fsdp_compat.scenarios import diffusion_jobs, jobs, reference, saving, toys
 from tests import habits
 from tests.habits import IDS, Block, Net, case, evaluate, mine, shard, train
 
@@ -113,13 +113,10 @@ def unsharded_adapter():
 
 
 def unsharded_diffusers_adapter():
-    import diffusers
     import peft
 
     rig.start()
-    torch.manual_seed(0)
-    model = diffusers.Transformer2DModel(num_attention_heads=1, in_channels=4, norm_num_groups=2)
-    model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False))
+    model = diffusion_jobs._unet(lora=True)
     want = peft.get_peft_model_state_dict(model)
     jobs.shard(2, model, Block, ignored_params={p for p in model.parameters() if p.requires_grad})
     if rig.rank() == 0:
