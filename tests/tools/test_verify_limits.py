@@ -48,6 +48,7 @@ FAULTS = {
     "rows_renormalized_on_each_rank": r"1 of 5 weights: table\.weight.*the script edits table\.weight,",
     "data_assigned_in_forward": EDITS,
     "edit_of_a_weight_with_an_attribute": EDITS,
+    "edit_of_a_weight_whose_module_keeps_a_copy": EDITS,
     "two_edits_in_bf16": EDITS,
     "slow_average_in_bf16": EDITS,
     "foreach_edit_after_an_evaluation": r"step 2.*the script edits table\.weight",

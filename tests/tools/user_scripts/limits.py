@@ -418,12 +418,19 @@ def data_assigned_in_forward():
     train(fsdp1(editing(halve)))
 
 
-def edit_of_a_weight_with_an_attribute():
+def edit_of_a_weight_with_an_attribute(is_on_module=False):
+    class Outside:
+        pass
+
     def halve(weight):
-        (model.block if CURED else weight).before = weight.data.clone()
+        (Outside if CURED else model.block if is_on_module else weight).before = weight.data.clone()
         weight.data.mul_(0.5)
 
     train(fsdp2(model := editing(halve)))
+
+
+def edit_of_a_weight_whose_module_keeps_a_copy():
+    edit_of_a_weight_with_an_attribute(is_on_module=True)
 
 
 def two_edits_in_bf16():
