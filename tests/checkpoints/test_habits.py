@@ -32,7 +32,9 @@ def whole_weights_on_rank_0(flattens):
 
 
 def notes_on_rank_0(kind):
-    train(model := shard(2, Net()), mine(), optimizer=(optimizer := habits.sgd(model)))
+    jobs.launch(2, transformer_cls_to_wrap="Block")
+    _, model, optimizer = jobs.prepare(Net())
+    train(model, mine(), optimizer=optimizer)
     layout = {key: value.to("meta") for key, value in model.state_dict().items()}
     if rig.rank() == 0:
         torch.save(layout if kind == "layout" else optimizer.param_groups, rig.scratch() / "notes.pt")

@@ -212,7 +212,8 @@ def labels_keep_the_wrappers():
 class Asking(Net):
     def body(self, hidden):
         for block in self.blocks:
-            hidden = block(hidden) if isinstance(block, nn.Module) else hidden
+            self.saw_a_block = isinstance(block, Block)
+            hidden = block(hidden)
         return hidden
 
 

@@ -84,8 +84,9 @@ class SavedTensors:
 
 def _tensors_in(saved: object) -> list[Any]:
     """It runs none of the user's code, and ends on a container that holds itself."""
-    settings = {id(group["params"]) for each in live_optimizers() for group in getattr(each, "param_groups", ())}
-    tensors, waiting, seen = [], [saved], settings  # a script saves `param_groups` for their learning rates
+    # The optimizers' own lists are passed over, since a script saves `param_groups` for their learning rates.
+    seen = {id(group["params"]) for each in live_optimizers() for group in getattr(each, "param_groups", ())}
+    tensors, waiting = [], [saved]
     while waiting:
         value = waiting.pop()
         if isinstance(value, torch.Tensor):

@@ -31,7 +31,8 @@ class Backups:
         owners = [module for top in self._unit for module in top.modules() if part.holders[0][0] in module.modules()]
         kept = leaves([value for owner in owners for name, value in vars(owner).items() if name != "_parameters"])
         alike = [each for each in kept if type(each) is torch.Tensor and each.shape == part.shape]
-        copies = [each for each in alike if each.layout == torch.strided and not _shares_memory(each, memory)]
+        dense = [each for each in alike if each.layout == torch.strided and not each.is_meta]
+        copies = [each for each in dense if not _shares_memory(each, memory)]
         return any(part.cut(each.contiguous()).to(memory).equal(part.shard.to(memory)) for each in copies)
 
 
